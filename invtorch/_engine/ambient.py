@@ -1,0 +1,87 @@
+"""The part of a snapshot that belongs to no object: random state, autocast and other switches (rule 6)."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
+
+
+def _to_bytes(state: Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)  # compares far faster than a tensor does
+
+
+def _stream(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:
+    return lambda: _to_bytes(get()), lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+@functools.cache
+def _switches(devices: frozenset[torch.device]) -> tuple[list[Switch], list[Switch], list[str]]:
+    """The settings, the random streams and the device types for a call on `devices`."""
+    attention = torch.backends.cuda  # its switches pick the attention kernel on every device
+    settings: list[Switch] = [
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (attention.flash_sdp_enabled, attention.enable_flash_sdp),
+        (attention.mem_efficient_sdp_enabled, attention.enable_mem_efficient_sdp),
+        (attention.cudnn_sdp_enabled, attention.enable_cudnn_sdp),
+        (attention.math_sdp_enabled, attention.enable_math_sdp),
+    ]
+    streams = [_stream(torch.default_generator.get_state, torch.default_generator.set_state)]
+    bind = functools.partial
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            module = torch.get_device_module(device)
+            streams.append(_stream(bind(module.get_rng_state, device), bind(module.set_rng_state, device=device)))
+    kinds = [kind for kind in {"cpu", *(each.type for each in devices)} if torch.amp.is_autocast_available(kind)]
+    for kind in kinds:
+        settings.append((bind(torch.is_autocast_enabled, kind), bind(torch.set_autocast_enabled, kind)))
+        settings.append((bind(torch.get_autocast_dtype, kind), bind(torch.set_autocast_dtype, kind)))
+    return settings, streams, kinds
+
+
+class Ambient:
+    """`generators` are the caller's own. None leaves every random stream alone."""
+
+    def __init__(self, devices: Iterable[torch.device], generators: list[torch.Generator] | None) -> None:
+        settings, streams, kinds = _switches(frozenset(devices))
+        self.autocast = any(map(torch.is_autocast_enabled, kinds))
+        self.settings = [(get, put, get()) for get, put in settings]
+        own = [_stream(each.get_state, each.set_state) for each in generators or ()]
+        self.random = [] if generators is None else [(get, put, get()) for get, put in streams + own]
+        self.random_after: list[tuple[Callable[[Any], Any], bytes]] = []
+
+    def close(self, skippable: bool) -> None:
+        """Forgets the streams that the call did not draw from: a CPU state takes 5 KB."""
+        self.random = [(get, put, state) for get, put, state in self.random if get() != state]
+        if skippable:
+            self.random_after = [(put, get()) for get, put, _ in self.random]
+
+    def replay(self, call: Callable[[], Any]) -> Any:
+        undo = []
+        try:
+            for get, put, value in self.settings:
+                if (now := get()) != value:
+                    undo.append((put, now))
+                    put(value)
+            undo += [(put, get()) for get, put, _ in self.random]
+            self.rewind()
+            return call()
+        finally:
+            for put, now in undo:
+                put(now)
+
+    def rewind(self) -> None:
+        for _, put, state in self.random:
+            put(state)
+
+    def skip(self) -> None:
+        for put, state in self.random_after:
+            put(state)

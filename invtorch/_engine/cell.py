@@ -1,0 +1,151 @@
+"""How frames refer to tensors whose data comes and goes (rules 3 and 4)."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from . import private
+from .errors import Label, modified
+
+if TYPE_CHECKING:
+    from .fingerprint import Fingerprint
+    from .frame import Frame
+    from .freed import Vacancy
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """Identifies a living storage. None unless shape, strides and dtype say all there is to `tensor`."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return None
+    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        return None
+    return id(tensor.untyped_storage())
+
+
+class Layout:
+    """Where a tensor lies in its storage. `stride` is None for a tensor with no `storage_id`."""
+
+    __slots__ = ("dtype", "offset", "requires_grad", "shape", "storage", "stride")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype, self.requires_grad = tensor.dtype, tensor.requires_grad
+        self.storage = storage_id(tensor)
+        self.stride = None
+        if self.storage is not None:
+            self.shape, self.stride, self.offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+
+    def view(self, contents: Tensor) -> Tensor:
+        return contents.detach() if self.stride is None else contents.as_strided(self.shape, self.stride, self.offset)
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """`tensor` with these strides, for kernels and what they save depend on strides."""
+        if self.stride is None or tensor.stride() == self.stride or 0 in self.stride:
+            return tensor
+        return tensor.new_empty_strided(self.shape, self.stride).copy_(tensor)
+
+
+def fills_storage(tensor: Tensor) -> bool:
+    """Whether `tensor` has each element of its storage exactly once."""
+    return tensor.nbytes == tensor.untyped_storage().nbytes() > 0 and in_memory_order(tensor).is_contiguous()
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+class Cell:
+    """The contents of one storage. Once released, it holds the frame that can rebuild them instead."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.value: Tensor | None = tensor.detach()  # detached, so that no frame holds the graph
+        self.version = private.version(tensor)
+        self.dtype = tensor.dtype
+        self.frame: Frame | None = None
+        self.last_use = -1  # the number of the latest frame that took it as an input
+        self.original: weakref.ref[Tensor] | None = None
+        self.vacancy: weakref.ref[Vacancy] | None = None
+        self.fingerprint: Fingerprint | None = None
+
+    @staticmethod
+    def _of_storage(tensor: Tensor) -> Cell | None:
+        link = getattr(tensor.untyped_storage(), "invtorch_cell", None)
+        return link and link()
+
+    @staticmethod
+    def shared(tensor: Tensor) -> Cell:
+        """The cell that all frames share for the storage of `tensor`, with its contents in it."""
+        cell = Cell._of_storage(tensor)
+        if cell is None or not cell.holds(tensor):
+            cell = Cell(tensor)
+            tensor.untyped_storage().invtorch_cell = weakref.ref(cell)  # type: ignore[attr-defined]
+        elif cell.frame is not None or cell.value is None:
+            cell.value, cell.frame = tensor.detach(), None
+        return cell
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether `tensor`, which lies in this cell's storage, can be made again as a view of the contents."""
+        return tensor.dtype == self.dtype and private.version(tensor) == self.version
+
+    def peek(self) -> Tensor | None:
+        """The contents, if they are here or the released tensor lives on intact."""
+        if self.value is not None:
+            return self.value
+        original = self.original and self.original()
+        if original is not None and type(original) is Tensor and Cell._of_storage(original) is self:
+            return original.detach()
+        return None
+
+    def put(self, rebuilt: Tensor) -> Tensor:
+        """Takes what the inverse made, and returns the contents: the original's, if it lives on."""
+        vacancy = self.vacancy() if self.vacancy else None
+        if vacancy is not None:
+            vacancy.refill(rebuilt)
+        self.vacancy = None
+        self.value = self.peek()
+        if self.value is None:
+            self.value, self.version = rebuilt, private.version(rebuilt)
+        return self.value if private.version(self.value) == self.version else rebuilt
+
+    def forget(self) -> None:
+        if self.frame is not None:
+            self.value = None
+
+
+class View:
+    """A tensor, as a place in a cell. A shared cell may be released by a later frame; any other stays."""
+
+    __slots__ = ("cell", "layout")
+
+    def __init__(self, tensor: Tensor, shared: bool = False, cell: Cell | None = None) -> None:
+        if type(tensor) is not Tensor:
+            tensor.detach()  # brings back a freed tensor
+        self.layout = Layout(tensor)
+        self.cell = cell or (Cell.shared(tensor) if shared and self.layout.storage else Cell(tensor))
+
+    def get(self, label: Label, what: str) -> Tensor:
+        """A detached tensor. The cell must have its contents."""
+        value = self.cell.peek()
+        assert value is not None
+        if private.version(value) != self.cell.version:
+            raise modified(label, what)
+        return self.layout.view(value)
+
+    def is_stale(self) -> bool:
+        value = self.cell.peek()
+        return value is None or private.version(value) != self.cell.version
+
+
+def like_forward(tensor: Tensor, layout: Layout) -> Tensor:
+    """A leaf that needs a gradient if forward's tensor did, for that decides what autograd saves."""
+    return tensor.detach().requires_grad_() if layout.requires_grad else tensor
+
+
+def resolve(tree: Any, label: Label, what: str) -> Any:
+    """Turns the views in `tree` into tensors, as forward saw them."""
+    return private.map_leaves(lambda view: like_forward(view.get(label, what), view.layout), tree, View)

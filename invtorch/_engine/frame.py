@@ -1,0 +1,198 @@
+"""What is left of a call after forward, and how it is replayed (rules 1, 3 and 7)."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import private, verify
+from .backward import Pass
+from .calls import Call, take_match
+from .cell import Cell, Layout, View, fills_storage, like_forward, resolve
+from .compiler import invoke
+from .errors import InversionError, Label
+from .fingerprint import Fingerprint
+from .scope import scope, state
+from .snapshot import Snapshot
+from .tape import Tape
+
+_numbers = itertools.count()
+
+
+class Claim(NamedTuple):
+    """An input that the frame released, and so has to rebuild."""
+
+    cell: weakref.ref[Cell]
+    layout: Layout
+    fingerprint: Fingerprint | None
+
+
+class Frame:
+    """`Recording` fills it in. Every tensor in `args`, `context` and `outputs` is a `View` or a `Claim`."""
+
+    args: list[Any]
+    context: dict[str, Any]
+    outputs: Any
+    snapshot: Snapshot
+
+    def __init__(self, function: Callable[..., Any], inverse: Any, label: Label, extra: bool) -> None:
+        self.function, self.inverse, self.label, self.extra = function, inverse, label, extra
+        self.number = next(_numbers)
+        self.check, self.observer, self.compiler = state.check, state.observer, state.compiler
+        self.tape = Tape(label)
+        self.calls: list[Call] = []
+        self.claims: dict[int, Claim] = {}  # by position
+        self.sources: list[Cell] = []  # the shared cells that a replay reads
+        self.products: list[Cell] = []  # those of them that this call made, which no earlier frame needs
+        self.fingerprints: list[Fingerprint | None] = []  # of the outputs
+        self.is_spent = False
+
+    def tapes(self) -> list[Tape]:
+        return [self.tape, *(call.tape for call in self.calls)]
+
+    def needs(self) -> set[Frame]:
+        """The later frames that have to be replayed before this one."""
+        return {cell.frame for cell in self.sources if cell.frame is not None and cell.peek() is None}
+
+    def forget(self) -> None:
+        """Drops what the last replay needed and made, apart from the inputs."""
+        if not self.is_spent:
+            for tape in self.tapes():
+                tape.clear()
+            for cell in self.products:
+                cell.forget()
+
+    def on_backward(self, gradients: Any) -> None:
+        if not self.is_spent:
+            with Pass.current() as current:
+                current.replay(self, fill=True)
+
+    def replay(self, current: Pass, fill: bool) -> None:
+        compiler = private.set_compiler(None)
+        try:
+            inputs = self._rebuild(current, fill) if self.claims else {}
+            if fill and any(tape.has_gaps() for tape in self.tapes()):
+                self._rerun(current, inputs)
+        finally:
+            private.set_compiler(compiler)
+            for call in self.calls:
+                call.result = call.versions = None
+        if fill and current.is_last:
+            self._spend()
+
+    def _spend(self) -> None:
+        """No backward can come this way again, so the inputs stay and the outputs go."""
+        for cell in self._claimed().values():
+            cell.frame = None
+        vars(self).clear()
+        self.is_spent = True
+
+    def _claimed(self) -> dict[int, Cell]:
+        cells = {index: claim.cell() for index, claim in self.claims.items()}
+        return {index: cell for index, cell in cells.items() if cell is not None and cell.frame is self}
+
+    def _run(self, call: Callable[[], Any], reuse: Callable[..., Any], fill: bool) -> Any:
+        with scope(checkpoint=False, reuse=reuse, compiler=self.compiler):
+            return self.snapshot.replay(self.label, lambda: self.tape.replay(call, fill))
+
+    # The inverse
+
+    def invert(self, fill: bool, pairs: list[tuple[Fingerprint, Fingerprint]] | None) -> tuple[Any, ...]:
+        """The inverse's results. `pairs` collects the fingerprints of its `reuse` calls' arguments."""
+        outputs = private.map_leaves(lambda view: view.get(self.label, "an output"), self.outputs, View)
+        outputs = outputs if isinstance(outputs, (tuple, list)) else (outputs,)
+        versions = [private.version(output) for output in private.tensors_in(outputs)]
+        context = resolve(self.context, self.label, "a context tensor")
+        unmatched = list(self.calls)
+
+        def reuse(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            call = take_match(unmatched, fn, args, kwargs)
+            if call is None:
+                return invoke(self.compiler, fn, args, kwargs)
+            if pairs is not None:
+                pairs.extend(call.compare(args, kwargs))
+            result = call.replay(fn, args, kwargs, fill)
+            call.remember(result)
+            return private.map_leaves(Tensor.detach, result)
+
+        def inverse() -> Any:
+            with torch.no_grad():
+                return self.inverse(*outputs, **context)
+
+        results = self._run(inverse, reuse, fill=False)
+        if versions != [private.version(output) for output in private.tensors_in(outputs)]:
+            raise InversionError(
+                f"{self.label}: the inverse changed its argument in place, and that is the layer's output. "
+                "Use out-of-place operations in the inverse."
+            )
+        results = tuple(results) if isinstance(results, (tuple, list)) else (results,)
+        if len(results) != len(self.args):
+            raise InversionError(
+                f"{self.label}: the inverse returned {len(results)} values for {len(self.args)} positional "
+                "arguments. Return one for each, and pass what is not to be rebuilt by keyword."
+            )
+        for call in self.calls:
+            call.forget_if_changed()
+        return results
+
+    def _rebuild(self, current: Pass, fill: bool) -> dict[int, Tensor]:
+        pairs: list[tuple[Fingerprint, Fingerprint]] = []
+        results = self.invert(fill, pairs if self.check else None)
+        inputs = {}
+        for index, (_, layout, expected) in self.claims.items():
+            rebuilt = verify.conform(self.label, index, results[index], layout, self.snapshot.ambient.autocast)
+            rebuilt = layout.arrange(rebuilt.detach())
+            inputs[index] = rebuilt = rebuilt if fills_storage(rebuilt) else rebuilt.clone()
+            if expected is not None:
+                actual = Fingerprint(rebuilt, expected.exact)
+                self._check(current, f"input {index}, rebuilt by the inverse,", verify.INVERSE, expected, actual)
+        for expected, actual in pairs:
+            self._check(current, "what the inverse passed to `reuse`", verify.REUSE, expected, actual)
+        cells = self._claimed()
+        # The caller's own tensor is refilled only with values that have passed.
+        current.verify(now=any(cell.vacancy and cell.vacancy() for cell in cells.values()))
+        for index, cell in cells.items():
+            inputs[index] = self.claims[index].layout.view(cell.put(inputs[index]))
+        return inputs
+
+    def _check(self, current: Pass, what: str, remedies: str, expected: Fingerprint, actual: Fingerprint) -> None:
+        sources = [each for each in self.fingerprints if each is not None] if self.claims else []
+        suspects = self.snapshot.suspects + [each for call in self.calls for each in call.snapshot.suspects]
+        if self.snapshot.ambient.random and not any(call.snapshot.ambient.random for call in self.calls):
+            suspects.append("The layer drew random numbers outside `reuse`.")
+        check = verify.Check(self.label, what, remedies, expected, actual, sources, suspects, self.observer)
+        current.checks.append(check)
+
+    # The rerun
+
+    def _rerun(self, current: Pass, inputs: dict[int, Tensor]) -> None:
+        args = [
+            like_forward(inputs[index], arg.layout) if index in inputs else resolve(arg, self.label, "an input")
+            for index, arg in enumerate(self.args)
+        ]
+        context = resolve(self.context, self.label, "a context tensor")
+        calls = iter(self.calls)
+
+        def reuse(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            call = next(calls, None)
+            if call is None:
+                raise self.tape.diverged("the tensors of one more `reuse` call", "none")
+            result = call.replay(fn, args, kwargs, fill=True) if call.versions is None else call.result
+            call.snapshot.skip()
+            return result
+
+        result = self._run(lambda: self.function(*args, **context), reuse, fill=True)
+        if any(tape.has_gaps() for tape in self.tapes()):
+            raise self.tape.diverged("nothing", "the tensors of one more `reuse` call")
+        if not self.claims:  # or else the inputs have vouched for the replay
+            outputs = private.tensors_in(result[0] if self.extra else result)
+            for output, expected in zip(outputs, self.fingerprints, strict=False):
+                if expected is not None:
+                    actual = Fingerprint(output.detach(), expected.exact)
+                    self._check(current, "the recomputed output", verify.RERUN, expected, actual)
+            current.verify(now=False)

@@ -1,0 +1,182 @@
+"""Every private PyTorch name that the library uses. `tests/test_private.py` has a test for each."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+_C: Any = torch._C
+
+# Containers
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
+    """Copies nested containers, with `fn` applied to each leaf of type `kind`."""
+    if isinstance(tree, kind):
+        return fn(tree)
+    if type(tree) in (tuple, list):  # pytree takes several times as long over the usual containers
+        return type(tree)([map_leaves(fn, item, kind) for item in tree])
+    if type(tree) is dict:
+        return {key: map_leaves(fn, item, kind) for key, item in tree.items()}
+    return tree_map_only(kind, fn, tree) if isinstance(tree, (tuple, list, dict)) else tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+# Modules
+
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers, module._modules
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Unlike `Module.children`, it lists a child once for each of its names."""
+    return module._modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook sees the arguments or results of `module`."""
+    return any(
+        (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    ) or bool(nn.modules.module._has_any_global_hook())
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+# Autograd
+
+backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
+graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+without_subclasses = _C.DisableTorchFunctionSubclass
+set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
+
+
+def hooks_are_refused() -> bool:
+    return _C._are_functorch_transforms_active() or not _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Suspends `torch.func`, and its ban on saved-tensor hooks."""
+    ban = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    _C._autograd._saved_tensors_hooks_enable()
+    try:
+        with _C._DisableFuncTorch():
+            yield
+    finally:
+        if ban is not None:
+            _C._autograd._saved_tensors_hooks_disable(ban)
+
+
+def version(tensor: Tensor) -> int:
+    """How often `tensor` was changed in place. Inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Whether `tensor` is a parameter or a view of one."""
+    return type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter
+
+
+def allocations(profile: Any) -> list[int]:
+    """The bytes of each allocation (and, negative, each release) that a profiler saw on the CPU, in order."""
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return [event.nbytes() for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
+
+
+# Ownership
+
+
+def _holders(tensor: Tensor) -> tuple[Any, ...]:
+    """Reference counts of `tensor`, of its storage and of the base that it views."""
+    edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad and tensor.is_leaf else None
+    base = tensor._base
+    return (
+        edge is None,  # a leaf's gradient accumulator counts as a holder, so make sure that there is one
+        tensor._use_count(),  # type: ignore[attr-defined]
+        _C._storage_Use_Count(tensor.untyped_storage()._cdata),
+        base is not None and (base._use_count(), sys.getrefcount(base)),  # type: ignore[attr-defined]
+    )
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether `tensor`, and one detached alias of it, are all that can reach its storage."""
+    return _holders(tensor) in _SOLE_OWNERS
+
+
+@torch.inference_mode(False)
+def _calibrate() -> list[tuple[Any, ...]]:
+    """The counts differ between versions of PyTorch and Python, so take them from known cases."""
+    samples = [torch.empty(1, device="cpu", requires_grad=leaf) for leaf in (False, True)]
+    samples.append(torch.empty(1, device="cpu").view(1))
+    return [_holders(sample) for sample, _alias in [(sample, sample.detach()) for sample in samples]]
+
+
+# A trap in the dispatcher. `torch.tensor(x)`, `y.backward(x)`, `vmap` and TorchScript read a tensor without
+# asking its Python class. They all pass the dispatcher, which routes by the tensor's keys. `Tensor.data`
+# copies keys, and PyTorch ships no kernel for this one.
+
+_TRAP = "TESTING_ONLY_GenericWrapper"
+
+
+class _Decoy(Tensor):
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def decoy(like: Tensor) -> Tensor:
+    """A tensor laid out as `like`, with no data. Any operator given it goes to the `on_trap` handler."""
+    result = Tensor._make_wrapper_subclass(
+        _Decoy,
+        like.shape,
+        like.stride(),
+        dtype=like.dtype,
+        device=like.device,
+        _extra_dispatch_keys=_TRAP_KEYS,
+        storage_size=0,
+    )
+    _C._set_throw_on_mutable_data_ptr(result)  # for code that takes the raw pointer
+    return result
+
+
+def without_trap() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_TRAP_KEYS)
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """Gives `tensor` the storage and keys of `data`. Its version and its place in the graph stay."""
+    with without_trap():
+        tensor.data = data
+
+
+def on_trap(handler: Callable[..., Any]) -> None:
+    if CAN_FREE:
+        _library.fallback(handler, _TRAP)
+
+
+try:
+    _SOLE_OWNERS = _calibrate()
+    _TRAP_KEYS = _C.DispatchKeySet(_C._parse_dispatch_key(_TRAP))
+    _library = torch.library.Library("_", "IMPL")
+    set_data(torch.empty(1, device="cpu"), decoy(torch.empty(1, device="cpu")))
+    CAN_FREE = True
+except (AttributeError, RuntimeError, TypeError):  # a PyTorch without one of these: resize no storage
+    CAN_FREE = False

@@ -1,0 +1,205 @@
+"""Runs a call in forward, then sheds what its frame can rebuild (rules 1, 2, 4 and 5)."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import private
+from .budget import Sizes
+from .calls import Call
+from .cell import Cell, View, fills_storage, storage_id
+from .errors import Label
+from .fingerprint import Fingerprint
+from .frame import Claim, Frame
+from .freed import Vacancy, why_not_free
+from .scope import scope, state
+from .snapshot import Snapshot
+from .tape import Slot
+
+
+class Options(NamedTuple):
+    """How one call is checkpointed, beyond what `scope` says."""
+
+    layer: nn.Module | None = None  # that the call belongs to
+    rng: bool = True  # replay random numbers
+    extra: bool = False  # the function returns `(outputs, extra)`, and the inverse takes the outputs alone
+    exact: bool = False  # the inverse restores every bit
+    stateless: bool = False  # only its `reuse` calls depend on anything but the arguments
+    internal: bool = False  # the inputs are the layer's own temporaries: to drop them is to free them
+    always: bool = False  # free the inputs even if nothing needs a gradient
+
+
+class Recording:
+    """Until `shed`, the graph holds all that plain autograd's would, and knows nothing of the frame."""
+
+    def __init__(self, function: Callable[..., Any], inverse: Any, options: Options) -> None:
+        owner = getattr(function, "__self__", None) if options.layer is None else options.layer
+        label = Label(owner if isinstance(owner, nn.Module) else function, state.place)
+        self.frame = Frame(function, inverse if state.invertible else None, label, options.extra)
+        self.options = options
+        self.held: list[View] = []  # context, and inputs that are kept by choice
+        self.inputs: dict[int, tuple[View, weakref.ref[Tensor], bool]] = {}  # the others; is it an activation?
+        self.outputs: list[View] = []
+        self.devices: set[torch.device] = set()
+
+    def run(self, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
+        frame, options = self.frame, self.options
+        frame.context = private.map_leaves(self._hold, context)
+        frame.args = [self._take(index, arg) for index, arg in enumerate(args)]
+        roots = () if options.stateless else (options.layer, frame.function, frame.inverse, *args)
+        caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # it would hold a low-precision copy of every layer's weights
+        try:
+            rng = options.rng and not options.stateless
+            frame.snapshot = Snapshot(roots, context if roots else {}, self.devices, rng)
+            with scope(checkpoint=False, reuse=self._reuse):
+                result = frame.tape.record(lambda: frame.function(*args, **context))
+            frame.snapshot.close()
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+        outputs = result[0] if options.extra else result
+        frame.outputs = private.map_leaves(self._give, outputs)
+        self.nodes = [output.grad_fn for output in private.tensors_in(outputs)]
+        self.needs_grad = any(tensor.requires_grad for tensor in private.tensors_in(result))
+        return result
+
+    def _hold(self, tensor: Tensor) -> View:
+        self.held.append(View(tensor))
+        self.devices.add(tensor.device)
+        return self.held[-1]
+
+    def _take(self, index: int, arg: Any) -> Any:
+        if not isinstance(arg, Tensor):
+            return private.map_leaves(self._hold, arg)
+        view = View(arg, shared=True)
+        if self.frame.inverse is None or view.layout.storage in state.kept:
+            self.report("`invertible=False`" if self.frame.inverse is None else "`keep_input=True`")
+        elif view.layout.storage is None or private.is_parameter(arg):
+            self.report("it is a parameter, or not a plain dense tensor")
+        else:
+            view.cell.last_use = self.frame.number
+            self.inputs[index] = view, weakref.ref(arg), arg.grad_fn is not None
+            self.devices.add(arg.device)
+            return view
+        return self._hold(arg)
+
+    def _give(self, tensor: Tensor) -> View:
+        self.outputs.append(View(tensor, shared=True))
+        return self.outputs[-1]
+
+    def _reuse(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = Call(self.frame.label, fn, args, kwargs, self.devices, self.options.rng)
+        result = call.record(fn, args, kwargs, None if self.options.stateless else self.frame.snapshot)
+        self.frame.calls.append(call)
+        return result
+
+    def report(self, reason: str | None) -> None:
+        if self.frame.observer is not None:
+            self.frame.observer.ran(self.frame.label.layer, reason)
+
+    def _slots(self) -> list[Slot]:
+        return [slot for tape in self.frame.tapes() for slot in tape if not slot.is_parameter]
+
+    def _held_storages(self) -> set[int | None]:
+        """Those that stay in memory whatever the frame does."""
+        held = self.frame.snapshot.storages.union(*(call.snapshot.storages for call in self.frame.calls))
+        return held.union(view.layout.storage for view in self.held) - {None}
+
+    def sizes(self) -> tuple[Sizes, Sizes]:
+        """Of the saved tensors and of the inputs, as far as `shed` would free them."""
+        held = self._held_storages()
+
+        def measure(tensors: list[Any]) -> Sizes:
+            plain = [(storage_id(tensor), tensor) for tensor in tensors]
+            return {key: each.untyped_storage().nbytes() for key, each in plain if key and key not in held}
+
+        inputs = [view.cell.peek() for view, _, _ in self.inputs.values()]
+        return measure([slot.tensor for slot in self._slots()]), measure(inputs)
+
+    def why_not_replayable(self) -> str | None:
+        frame = self.frame
+        for snapshot in (frame.snapshot, *(call.snapshot for call in frame.calls)):
+            if snapshot.one_off:
+                return snapshot.one_off
+        views = [*self.held, *(view for view, _, _ in self.inputs.values()), *self.outputs]
+        if any(view.is_stale() for view in views) or any(call.is_stale() for call in frame.calls):
+            return "an argument was changed in place"
+        return None
+
+    def shed(self) -> None:
+        """Drops the saved tensors and releases the inputs, where that is safe."""
+        frame = self.frame
+        if reason := self.why_not_replayable():
+            return self.report(reason)
+        held = self._held_storages()
+        outputs = {view.layout.storage: view.cell for view in self.outputs if view.layout.storage}
+        inputs = {view.layout.storage: view.cell for view, _, _ in self.inputs.values()}
+        for call in frame.calls:
+            call.shed(outputs, held)
+        slots = [slot for slot in self._slots() if slot.shed(frame, inputs | outputs, held)]
+        has_gaps = any(slot.view is None for slot in slots)
+        if frame.check and (has_gaps or self.inputs):
+            frame.fingerprints = [self._fingerprint(view) for view in self.outputs]
+        for index in self.inputs:
+            self.report(self._release(index, outputs, held))
+        frame.sources = [view.cell for index, (view, _, _) in self.inputs.items() if index not in frame.claims]
+        if not frame.claims:
+            frame.outputs = None
+            for call in frame.calls:
+                call.arguments.clear()
+            for slot in slots if not has_gaps else ():
+                slot.frame = None
+            return None
+        frame.sources += outputs.values()
+        frame.products = [cell for storage, cell in outputs.items() if storage not in inputs]
+        if not any(slot.view is None or slot.view.cell.frame is frame for slot in slots):
+            # No slot will ask for a replay, but backward still has to restore the inputs.
+            for view, node in zip(self.outputs, self.nodes, strict=True):
+                if node is not None and view.layout.storage not in inputs:
+                    node.register_prehook(frame.on_backward)
+        return None
+
+    def _fingerprint(self, view: View) -> Fingerprint | None:
+        """One that covers a whole cell is kept there, for the output of one frame is the next one's input."""
+        if view.layout.storage is None or not (view.layout.dtype.is_floating_point or view.layout.dtype.is_complex):
+            return None
+        tensor = view.get(self.frame.label, "an output")
+        is_whole, known = fills_storage(tensor), view.cell.fingerprint
+        if is_whole and known is not None and known.exact == self.options.exact:
+            return known
+        fingerprint = Fingerprint(tensor, self.options.exact)
+        if is_whole:
+            view.cell.fingerprint = fingerprint
+        return fingerprint
+
+    def _release(self, index: int, outputs: dict[Any, Cell], held: set[int | None]) -> str | None:
+        """Hands an input to the frame to rebuild, or says why it is kept."""
+        frame = self.frame
+        view, original, is_activation = self.inputs[index]
+        cell, layout, tensor = view.cell, view.layout, original()
+        if layout.storage in outputs:  # a later frame can still release it
+            return None if self.options.stateless else "an output shares its storage"
+        uses = sum(other.layout.storage == layout.storage for other, _, _ in self.inputs.values())
+        if layout.storage in held or uses > 1 or cell.last_use != frame.number:
+            return "the call gets it in more than one way"
+        if not (layout.dtype.is_floating_point or layout.dtype.is_complex):
+            return "it is not a floating-point tensor"
+        if not fills_storage(view.get(frame.label, "an input")):
+            return "it is a slice of a larger tensor, or expanded, or empty"
+        fingerprint = self._fingerprint(view) if frame.check else None
+        if any(each is not None and each.overflowed for each in (fingerprint, *frame.fingerprints)):
+            return "it, or an output, is not finite"
+        if tensor is not None and not self.options.internal:
+            reason = "it comes from compiled code" if frame.compiler else why_not_free(tensor)
+            if reason is None:
+                Vacancy(tensor, cell)
+            elif not is_activation:  # an activation goes when its other holders do
+                return reason
+        frame.args[index] = frame.claims[index] = Claim(weakref.ref(cell), layout, fingerprint)
+        cell.value, cell.frame, cell.original = None, frame, original
+        return None

@@ -1,0 +1,136 @@
+"""The tensors that autograd saves during a call, in the order it saves them (rules 1 to 3)."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from . import private
+from .backward import Pass
+from .cell import Cell, View, storage_id
+from .errors import InversionError, Label, modified
+from .verify import RERUN
+
+if TYPE_CHECKING:
+    from .frame import Frame
+
+_SAVED = "a tensor that backward needs"
+
+
+class Slot:
+    """What the graph holds in place of a saved tensor: the tensor, a view of a cell, or for now nothing."""
+
+    frame: Frame | None = None
+    view: View | None = None
+    signature: Any = None  # of a dropped tensor
+
+    def __init__(self, tensor: Tensor, label: Label) -> None:
+        self.label = label
+        self.is_parameter = private.is_parameter(tensor)
+        self.tensor: Tensor | None = tensor if self.is_parameter else tensor.detach()
+        self.version = private.version(tensor)
+
+    def shed(self, frame: Frame, cells: dict[Any, Cell], held: set[int | None]) -> bool:
+        """Lets go of the tensor, unless it stays in memory anyway or `unpack` has a change to report."""
+        tensor = self.tensor
+        assert tensor is not None
+        storage = storage_id(tensor)
+        if storage in held or private.version(tensor) != self.version:
+            return False
+        cell = cells.get(storage)
+        if cell is not None and cell.holds(tensor):
+            self.view = View(tensor, cell=cell)
+        else:
+            self.signature = _signature(tensor)
+        self.frame, self.tensor = frame, None
+        return True
+
+    def unpack(self) -> Tensor:
+        if self.view is not None:
+            cell = self.view.cell
+            if cell.frame is not None and cell.peek() is None:
+                with Pass.current() as current:
+                    current.replay(cell.frame, fill=cell.frame is self.frame)
+            return self.view.get(self.label, _SAVED)
+        tensor = self.tensor
+        if tensor is None:
+            assert self.frame is not None
+            with Pass.current() as current:
+                current.replay(self.frame, fill=True)
+                tensor = self.tensor
+            assert tensor is not None
+        if private.version(tensor) != self.version:
+            raise modified(self.label, _SAVED)
+        return tensor
+
+
+def _signature(tensor: Tensor) -> Any:
+    return None if tensor.is_nested else tensor.shape, tensor.dtype
+
+
+class Tape:
+    """Holds its slots weakly, so that each goes when autograd is done with it."""
+
+    def __init__(self, label: Label) -> None:
+        self.label = label
+        self.slots: list[weakref.ref[Slot]] = []
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter([slot for link in self.slots if (slot := link()) is not None])
+
+    def has_gaps(self) -> bool:
+        return any(slot.tensor is None and slot.view is None for slot in self)
+
+    def clear(self) -> None:
+        for slot in self:
+            if slot.signature is not None:
+                slot.tensor = None
+
+    def record(self, call: Callable[[], Any]) -> Any:
+        slots, label = self.slots, self.label
+
+        def pack(tensor: Tensor) -> Slot:
+            slot = Slot(tensor, label)
+            slots.append(weakref.ref(slot))
+            return slot
+
+        with saved_tensors_hooks(pack, Slot.unpack):
+            return call()
+
+    def replay(self, call: Callable[[], Any], fill: bool) -> Any:
+        """Makes the call again. With `fill`, what it saves goes into the dropped slots."""
+        saved: list[tuple[Tensor, int]] = []
+
+        def pack(tensor: Tensor) -> int:
+            saved.append((tensor.detach(), private.version(tensor)))
+            return len(saved) - 1
+
+        try:
+            with saved_tensors_hooks(pack, lambda index: saved[index][0]):
+                result = call()
+            if fill:
+                self._fill(saved)
+            return result
+        finally:
+            saved.clear()  # a hook may hold on to the replay's graph
+
+    def _fill(self, saved: list[tuple[Tensor, int]]) -> None:
+        if len(saved) != len(self.slots):
+            raise self.diverged(f"{len(saved)} tensors", f"{len(self.slots)}")
+        for link, (tensor, version) in zip(self.slots, saved, strict=True):
+            slot = link()
+            if slot is not None and slot.signature is not None:
+                if _signature(tensor) != slot.signature:
+                    raise self.diverged(_signature(tensor), slot.signature)
+                slot.tensor, slot.version = tensor, version
+
+    def diverged(self, found: Any, expected: Any) -> InversionError:
+        return InversionError(
+            f"{self.label} took another path when it was replayed: it saved {found} for backward, where "
+            f"forward saved {expected}. If it branches on its input's values, rounding can do that: set "
+            f"`keep_input=True`. Otherwise: {RERUN}"
+        )

@@ -1,0 +1,108 @@
+"""Decides whether a replay was close enough, and says what to do if it was not (rule 7)."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .errors import InversionError, InversionWarning, Label
+from .fingerprint import Fingerprint, fetch
+
+if TYPE_CHECKING:
+    from .cell import Layout
+
+WARN_ABOVE, RAISE_ABOVE = 0.01, 0.25
+
+INVERSE = (
+    "If the inverse is wrong, fix the inverse (`check_inverse` tests it). If rounding has piled up, set "
+    "`keep_input=True` on some layers, or use `AdditiveCoupling(..., exact=True)`. If the layer draws random "
+    "numbers, mark its random subnetworks with `reuse` in both directions."
+)
+REUSE = (
+    "`reuse` marks a call that `function` and `inverse` make on the same values: make any other call "
+    f"directly. {INVERSE}"
+)
+RERUN = (
+    "The layer depends on something that changed after forward. Pass that as context, change it after "
+    "backward, or set `checkpoint=False` on the layer."
+)
+EXACT = (
+    "`exact=True` needs subnetworks that give the same bits for the same input, and one of these is not "
+    "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`."
+)
+
+_warned = WeakIdKeyDictionary()
+
+
+class Observer(Protocol):
+    """Is told what the frames do. Reconstruction errors go to it, and are neither warned of nor raised."""
+
+    def ran(self, layer: Any, kept: str | None) -> None: ...
+
+    def rebuilt(self, layer: Any, error: float) -> None: ...
+
+
+class Check(NamedTuple):
+    label: Label
+    what: str
+    remedies: str
+    expected: Fingerprint
+    actual: Fingerprint
+    sources: Sequence[Fingerprint]  # of what `actual` was computed from
+    suspects: Sequence[str]  # reasons to think that an error is more than rounding
+    observer: Observer | None
+
+
+def judge(checks: Sequence[Check]) -> bool:
+    """Warns or raises. Returns True at an overflow in forward, for nothing before one can be rebuilt."""
+    fetch(each for check in checks for each in (check.expected, check.actual, *check.sources))
+    for check in checks:
+        if any(source.overflowed for source in check.sources):
+            return True
+        if check.expected.overflowed:
+            continue
+        error = check.expected.error(check.actual)
+        if check.observer is not None:
+            if check.remedies is not RERUN:
+                check.observer.rebuilt(check.label.layer, error)
+        elif error > WARN_ABOVE or check.expected.differs_in_bits(check.actual):
+            _complain(check, error)
+    return False
+
+
+def _complain(check: Check, error: float) -> None:
+    message = " ".join(
+        [
+            f"{check.label}: {check.what} differs from forward's, with a relative error of {error:.3g} "
+            f"({error:.1%}), so gradients are off too.",
+            *check.suspects,
+            EXACT if check.expected.exact else check.remedies,
+        ]
+    )
+    if error > RAISE_ABOVE or (check.suspects and error > WARN_ABOVE):
+        raise InversionError(message)
+    with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
+        if check.label.layer in _warned:
+            return
+        _warned[check.label.layer] = True
+    warnings.warn(message, InversionWarning, stacklevel=2)
+
+
+def conform(label: Label, index: int, rebuilt: Any, layout: Layout, cast: bool) -> Tensor:
+    """Makes sure that the inverse returned the right kind of tensor. Autocast may have changed its dtype."""
+    if isinstance(rebuilt, Tensor):
+        rebuilt = rebuilt.to(layout.dtype) if cast else rebuilt
+        if rebuilt.shape == layout.shape and rebuilt.dtype == layout.dtype:
+            return rebuilt
+        found = f"shape {tuple(rebuilt.shape)} and dtype {rebuilt.dtype}"
+    else:
+        found = f"a {type(rebuilt).__name__}"
+    raise InversionError(
+        f"{label}: input {index} had shape {tuple(layout.shape)} and dtype {layout.dtype}, but the inverse "
+        f"returned {found} for it. Fix the inverse, or set `keep_input=True`."
+    )
