@@ -1,0 +1,23 @@
+"""Train PyTorch networks in activation memory that does not grow with depth."""
+
+from . import nn
+from ._diagnose import diagnose
+from ._engine import InversionError, InversionWarning, disabled, invertible_checkpoint, reuse
+from ._module import InvertibleModule
+from ._sequential import InvertibleSequential
+from ._wrapper import InvertibleWrapper
+from .nn import InvertibleLinear
+
+__all__ = [
+    "InversionError",
+    "InversionWarning",
+    "InvertibleLinear",
+    "InvertibleModule",
+    "InvertibleSequential",
+    "InvertibleWrapper",
+    "diagnose",
+    "disabled",
+    "invertible_checkpoint",
+    "nn",
+    "reuse",
+]

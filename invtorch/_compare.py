@@ -1,0 +1,48 @@
+"""Copies inputs for a trial run, and describes how its results differ from what they should be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._engine import tensors_in
+
+
+def fresh_leaf(tensor: Tensor) -> Tensor:
+    """A copy for a trial run, so that the original is neither freed nor given a gradient."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def difference(expected: Any, actual: Any, atol: float, rtol: float) -> str | None:
+    """How `actual` is not the tensor `expected`, or None if it is close enough."""
+    if not isinstance(actual, Tensor):
+        return f"it is a {type(actual).__name__}, not a tensor"
+    if actual.shape != expected.shape:
+        return f"its shape is {tuple(actual.shape)}, not {tuple(expected.shape)}"
+    if actual.dtype != expected.dtype:
+        return f"its dtype is {actual.dtype}, not {expected.dtype}"
+    expected, actual = expected.detach(), actual.detach()
+    if not (expected.is_floating_point() or expected.is_complex()):
+        expected, actual, atol, rtol = expected.long(), actual.long(), 0, 0
+    wrong = ~torch.isclose(actual, expected, rtol, atol, equal_nan=True)
+    if not wrong.any():
+        return None
+    error = torch.where(wrong, (actual - expected).abs(), 0).nan_to_num(torch.inf, torch.inf)
+    worst = tuple(int(index) for index in torch.unravel_index(error.argmax(), error.shape))
+    return (
+        f"its worst element, at index {worst}, is {actual[worst].item():.6g}, not {expected[worst].item():.6g}: "
+        f"an error of {error[worst].item():.3g} ({int(wrong.sum())} of {wrong.numel()} elements are beyond "
+        f"atol={atol:g}, rtol={rtol:g})"
+    )
+
+
+def assert_rebuilt(name: str, inputs: Sequence[Any], rebuilt: Sequence[Any], atol: float, rtol: float) -> None:
+    for index, (original, result) in enumerate(zip(inputs, rebuilt, strict=True)):
+        if isinstance(original, Tensor):
+            problems = [difference(original, result, atol, rtol)]
+        else:
+            pairs = zip(tensors_in(original), tensors_in(result), strict=False)
+            problems = [difference(expected, actual, atol, rtol) for expected, actual in pairs]
+        for problem in filter(None, problems):
+            raise AssertionError(f"The inverse of {name} does not give input {index} back: {problem}.")

@@ -1,0 +1,67 @@
+"""Hands each keyword of the context to the layers and subnetworks whose signatures take it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._engine import uncompiled
+
+Keywords = frozenset[str] | None  # None: any
+
+
+def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
+    names = []
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return None
+        if parameter.kind is parameter.KEYWORD_ONLY or (
+            parameter.kind is parameter.POSITIONAL_OR_KEYWORD and index >= skip
+        ):
+            names.append(parameter.name)
+    return frozenset(names)
+
+
+_inspect_method = functools.lru_cache(maxsize=1024)(_inspect)
+
+
+def keywords_of(target: Any) -> Keywords:
+    """The context that a layer, a module or a function takes. Its first argument is the input."""
+    target = uncompiled(target)
+    if hasattr(target, "_keywords"):
+        return target._keywords()
+    if isinstance(target, nn.Module):
+        target = target.forward
+    if inspect.isbuiltin(target):
+        return frozenset()
+    if inspect.ismethod(target) and not torch.compiler.is_compiling():
+        return _inspect_method(target.__func__, 2)
+    return _inspect(target, 1)
+
+
+def union_of(targets: Iterable[Any]) -> Keywords:
+    union: frozenset[str] = frozenset()
+    for target in targets:
+        keywords = keywords_of(target)
+        if keywords is None:
+            return None
+        union = union | keywords
+    return union
+
+
+def select(target: Any, context: dict[str, Any]) -> dict[str, Any]:
+    keywords = keywords_of(target) if context else None
+    return context if keywords is None else {key: value for key, value in context.items() if key in keywords}
+
+
+def refuse_unused(layer: nn.Module, context: dict[str, Any]) -> None:
+    taken = select(layer, context)
+    for key in context:
+        if key not in taken:
+            raise TypeError(
+                f"{type(layer).__name__} got the keyword {key!r}, which nothing in it takes. Context reaches "
+                "the layers and subnetworks whose signatures name it or have **kwargs."
+            )

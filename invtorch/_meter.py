@@ -1,0 +1,34 @@
+"""Measures memory at the allocator, and time at the device."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _engine
+
+
+def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
+    """The most tensor memory that was allocated at once during `step()`, beyond what was there before."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        before = module.memory_allocated(device)
+        module.reset_peak_memory_stats(device)
+        step()
+        return module.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    return max(itertools.accumulate(_engine.allocations(profile), initial=0))
+
+
+def seconds(step: Callable[[], Any], device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    start = time.perf_counter()
+    step()
+    wait(device)
+    return time.perf_counter() - start

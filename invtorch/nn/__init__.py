@@ -1,0 +1,26 @@
+"""Invertible layers. Channels are dimension 1."""
+
+from ._actnorm import ActNorm
+from ._additive import AdditiveCoupling
+from ._affine import AffineCoupling
+from ._glow import Glow
+from ._hint import HINTCoupling
+from ._linear import Conv1x1, InvertibleLinear
+from ._pointwise import LeakyReLU, Permute
+from ._reshape import Concat, Haar, Split, Squeeze
+
+__all__ = [
+    "ActNorm",
+    "AdditiveCoupling",
+    "AffineCoupling",
+    "Concat",
+    "Conv1x1",
+    "Glow",
+    "HINTCoupling",
+    "Haar",
+    "InvertibleLinear",
+    "LeakyReLU",
+    "Permute",
+    "Split",
+    "Squeeze",
+]

@@ -1,0 +1,100 @@
+"""Activation normalisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._module import InvertibleModule
+from ._base import at_each_position, per_channel, require_channels, require_positive
+
+_FLAT = 1e-6  # a channel whose standard deviation is below this is not scaled
+
+
+class ActNorm(InvertibleModule):
+    """`y = (x - mean) / std * exp(log_scale) + shift`, per channel.
+
+    `mean` and `std` are set once, so that the first batch in training mode comes out with mean 0 and variance
+    1, whichever way it passes. Under `torch.distributed` that is the batch of all ranks, so every rank has to
+    make the call. `log_scale` and `shift` are learned, and start at 0.
+
+    Shapes: `(N, channels, *)` to the same. `options` are those of `InvertibleModule`.
+
+    Kingma and Dhariwal, "Glow" (2018), arXiv:1807.03039.
+
+    >>> y = ActNorm(3)(5 + 2 * torch.randn(64, 3, 8))
+    >>> round(y.std().item(), 2)
+    1.0
+    """
+
+    mean: Tensor
+    std: Tensor
+    initialized: Tensor
+
+    def __init__(self, channels: int, **options: bool) -> None:
+        super().__init__(**options)
+        require_positive(self, channels=channels)
+        self.channels = channels
+        self.log_scale = nn.Parameter(torch.zeros(channels))
+        self.shift = nn.Parameter(torch.zeros(channels))
+        # Buffers, since a write to a sharded parameter in forward would be lost.
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("std", torch.ones(channels))
+        self.register_buffer("initialized", torch.tensor(False))
+        self._has_looked = False  # spares every later call a wait for the device
+        self.register_load_state_dict_post_hook(_look_again)
+
+    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+        if self.training and not self._has_looked:
+            self._initialize(inputs[0].detach(), reverse)
+        return super()._run(inputs, context, logdet, reverse)
+
+    def _initialize(self, x: Tensor, reverse: bool) -> None:
+        require_channels(self, x, self.channels)
+        if x.numel() == 0:
+            return
+        # A compiled graph cannot branch on the flag, so there `where` below does the choosing.
+        if torch.compiler.is_compiling() or not self.initialized:
+            mean, std = _statistics(x)
+            mean, std = (-mean / std, 1 / std) if reverse else (mean, std)
+            self.mean.copy_(torch.where(self.initialized, self.mean, mean))
+            self.std.copy_(torch.where(self.initialized, self.std, std))
+            self.initialized.fill_(True)
+        self._has_looked = True
+
+    def _scale_and_shift(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        require_channels(self, x, self.channels)
+        scale = self.log_scale.exp() / self.std
+        return per_channel(scale, x), per_channel(self.shift - self.mean * scale, x)
+
+    def function(self, x: Tensor) -> Tensor:
+        scale, shift = self._scale_and_shift(x)
+        return x * scale + shift
+
+    def inverse(self, y: Tensor) -> Tensor:
+        scale, shift = self._scale_and_shift(y)
+        return (y - shift) / scale
+
+    def log_det(self, x: Tensor) -> Tensor:
+        return at_each_position((self.log_scale - self.std.log()).sum(), x, self.channels)
+
+    def extra_repr(self) -> str:
+        return str(self.channels)
+
+
+def _look_again(layer: Any, incompatible_keys: Any) -> None:
+    layer._has_looked = False
+
+
+def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    values = x.transpose(0, 1).flatten(1).to(torch.promote_types(x.dtype, torch.float32))
+
+    def average(values: Tensor) -> Tensor:
+        sums = torch.cat([values.sum(1), values.new_full((1,), values.size(1))])
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(sums)
+        return sums[:-1] / sums[-1]
+
+    mean = average(values)
+    std = average((values - mean[:, None]).square()).sqrt()
+    return mean, torch.where(std > _FLAT, std, 1)

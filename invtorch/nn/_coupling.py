@@ -1,0 +1,133 @@
+"""What couplings share: two streams, and half-steps that each update one from the other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _context, _engine
+from .._module import Composite, InvertibleModule, zero_log_det
+from .._streams import join
+from ._base import sum_per_sample
+
+Subnetwork = Callable[..., Tensor]
+
+
+class Half:
+    """One call of one half-step. It gets a frame of its own, so one subnetwork's activations live at a time.
+
+    It takes the two streams or their concatenation, and returns the streams.
+    """
+
+    def __init__(self, layer: "Coupling", target: int, inputs: tuple[Tensor, ...], logdet: bool, reverse: bool) -> None:
+        self.layer, self.target, self.logdet, self.reverse = layer, target, logdet, reverse
+        self.subnetwork: Any = layer.g if target else layer.f
+        self.is_joined = len(inputs) == 1
+        self.is_released = _engine.releases(inputs[0 if self.is_joined else target])
+        self.dtype = inputs[0 if self.is_joined else target].dtype
+
+    def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """The new stream, and the log-derivative of each element (None for zeros)."""
+        output = _engine.reuse(self.subnetwork, other, **context)
+        self.require_shape(output, stream, other)
+        return self.layer._transform(stream, output, self.reverse)
+
+    def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
+        output = _engine.reuse(self.subnetwork, other, **context)
+        return self.layer._transform(stream, output, not self.reverse)[0]
+
+    def function(self, /, *inputs: Tensor, **context: Any) -> Any:
+        streams = list(inputs[0].chunk(2, self.layer.dim) if self.is_joined else inputs)
+        target, other = self.target, 1 - self.target
+        if self.is_joined and self.is_released:
+            streams[other] = streams[other].clone()  # a view would keep all of the input in memory
+        streams[target], log_derivative = self.update(streams[target], streams[other], context)
+        if not self.logdet:
+            return tuple(streams)
+        return tuple(streams), zero_log_det(streams[0]) if log_derivative is None else sum_per_sample(log_derivative)
+
+    def inverse(self, /, *outputs: Tensor, **context: Any) -> Any:
+        streams = list(outputs)
+        streams[self.target] = self.undo(streams[self.target], streams[1 - self.target], context).to(self.dtype)
+        return torch.cat(streams, self.layer.dim) if self.is_joined else streams
+
+    def require_shape(self, output: Any, stream: Tensor, other: Tensor) -> None:
+        expected = list(stream.shape)
+        if self.layer._outputs_per_channel > 1:
+            expected[self.layer.dim] *= self.layer._outputs_per_channel
+        if not isinstance(output, Tensor) or list(output.shape) != expected:
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise ValueError(
+                f"{type(self.layer).__name__}: given a stream of shape {tuple(other.shape)}, `{'fg'[self.target]}` "
+                f"must return shape {tuple(expected)} to update the one of shape {tuple(stream.shape)}, but it "
+                f"returned {found}."
+            )
+
+
+class Coupling(Composite):
+    """`f` updates the first stream from the second, then `g` the second from the first."""
+
+    _outputs_per_channel = 1
+    exact = False
+
+    def __init__(self, f: Subnetwork, g: Subnetwork | None, dim: int, **options: bool) -> None:
+        super().__init__(**options)
+        if not callable(f) or not (g is None or callable(g)):
+            raise TypeError(
+                f"{type(self).__name__} takes subnetworks, but `f` is a {type(f).__name__} and `g` a "
+                f"{type(g).__name__}."
+            )
+        self.f, self.g, self.dim = f, g, dim
+
+    def _transform(self, stream: Tensor, output: Tensor, reverse: bool) -> tuple[Tensor, Tensor | None]:
+        """Applies a subnetwork's `output` to `stream`. Returns what `Half.update` does."""
+        raise NotImplementedError
+
+    def _half(self) -> type[Half]:
+        return Half
+
+    def _takes_streams(self) -> bool:
+        """Whether a chain may pass the streams in place of one tensor, with nobody there to see it."""
+        return self._is_stock() and type(self).forward is InvertibleModule.forward and not _engine.has_hooks(self)
+
+    def _keywords(self) -> _context.Keywords:
+        return _context.union_of([self.f] if self.g is None else [self.f, self.g])
+
+    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+        in_chain = context.pop("_streams", False)
+        _context.refuse_unused(self, context)
+        self._require_streams(inputs)
+        targets = [0] if self.g is None else [1, 0] if reverse else [0, 1]
+        streams, total, internal = inputs, 0, in_chain and len(inputs) == 2
+        for target in targets:
+            half = self._half()(self, target, streams, logdet, reverse)
+            options = {
+                "layer": self,
+                "stateless": True,
+                "internal": internal,
+                "extra": logdet,
+                "exact": self.exact,
+            }
+            keywords = _context.select(half.subnetwork, context)
+            streams = _engine.checkpoint(half.function, half.inverse, streams, keywords, **options)
+            if logdet:
+                streams, total = streams[0], total + streams[1]
+            internal = internal or len(inputs) == 1
+        outputs = streams if in_chain or len(inputs) == 2 else join(streams[0], streams[1], self.dim, self)
+        return (outputs, total) if logdet else outputs
+
+    def _require_streams(self, inputs: tuple[Any, ...]) -> None:
+        if len(inputs) not in (1, 2) or not all(isinstance(each, Tensor) for each in inputs):
+            found = ", ".join(type(each).__name__ for each in inputs)
+            raise TypeError(
+                f"{type(self).__name__} takes one tensor or two streams, but got ({found}). Pass context by keyword."
+            )
+        if len(inputs) == 1 and not (-inputs[0].ndim <= self.dim < inputs[0].ndim and inputs[0].size(self.dim) > 1):
+            raise ValueError(
+                f"{type(self).__name__} splits its input in two along dimension {self.dim}, but the input has "
+                f"shape {tuple(inputs[0].shape)}."
+            )
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}" + (", exact=True" if self.exact else "")

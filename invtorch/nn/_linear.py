@@ -1,0 +1,163 @@
+"""Learned linear maps. They opt out of autocast, for an input rounded to 16 bits cannot be rebuilt."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _engine
+from .._module import InvertibleModule, zero_log_det
+from ._base import at_each_position, require_channels, require_positive
+
+
+def _without_autocast(x: Tensor) -> Any:
+    kind = x.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
+
+
+def _under_autocast_as(x: Tensor, weight: Tensor) -> Tensor:
+    return x.to(weight.dtype) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
+
+
+def _widen(matrix: Tensor) -> Tensor:
+    return matrix.to(torch.promote_types(matrix.dtype, torch.float32))  # LAPACK has no 16-bit routines
+
+
+class InvertibleLinear(InvertibleModule):
+    """`y = x @ W.T + b`, inverted by least squares.
+
+    Shapes: `(*, in_features)` to `(*, out_features)`, with `out_features >= in_features`. `W` starts with
+    orthonormal columns; nothing but the loss keeps it from becoming singular, unlike that of `Conv1x1`. Only a
+    square layer has a log-determinant. `options` are those of `InvertibleModule`.
+
+    Saxe et al., "Exact solutions to the nonlinear dynamics of learning in deep linear neural networks" (2014),
+    arXiv:1312.6120, for the orthogonal start.
+
+    >>> x = torch.randn(10, 3)
+    >>> y = InvertibleLinear(3, 5)(x)
+    >>> x.untyped_storage().nbytes()
+    0
+    >>> y.backward(torch.randn_like(y))
+    >>> x.untyped_storage().nbytes()
+    120
+    """
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, **options: bool) -> None:
+        super().__init__(**options)
+        require_positive(self, in_features=in_features, out_features=out_features)
+        if out_features < in_features:
+            raise ValueError(
+                f"InvertibleLinear needs out_features >= in_features: a map from {in_features} features to "
+                f"{out_features} loses information."
+            )
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(out_features, in_features)))
+        self.bias = nn.Parameter(torch.zeros(out_features)) if bias else None
+
+    def _require_features(self, x: Tensor, features: int) -> None:
+        if x.shape[-1:] != (features,):
+            raise ValueError(
+                f"InvertibleLinear expects {features} features in the last dimension, not shape {tuple(x.shape)}."
+            )
+
+    def function(self, x: Tensor) -> Tensor:
+        self._require_features(x, self.in_features)
+        x = _under_autocast_as(x, self.weight)
+        with _without_autocast(x):
+            return nn.functional.linear(x, self.weight, self.bias)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        self._require_features(y, self.out_features)
+        y, weight = _under_autocast_as(y, self.weight), _widen(self.weight)
+        with _without_autocast(y):
+            is_square = self.in_features == self.out_features
+            matrix = torch.linalg.inv_ex(weight).inverse if is_square else torch.linalg.pinv(weight)
+            return nn.functional.linear(y if self.bias is None else y - self.bias, matrix.to(self.weight.dtype))
+
+    def log_det(self, x: Tensor) -> Tensor:
+        if self.in_features != self.out_features:
+            raise ValueError(
+                f"InvertibleLinear from {self.in_features} to {self.out_features} features is not square, so it "
+                "has no determinant."
+            )
+        log_det = torch.linalg.slogdet(_widen(self.weight)).logabsdet.to(self.weight.dtype)
+        return at_each_position(log_det, x, self.in_features)
+
+    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+        is_projection = reverse and self.out_features > self.in_features  # whose input cannot be rebuilt
+        with _engine.scope(keep=inputs if is_projection else ()):
+            return super()._run(inputs, context, logdet, reverse)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
+
+
+class Conv1x1(InvertibleModule):
+    """`y[:, :, p] = W @ x[:, :, p]` at every position `p`, with a `W` that cannot become singular.
+
+    `W = P L U`: a fixed permutation, a unit lower triangle, and an upper triangle whose diagonal is
+    `sign * exp(log_scale)`. With `orthogonal=True`, `W` is a product of `channels` Householder reflections.
+    Both start as a random orthogonal matrix.
+
+    Shapes: `(N, channels, *)` to the same. `options` are those of `InvertibleModule`.
+
+    Kingma and Dhariwal, "Glow" (2018), arXiv:1807.03039.
+
+    >>> Conv1x1(4).check_inverse(torch.randn(2, 4, 8, 8))
+    True
+    >>> Conv1x1(4, orthogonal=True)(torch.randn(2, 4), logdet=True)[1]
+    tensor([0., 0.])
+    """
+
+    permutation: Tensor
+    sign: Tensor
+
+    def __init__(self, channels: int, *, orthogonal: bool = False, **options: bool) -> None:
+        super().__init__(**options)
+        require_positive(self, channels=channels)
+        self.channels, self.orthogonal = channels, orthogonal
+        if orthogonal:
+            self.reflections = nn.Parameter(torch.randn(channels, channels))
+            return
+        permutation, lower, upper = torch.linalg.lu(nn.init.orthogonal_(torch.empty(channels, channels)))
+        self.register_buffer("permutation", permutation.argmax(1))
+        self.register_buffer("sign", upper.diagonal().sign())
+        self.triangles = nn.Parameter((lower.tril(-1) + upper.triu(1)).contiguous())
+        self.log_scale = nn.Parameter(upper.diagonal().abs().log())
+
+    def _matrix(self, inverse: bool) -> Tensor:
+        solve = torch.linalg.solve_triangular
+        parameter = _widen(self.reflections if self.orthogonal else self.triangles)
+        eye = torch.eye(self.channels, dtype=parameter.dtype, device=parameter.device)
+        if self.orthogonal:  # the product of the reflections, in one solve
+            gram = parameter @ parameter.T
+            matrix = eye - parameter.T @ solve(gram.triu() - gram * eye / 2, parameter, upper=True)
+            return matrix.T if inverse else matrix
+        lower = parameter.tril(-1) + eye
+        upper = parameter.triu(1) + eye * (self.sign * self.log_scale.exp())
+        if inverse:
+            return solve(upper, solve(lower, eye, upper=False), upper=True).index_select(1, self.permutation)
+        return (lower @ upper).index_select(0, self.permutation)
+
+    def _mix(self, x: Tensor, inverse: bool) -> Tensor:
+        require_channels(self, x, self.channels)
+        x = _under_autocast_as(x, self.reflections if self.orthogonal else self.triangles)
+        with _without_autocast(x):
+            matrix = self._matrix(inverse).to(x.dtype)
+            if x.ndim == 2:
+                return x @ matrix.T
+            return torch.bmm(matrix.expand(x.size(0), -1, -1), x.flatten(2)).view(x.shape)
+
+    def function(self, x: Tensor) -> Tensor:
+        return self._mix(x, inverse=False)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return self._mix(y, inverse=True)
+
+    def log_det(self, x: Tensor) -> Tensor:
+        return zero_log_det(x) if self.orthogonal else at_each_position(self.log_scale.sum(), x, self.channels)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, orthogonal={self.orthogonal}"
