@@ -6,17 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from .._module import InvertibleModule
-from ._base import at_each_position, per_channel, require_channels, require_positive
-
-_FLAT = 1e-6  # a channel whose standard deviation is below this is not scaled
+from ._base import at_each_position, per_channel, require_channels, require_positive, widen
 
 
 class ActNorm(InvertibleModule):
     """`y = (x - mean) / std * exp(log_scale) + shift`, per channel.
 
     `mean` and `std` are set once, so that the first batch in training mode comes out with mean 0 and variance
-    1, whichever way it passes. Under `torch.distributed` that is the batch of all ranks, so every rank has to
-    make the call. `log_scale` and `shift` are learned, and start at 0.
+    1, whichever way it passes. A constant channel is not scaled, and a batch that is empty or not finite does
+    not count. Under `torch.distributed` it is the batch of all ranks, so every rank has to make the call.
+    `log_scale` and `shift` are learned, and start at 0.
 
     Shapes: `(N, channels, *)` to the same. `options` are those of `InvertibleModule`.
 
@@ -51,16 +50,17 @@ class ActNorm(InvertibleModule):
 
     def _initialize(self, x: Tensor, reverse: bool) -> None:
         require_channels(self, x, self.channels)
-        if x.numel() == 0:
+        if x.is_meta:
             return
-        # A compiled graph cannot branch on the flag, so there `where` below does the choosing.
-        if torch.compiler.is_compiling() or not self.initialized:
+        is_compiling = torch.compiler.is_compiling()  # a graph cannot branch on the flag, so `where` chooses
+        if is_compiling or not self.initialized:
             mean, std = _statistics(x)
             mean, std = (-mean / std, 1 / std) if reverse else (mean, std)
-            self.mean.copy_(torch.where(self.initialized, self.mean, mean))
-            self.std.copy_(torch.where(self.initialized, self.std, std))
-            self.initialized.fill_(True)
-        self._has_looked = True
+            is_first = ~self.initialized & (mean + std).isfinite().all()
+            self.mean.copy_(torch.where(is_first, mean, self.mean))
+            self.std.copy_(torch.where(is_first, std, self.std))
+            self.initialized.logical_or_(is_first)
+        self._has_looked = x.numel() > 0 if is_compiling else bool(self.initialized)
 
     def _scale_and_shift(self, x: Tensor) -> tuple[Tensor, Tensor]:
         require_channels(self, x, self.channels)
@@ -87,7 +87,7 @@ def _look_again(layer: Any, incompatible_keys: Any) -> None:
 
 
 def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
-    values = x.transpose(0, 1).flatten(1).to(torch.promote_types(x.dtype, torch.float32))
+    values = widen(x).transpose(0, 1).flatten(1)
 
     def average(values: Tensor) -> Tensor:
         sums = torch.cat([values.sum(1), values.new_full((1,), values.size(1))])
@@ -97,4 +97,5 @@ def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
 
     mean = average(values)
     std = average((values - mean[:, None]).square()).sqrt()
-    return mean, torch.where(std > _FLAT, std, 1)
+    is_constant = std < 1e-6 + 8 * torch.finfo(std.dtype).eps * mean.abs()  # but for the rounding of `mean`
+    return mean, torch.where(is_constant, 1, std)

@@ -46,3 +46,6 @@ class AffineCoupling(Coupling):
 
     def _transform(self, stream: Tensor, output: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
         return affine(stream, output, self.dim, self.clamp, reverse)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, clamp={self.clamp}"

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 
@@ -24,10 +25,15 @@ def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (x.ndim - 2))
 
 
+def widen(values: Tensor) -> Tensor:
+    """To float32 at least: 16 bits are too few for long sums, and LAPACK has no routines for them."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def sum_per_sample(values: Tensor) -> Tensor:
-    return values.flatten(1).sum(1) if values.ndim > 1 else values
+    return widen(values).flatten(1).sum(1) if values.ndim > 1 else widen(values)
 
 
 def at_each_position(log_det: Tensor, x: Tensor, channels: int) -> Tensor:
     """Per sample, for a map of `channels` numbers that is applied all over `x`."""
-    return (log_det * (math.prod(x.shape[1:]) // channels)).repeat(x.size(0))
+    return (widen(log_det) * (math.prod(x.shape[1:]) // channels)).repeat(x.size(0))

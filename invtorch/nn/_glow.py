@@ -1,5 +1,6 @@
 """The multiscale Glow."""
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -53,6 +54,21 @@ class _OnFirst(Composite):
         return ((result[0], inputs[1]), result[1]) if logdet else (result, inputs[1])
 
 
+def _level(channels: int, levels: int, steps: int, hidden: int, cond_channels: int, dims: int) -> OrderedDict[str, Any]:
+    """The layers of a level, which hold the coarser levels. Their names are the keys of `state_dict`."""
+    channels *= 2**dims
+    half, subnetwork = channels // 2, _ConditionalSubnetwork if cond_channels else _Subnetwork
+    layers: OrderedDict[str, Any] = OrderedDict(squeeze=Squeeze())
+    for step in range(steps):
+        layers[f"norm{step}"], layers[f"mix{step}"] = ActNorm(channels), Conv1x1(channels)
+        layers[f"coupling{step}"] = AffineCoupling(subnetwork(half + cond_channels, hidden, channels, dims))
+    if levels > 1:
+        coarser = InvertibleSequential(_level(half, levels - 1, steps, hidden, cond_channels, dims), keep_input=False)
+        layers.update(split=Split(half), coarser=_OnFirst(coarser), concat=Concat(half))
+    layers["unsqueeze"] = Squeeze().reversed()
+    return layers
+
+
 class Glow(InvertibleSequential):
     """Each level is `Squeeze`, then `steps` times `ActNorm`, `Conv1x1` and `AffineCoupling`.
 
@@ -83,25 +99,12 @@ class Glow(InvertibleSequential):
         keep_input: bool = True,
         budget: float = 0,
     ) -> None:
-        super().__init__(keep_input=keep_input, budget=budget)
         require_positive(self, channels=channels, levels=levels, steps=steps, hidden=hidden)
         if dims not in _CONVOLUTIONS or cond_channels < 0:
             raise ValueError(f"Glow needs dims of 1, 2 or 3 and cond_channels >= 0, not {dims} and {cond_channels}.")
+        layers = _level(channels, levels, steps, hidden, cond_channels, dims)
+        super().__init__(layers, keep_input=keep_input, budget=budget)
         self.channels, self.levels, self.cond_channels, self.dims = channels, levels, cond_channels, dims
-        for layer in self._level(channels, levels, steps, hidden):
-            self.append(layer)
-
-    def _level(self, channels: int, levels: int, steps: int, hidden: int) -> list[nn.Module]:
-        channels *= 2**self.dims
-        half, subnetwork = channels // 2, _ConditionalSubnetwork if self.cond_channels else _Subnetwork
-        layers: list[nn.Module] = [Squeeze()]
-        for _ in range(steps):
-            f = subnetwork(half + self.cond_channels, hidden, channels, self.dims)
-            layers += [ActNorm(channels), Conv1x1(channels), AffineCoupling(f)]
-        if levels > 1:
-            rest = InvertibleSequential(*self._level(half, levels - 1, steps, hidden), keep_input=False)
-            layers += [Split(half), _OnFirst(rest), Concat(half)]
-        return [*layers, Squeeze().reversed()]
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         x, cond = inputs[0], context.get("cond")

@@ -17,12 +17,15 @@ class HINTCoupling(InvertibleModule):
     """`H(x) = [H(x1), H(x2) * exp(s) + t]`, where `(s, t)` come from a subnetwork of `x1`.
 
     The recursion halves the channels, larger half first, until one is left or after `depth` levels. In full,
-    the Jacobian is a dense triangle. The log-scale is bounded as in `AffineCoupling`.
+    the Jacobian is a dense triangle. Each log-scale is softly bounded as in `AffineCoupling`. A channel is
+    scaled once per level, so `clamp` bounds the sum: a split with `L` levels to go takes `clamp / L`, and
+    leaves the rest to its halves.
 
     Shapes: `(N, channels, *)` to the same. `subnet(in_channels, out_channels)` builds each subnetwork.
     `options` are those of `InvertibleModule`.
 
-    Kruse et al., "HINT: Hierarchical Invertible Neural Transport" (2021), arXiv:1905.10687.
+    Kruse et al., "HINT: Hierarchical Invertible Neural Transport for Density Estimation and Bayesian Inference"
+    (2021), arXiv:1905.10687.
 
     >>> layer = HINTCoupling(8, nn.Linear)
     >>> layer.check_inverse(torch.randn(5, 8))
@@ -45,10 +48,10 @@ class HINTCoupling(InvertibleModule):
         self.channels, self.clamp = channels, require_clamp(clamp)
         self.sizes = [channels - channels // 2, channels // 2]
         self.subnet = subnet(self.sizes[0], 2 * self.sizes[1])
-        rest = None if depth is None else depth - 1
+        self.depth = min(depth or channels, (channels - 1).bit_length())
+        rest: dict[str, Any] = {"depth": self.depth - 1, "clamp": clamp - clamp / self.depth}
         self.first, self.second = (
-            HINTCoupling(size, subnet, depth=rest, clamp=clamp) if size > 1 and rest != 0 else None
-            for size in self.sizes
+            HINTCoupling(size, subnet, **rest) if size > 1 and self.depth > 1 else None for size in self.sizes
         )
 
     def _keywords(self) -> _context.Keywords:
@@ -57,12 +60,13 @@ class HINTCoupling(InvertibleModule):
     def _couple(self, x1: Tensor, x2: Tensor, context: dict[str, Any], reverse: bool) -> tuple[Tensor, Tensor]:
         output = reuse(self.subnet, x1.contiguous(), **_context.select(self.subnet, context))
         expected = (x2.size(0), 2 * x2.size(1), *x2.shape[2:])
-        if output.shape != expected:
+        if not isinstance(output, Tensor) or output.shape != expected:
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ValueError(
                 f"HINTCoupling: given shape {tuple(x1.shape)}, a subnetwork must return shape {expected}, but it "
-                f"returned {tuple(output.shape)}."
+                f"returned {found}."
             )
-        x2, log_derivative = affine(x2, output, 1, self.clamp, reverse)
+        x2, log_derivative = affine(x2, output, 1, self.clamp / self.depth, reverse)
         return x2, sum_per_sample(log_derivative)
 
     def _map(self, x: Tensor, context: dict[str, Any], reverse: bool) -> tuple[Tensor, Tensor]:
@@ -98,3 +102,6 @@ class HINTCoupling(InvertibleModule):
 
     def log_det(self, x: Tensor, **context: Any) -> Tensor:
         return self._checked(x, context, reverse=False)[1]
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, depth={self.depth}, clamp={self.clamp:g}"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._module import InvertibleModule, zero_log_det
-from ._base import at_each_position, require_channels, require_positive
+from ._base import at_each_position, require_channels, require_positive, widen
 
 
 def _without_autocast(x: Tensor) -> Any:
@@ -21,8 +21,10 @@ def _under_autocast_as(x: Tensor, weight: Tensor) -> Tensor:
     return x.to(weight.dtype) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
 
 
-def _widen(matrix: Tensor) -> Tensor:
-    return matrix.to(torch.promote_types(matrix.dtype, torch.float32))  # LAPACK has no 16-bit routines
+def _refined(inverse: Tensor, matrix: Tensor) -> Tensor:
+    """One Newton step, which removes most of the rounding error that a solver leaves in a wide matrix."""
+    eye = torch.eye(len(inverse), dtype=inverse.dtype, device=inverse.device)
+    return torch.addmm(inverse, eye - inverse @ matrix, inverse)
 
 
 class InvertibleLinear(InvertibleModule):
@@ -70,11 +72,12 @@ class InvertibleLinear(InvertibleModule):
 
     def inverse(self, y: Tensor) -> Tensor:
         self._require_features(y, self.out_features)
-        y, weight = _under_autocast_as(y, self.weight), _widen(self.weight)
+        y, weight = _under_autocast_as(y, self.weight), widen(self.weight)
         with _without_autocast(y):
             is_square = self.in_features == self.out_features
             matrix = torch.linalg.inv_ex(weight).inverse if is_square else torch.linalg.pinv(weight)
-            return nn.functional.linear(y if self.bias is None else y - self.bias, matrix.to(self.weight.dtype))
+            matrix = _refined(matrix, weight).to(self.weight.dtype)
+            return nn.functional.linear(y if self.bias is None else y - self.bias, matrix)
 
     def log_det(self, x: Tensor) -> Tensor:
         if self.in_features != self.out_features:
@@ -82,8 +85,9 @@ class InvertibleLinear(InvertibleModule):
                 f"InvertibleLinear from {self.in_features} to {self.out_features} features is not square, so it "
                 "has no determinant."
             )
-        log_det = torch.linalg.slogdet(_widen(self.weight)).logabsdet.to(self.weight.dtype)
-        return at_each_position(log_det, x, self.in_features)
+        if x.ndim < 2:
+            raise ValueError(f"A log-determinant is per sample, so it needs a batch, not shape {tuple(x.shape)}.")
+        return at_each_position(torch.linalg.slogdet(widen(self.weight)).logabsdet, x, self.in_features)
 
     def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         is_projection = reverse and self.out_features > self.in_features  # whose input cannot be rebuilt
@@ -129,17 +133,19 @@ class Conv1x1(InvertibleModule):
 
     def _matrix(self, inverse: bool) -> Tensor:
         solve = torch.linalg.solve_triangular
-        parameter = _widen(self.reflections if self.orthogonal else self.triangles)
+        parameter = widen(self.reflections if self.orthogonal else self.triangles)
         eye = torch.eye(self.channels, dtype=parameter.dtype, device=parameter.device)
         if self.orthogonal:  # the product of the reflections, in one solve
             gram = parameter @ parameter.T
-            matrix = eye - parameter.T @ solve(gram.triu() - gram * eye / 2, parameter, upper=True)
+            squares = gram.diagonal().clamp_min(1e-30)  # a vector that decays to zero stops reflecting
+            matrix = eye - parameter.T @ solve(gram.triu(1) + eye * squares / 2, parameter, upper=True)
             return matrix.T if inverse else matrix
         lower = parameter.tril(-1) + eye
         upper = parameter.triu(1) + eye * (self.sign * self.log_scale.exp())
+        matrix = lower @ upper
         if inverse:
-            return solve(upper, solve(lower, eye, upper=False), upper=True).index_select(1, self.permutation)
-        return (lower @ upper).index_select(0, self.permutation)
+            matrix = _refined(solve(upper, solve(lower, eye, upper=False), upper=True), matrix)
+        return matrix.index_select(1 if inverse else 0, self.permutation)
 
     def _mix(self, x: Tensor, inverse: bool) -> Tensor:
         require_channels(self, x, self.channels)

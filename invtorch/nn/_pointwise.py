@@ -68,7 +68,7 @@ class LeakyReLU(InvertibleModule):
         return nn.functional.leaky_relu(y, 1 / self.negative_slope)
 
     def log_det(self, x: Tensor) -> Tensor:
-        return sum_per_sample(x <= 0).to(x.dtype) * math.log(self.negative_slope)
+        return sum_per_sample((x <= 0).to(x.dtype)) * math.log(self.negative_slope)
 
     def extra_repr(self) -> str:
         return str(self.negative_slope)

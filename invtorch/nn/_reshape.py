@@ -92,10 +92,10 @@ class _Cut(_VolumePreserving):
         return first.clone(), second.clone()  # views would keep all of `x` in memory
 
     def _concat(self, first: Tensor, second: Tensor) -> Tensor:
-        if first.size(self.dim) != self.size:
+        if first.size(self.dim) != self.size or second.size(self.dim) == 0:
             raise ValueError(
-                f"{type(self).__name__} expects its first part to have size {self.size} in dimension {self.dim}, "
-                f"not shape {tuple(first.shape)}."
+                f"{type(self).__name__} joins a part of size {self.size} in dimension {self.dim} to one of size 1 "
+                f"or more, but got shapes {tuple(first.shape)} and {tuple(second.shape)}."
             )
         return torch.cat([first, second], self.dim)
 
