@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
+from .._engine import reuse
 from .._module import spread
 
 __all__ = [
@@ -120,14 +121,14 @@ class _Coupling(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x1, x2 = self._halves(x, self.implementation_fwd)
-        y1 = self._update(x1, _engine.reuse(self.Fm, x2))
-        y2 = self._update(x2, _engine.reuse(self.Gm, y1))
+        y1 = self._update(x1, reuse(self.Fm, x2))
+        y2 = self._update(x2, reuse(self.Gm, y1))
         return torch.cat([y1, y2], self.split_dim)
 
     def inverse(self, y: Tensor) -> Tensor:
         y1, y2 = self._halves(y, self.implementation_bwd)
-        x2 = self._undo(y2, _engine.reuse(self.Gm, y1))
-        x1 = self._undo(y1, _engine.reuse(self.Fm, x2))
+        x2 = self._undo(y2, reuse(self.Gm, y1))
+        x1 = self._undo(y1, reuse(self.Fm, x2))
         return torch.cat([x1, x2], self.split_dim)
 
     def _halves(self, whole: Tensor, implementation: int) -> list[Tensor]:
@@ -257,8 +258,8 @@ def is_invertible_module(
 ) -> bool:
     """Whether the module and its `inverse` undo each other, on uniform noise of the given shape or shapes.
 
-    It leaves the module and the random stream as they were. A module that returns its own input gets a warning;
-    with `strict=True`, here or on its wrapper, it gets False.
+    It leaves the module and the random stream as they were, except that it initialises a lazy module. A module
+    that returns its own input gets a warning; with `strict=True`, here or on its wrapper, it gets False.
 
     >>> is_invertible_module(AdditiveCoupling(nn.Linear(3, 3)), (5, 6))
     True
@@ -274,6 +275,8 @@ def is_invertible_module(
         torch.rand(shape, generator=generator, dtype=test_input_dtype, device="cpu").to(device)
         for shape in _shapes(test_input_shape)
     ]
+    if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
+        module(*(each.clone() for each in inputs))  # initialisation cannot be undone, so it comes first
     with _engine.sandbox(module, inputs), _engine.disabled(), torch.no_grad():
         outputs = spread(module(*inputs))
         rebuilt = spread(module.inverse(*outputs))
