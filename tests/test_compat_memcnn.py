@@ -8,15 +8,21 @@ from torch.testing import assert_close
 
 import invtorch
 from invtorch import InversionError, reuse
+from invtorch._engine.private import CAN_FREE
 from invtorch.compat import memcnn
 from invtorch.compat.memcnn import AdditiveCoupling, AffineCoupling, is_invertible_module
 from invtorch.compat.memcnn import InvertibleModuleWrapper as Wrapper
 
+frees = pytest.mark.skipif(not CAN_FREE, reason="this build of PyTorch cannot tell who holds a storage")
 both_ways = pytest.mark.parametrize("way", ["forward", "inverse"])
 
 
 def noise(*shape):
     return torch.randn(shape, dtype=torch.float64)
+
+
+def activation(*shape):
+    return torch.randn(shape, requires_grad=True).clone()
 
 
 def assert_gradients(model, loss, plain_loss):
@@ -72,6 +78,7 @@ def test_couplings_train_both_ways_with_two_calls_of_each_subnetwork(adapter, ke
 @both_ways
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("flag", [None, "keep_input", "keep_input_inverse", "disable"])
+@frees
 def test_flags_set_later_decide_what_is_freed(flag, grad, way, device):
     block, x = Wrapper(AdditiveCoupling(mlp(3))), torch.randn(5, 6)
     before = x.clone()
@@ -100,6 +107,7 @@ def test_contexts_that_free_nothing(context):
 
 
 @pytest.mark.parametrize(("way", "grad"), [("inverse", True), ("forward", False)])
+@frees
 def test_memory_is_flat_in_depth(way, grad, device):
     x = torch.randn(512, 64)
 
@@ -163,7 +171,7 @@ def test_several_inputs_and_outputs(device):
         a, b = Wrapper(Pair(split, concatenate))(first := x.clone())
         c, d = Wrapper(narrow)(a), Wrapper(wide)(b)
         y = Wrapper(Pair(concatenate, split))(c, d)
-        assert all(map(is_freed, (first, a, b, c, d)))
+        assert [is_freed(each) for each in (first, a, b, c, d)] == [CAN_FREE] * 5
         return y.square().sum()
 
     def plain():
@@ -215,7 +223,7 @@ def test_a_cifar_revnet_trains_as_plain_autograd(device):
         if isinstance(layer, Wrapper):
             layer.register_forward_hook(lambda _, inputs, output: freed.append(is_freed(inputs[0])))
     assert_close(train(model, model), train(twin, plain), rtol=1e-9, atol=1e-9)
-    assert freed == [True] * 15
+    assert freed == [CAN_FREE] * 15
 
 
 class OwnCoupling(nn.Module):
@@ -243,7 +251,7 @@ def directly(module, x):
 
 
 def test_random_subnetworks_that_are_not_marked_raise_and_name_the_fix():
-    a, b = Wrapper(OwnCoupling(directly))(torch.randn(16, 8), torch.randn(16, 8))
+    a, b = Wrapper(OwnCoupling(directly))(activation(16, 8), activation(16, 8))
     with pytest.raises(InversionError, match=r"OwnCoupling.*drew random numbers outside `reuse`"):
         (a * b).sum().backward()
 
@@ -266,12 +274,12 @@ def test_random_numbers_drawn_in_the_same_order_need_no_mark():
 def test_check_catches_a_wrong_inverse():
     wrong = Pair(torch.exp, torch.neg)
     with pytest.raises(InversionError, match=r"Pair.*fix the inverse"):
-        Wrapper(wrong)(torch.randn(50, requires_grad=True)).sum().backward()
-    Wrapper(wrong, check=False)(torch.randn(50, requires_grad=True)).sum().backward()
+        Wrapper(wrong)(activation(50)).sum().backward()
+    Wrapper(wrong, check=False)(activation(50)).sum().backward()
 
 
 def test_changing_an_output_in_place_raises():
-    y = Wrapper(AdditiveCoupling(mlp(3)))(torch.randn(5, 6)).relu_()
+    y = Wrapper(AdditiveCoupling(mlp(3)))(activation(5, 6)).relu_()
     with pytest.raises(InversionError, match="inplace=False"):
         y.sum().backward()
 

@@ -43,8 +43,6 @@ class InvertibleModuleWrapper(nn.Module):
     >>> block = InvertibleModuleWrapper(AdditiveCoupling(nn.Linear(3, 3)))
     >>> x = torch.randn(5, 6)
     >>> y = block(x)
-    >>> x.untyped_storage().nbytes()
-    0
     >>> torch.allclose(block.inverse(y), x, atol=1e-5)
     True
     """
