@@ -161,6 +161,9 @@ class InvertibleModule(nn.Module):
             function, inverse = self.inverse_and_log_det if logdet else self.inverse, self.function
         else:
             function, inverse = self.function_and_log_det if logdet else self.function, self.inverse
+        has_no_inverse = type(self).inverse is InvertibleModule.inverse and "inverse" not in vars(self)
+        if has_no_inverse and any(map(_engine.releases, _engine.tensors_in(inputs))):
+            self.inverse()  # raises, before an input is lost
         result = _engine.checkpoint(function, inverse, inputs, context, layer=self, extra=logdet)
         if logdet and getattr(result[1], "shape", None) != inputs[0].shape[:1]:
             raise ValueError(

@@ -46,6 +46,8 @@ class Relay:
         elif self._dtypes and not is_exact:
             dtypes, self._dtypes = iter(self._dtypes), []
             self.value = _engine.map_leaves(lambda tensor: tensor.to(next(dtypes)), self.value)
+        if getattr(layer, "inplace", False) and torch.is_grad_enabled():  # the layer before needs its output
+            self.value = _engine.map_leaves(torch.clone, self.value)
         if takes_streams and (self._coupling is not None or isinstance(self.value, Tensor)):
             self._coupling = layer
             return {"_streams": True}

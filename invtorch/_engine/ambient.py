@@ -52,7 +52,7 @@ class Ambient:
 
     def __init__(self, devices: Iterable[torch.device], generators: list[torch.Generator] | None) -> None:
         settings, streams, kinds = _switches(frozenset(devices))
-        self.autocast = any(map(torch.is_autocast_enabled, kinds))
+        self.autocast = {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
         self.settings = [(get, put, get()) for get, put in settings]
         own = [_stream(each.get_state, each.set_state) for each in generators or ()]
         self.random = [] if generators is None else [(get, put, get()) for get, put in streams + own]

@@ -43,8 +43,10 @@ class Layout:
 
     def arrange(self, tensor: Tensor) -> Tensor:
         """`tensor` with these strides, for kernels and what they save depend on strides."""
-        if self.stride is None or tensor.stride() == self.stride or 0 in self.stride:
+        if self.stride is None or tensor.stride() == self.stride:
             return tensor
+        if 0 in self.stride:
+            return tensor.contiguous()
         return tensor.new_empty_strided(self.shape, self.stride).copy_(tensor)
 
 
@@ -54,7 +56,7 @@ def fills_storage(tensor: Tensor) -> bool:
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous():
+    if tensor.is_contiguous() or 0 in tensor.stride():
         return tensor
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
@@ -101,11 +103,11 @@ class Cell:
             return original.detach()
         return None
 
-    def put(self, rebuilt: Tensor) -> Tensor:
+    def put(self, rebuilt: Tensor, is_sound: bool) -> Tensor:
         """Takes what the inverse made, and returns the contents: the original's, if it lives on."""
         vacancy = self.vacancy() if self.vacancy else None
         if vacancy is not None:
-            vacancy.refill(rebuilt)
+            vacancy.refill(rebuilt if is_sound else None)
         self.vacancy = None
         self.value = self.peek()
         if self.value is None:
@@ -143,7 +145,10 @@ class View:
 
 def like_forward(tensor: Tensor, layout: Layout) -> Tensor:
     """A leaf that needs a gradient if forward's tensor did, for that decides what autograd saves."""
-    return tensor.detach().requires_grad_() if layout.requires_grad else tensor
+    if layout.requires_grad:
+        tensor = tensor.detach()
+        tensor.requires_grad = True
+    return tensor
 
 
 def resolve(tree: Any, label: Label, what: str) -> Any:

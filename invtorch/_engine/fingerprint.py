@@ -16,7 +16,7 @@ from torch import Tensor
 from .cell import in_memory_order
 
 _SIZE = 32
-_ROWS, _COLUMNS = 4, 256  # a large tensor is first folded to this shape
+_ROWS, _COLUMNS = 4, 251  # a large tensor is first folded to this shape; a prime spreads each channel out
 
 
 def reads_are_free(tensor: Tensor) -> bool:
@@ -27,9 +27,9 @@ def reads_are_free(tensor: Tensor) -> bool:
 @functools.lru_cache(maxsize=64)
 def _projection(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(columns)
-    matrix = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu")
-    if columns > _SIZE:  # a constant error is common, so give it its expected length exactly
-        matrix += columns**-0.5 - matrix.mean(1, keepdim=True)
+    matrix = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu").sign()
+    # A constant error is common, so give it its expected length exactly.
+    matrix += max(columns, 1) ** -0.5 - matrix.mean(1, keepdim=True)
     return matrix.to(device, dtype)
 
 
@@ -47,10 +47,10 @@ def _project(flat: Tensor) -> Tensor:
 
 
 def _checksum(flat: Tensor) -> Tensor:
-    """Wrapping sums of the bits, as small integers. Doubling drops the sign bit, so that -0.0 is 0.0."""
+    """Wrapping sums of a hash of each element, as small integers. The hash of -0.0 is that of 0.0."""
     bits = flat.view(torch.int32 if flat.itemsize == 4 else torch.int64)
-    sums = bits.view(-1, math.gcd(bits.numel(), _SIZE)).sum(0, dtype=bits.dtype)
-    return (sums * 2).view(torch.int16)
+    hashes = (bits >> 8).mul_(bits)
+    return hashes.view(-1, math.gcd(bits.numel(), _SIZE)).sum(0, dtype=bits.dtype).view(torch.int16)
 
 
 class Fingerprint:

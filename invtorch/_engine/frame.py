@@ -145,7 +145,7 @@ class Frame:
         results = self.invert(fill, pairs if self.check else None)
         inputs = {}
         for index, (_, layout, expected) in self.claims.items():
-            rebuilt = verify.conform(self.label, index, results[index], layout, self.snapshot.ambient.autocast)
+            rebuilt = verify.conform(self.label, index, results[index], layout, bool(self.snapshot.ambient.autocast))
             rebuilt = layout.arrange(rebuilt.detach())
             inputs[index] = rebuilt = rebuilt if fills_storage(rebuilt) else rebuilt.clone()
             if expected is not None:
@@ -157,7 +157,7 @@ class Frame:
         # The caller's own tensor is refilled only with values that have passed.
         current.verify(now=any(cell.vacancy and cell.vacancy() for cell in cells.values()))
         for index, cell in cells.items():
-            inputs[index] = self.claims[index].layout.view(cell.put(inputs[index]))
+            inputs[index] = self.claims[index].layout.view(cell.put(inputs[index], not current.overflowed))
         return inputs
 
     def _check(self, current: Pass, what: str, remedies: str, expected: Fingerprint, actual: Fingerprint) -> None:

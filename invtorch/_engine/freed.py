@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import private
 from .backward import Pass
 from .cell import Cell
+from .errors import InversionError
 
 _PROPERTIES = "shape ndim dtype device layout is_cpu is_cuda requires_grad is_leaf grad grad_fn output_nr"
 _METHODS = (
@@ -54,12 +55,15 @@ class Vacancy:
         _vacancies[id(self)] = self
         _watch_optimizers()
 
-    def refill(self, values: Tensor) -> None:
+    def refill(self, values: Tensor | None) -> None:
+        """None: the values are lost, which a read will report."""
+        self.cell = None
+        if values is None:
+            return
         storage = self.data.untyped_storage()
         storage.resize_(self.data.nbytes)
         storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
         self.data.data.copy_(values)  # through `.data`, which leaves the version alone
-        self.cell = None
         tensor = self.tensor()
         if tensor is not None:
             tensor.__class__ = Tensor
@@ -70,6 +74,11 @@ class Vacancy:
             assert self.cell.frame is not None
             with private.outside_transforms(), torch.inference_mode(False), Pass.current() as current:
                 current.replay(self.cell.frame, fill=False)
+        if not self.data.untyped_storage().nbytes():
+            raise InversionError(
+                "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "
+                "overflowed to inf or NaN. To read it after such a step, set `keep_input=True` on the layer."
+            )
 
 
 def _vacancy_of(tensor: Tensor) -> Vacancy | None:

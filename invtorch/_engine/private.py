@@ -66,7 +66,9 @@ set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # ret
 
 
 def hooks_are_refused() -> bool:
-    return _C._are_functorch_transforms_active() or not _C._autograd._saved_tensors_hooks_is_enabled()
+    """`torch.func` bans them, and forward-mode autograd saves tensors that a replay would not."""
+    is_transformed = _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return is_transformed or not _C._autograd._saved_tensors_hooks_is_enabled()
 
 
 @contextlib.contextmanager
@@ -75,7 +77,7 @@ def outside_transforms() -> Iterator[None]:
     ban = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
     _C._autograd._saved_tensors_hooks_enable()
     try:
-        with _C._DisableFuncTorch():
+        with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode)):
             yield
     finally:
         if ban is not None:

@@ -66,8 +66,8 @@ def _paths(code: CodeType) -> frozenset[Path]:
     return frozenset(path for path in paths if path[0][0] == "name")
 
 
-def _is_torch(name: str | None) -> bool:
-    return (name or "").partition(".")[0] == "torch"
+def _is_library(module: str | None) -> bool:
+    return f"{module}.".startswith(("torch.", f"{__package__}."))
 
 
 class Reach:
@@ -130,7 +130,7 @@ class Reach:
 
     def _function(self, function: Any, owner: Any) -> None:
         function = inspect.unwrap(function)  # sees through `torch.compile` and other decorators
-        if type(function) is not FunctionType or _is_torch(function.__module__):
+        if type(function) is not FunctionType or _is_library(function.__module__):
             self._visit(function if owner is None else owner, _DEPTH)
             return
         code = function.__code__
@@ -157,11 +157,13 @@ class Reach:
 
     def _follow(self, namespace: Any, key: Any, value: Any, steps: list[tuple[str, Any]]) -> None:
         for kind, step in steps:
-            if isinstance(value, ModuleType) and _is_torch(value.__name__):
+            if isinstance(value, ModuleType) and _is_library(value.__name__):
                 return
             inner, found = _attribute(value, step) if kind == "attribute" else _item(value, step)
             if found is MISSING:
                 break
+            if isinstance(value, ModuleType) and isinstance(found, FunctionType):
+                return
             if namespace is not None:
                 self.bindings.append((namespace, key, value))
             namespace, key, value = inner, step, found

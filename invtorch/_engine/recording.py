@@ -111,15 +111,16 @@ class Recording:
         return held.union(view.layout.storage for view in self.held) - {None}
 
     def sizes(self) -> tuple[Sizes, Sizes]:
-        """Of the saved tensors and of the inputs, as far as `shed` would free them."""
+        """Of the saved tensors, and of the arguments, as far as `shed` would free them."""
         held = self._held_storages()
 
         def measure(tensors: list[Any]) -> Sizes:
             plain = [(storage_id(tensor), tensor) for tensor in tensors]
             return {key: each.untyped_storage().nbytes() for key, each in plain if key and key not in held}
 
-        inputs = [view.cell.peek() for view, _, _ in self.inputs.values()]
-        return measure([slot.tensor for slot in self._slots()]), measure(inputs)
+        views: list[Any] = [view for view, _, _ in self.inputs.values()]
+        views += [view for call in self.frame.calls for view in call.arguments]
+        return measure([slot.tensor for slot in self._slots()]), measure([view.cell.peek() for view in views])
 
     def why_not_replayable(self) -> str | None:
         frame = self.frame
@@ -194,12 +195,15 @@ class Recording:
         fingerprint = self._fingerprint(view) if frame.check else None
         if any(each is not None and each.overflowed for each in (fingerprint, *frame.fingerprints)):
             return "it, or an output, is not finite"
+        may_overflow = torch.float16 in {layout.dtype, *frame.snapshot.ambient.autocast}
+        if may_overflow and not is_activation and fingerprint is not None and not fingerprint.is_ready:
+            return "float16 may overflow, which on this device shows only in backward"
+        reason = None
         if tensor is not None and not self.options.internal:
             reason = "it comes from compiled code" if frame.compiler else why_not_free(tensor)
             if reason is None:
                 Vacancy(tensor, cell)
-            elif not is_activation:  # an activation goes when its other holders do
-                return reason
-        frame.args[index] = frame.claims[index] = Claim(weakref.ref(cell), layout, fingerprint)
-        cell.value, cell.frame, cell.original = None, frame, original
-        return None
+        if reason is None or is_activation:  # an activation that is held elsewhere goes when its holders do
+            frame.args[index] = frame.claims[index] = Claim(weakref.ref(cell), layout, fingerprint)
+            cell.value, cell.frame, cell.original = None, frame, original
+        return reason

@@ -76,9 +76,8 @@ def is_recording(without_grad: bool = False) -> bool:
         if not _refusal_was_reported:
             _refusal_was_reported = True
             warnings.warn(
-                "torch.func transforms refuse saved-tensor hooks, so invertible layers run as plain autograd "
-                "inside them and save no memory. Wrap the call in `invtorch.disabled()` to say that you "
-                "expect this.",
+                "Inside torch.func transforms and forward-mode autograd, invertible layers run as plain autograd "
+                "and save no memory. Wrap the call in `invtorch.disabled()` to say that you expect this.",
                 InversionWarning,
                 stacklevel=2,
             )

@@ -1,0 +1,303 @@
+"""What users do to a freed input. A fault here is a segfault, so `test_freed.py` runs this in a child."""
+
+import copy
+import io
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from blocks import Subclass, assert_same, batch, freeing_forms, loss, stack
+from helpers import is_freed
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import invtorch
+
+
+class PassThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
+def saved_and_loaded(x):
+    file = io.BytesIO()
+    torch.save(x, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def assigned_to_data(x):
+    other = torch.zeros(6, 8, dtype=x.dtype)
+    other.data = x
+    return other + 0
+
+
+def used_as_gradient(x):
+    leaf = torch.zeros(6, 8, dtype=x.dtype, requires_grad=True)
+    (leaf * 1).backward(x)
+    return leaf.grad
+
+
+def assigned_to_items(x):
+    other = torch.zeros(6, 8, dtype=x.dtype)
+    other[:] = x
+    return other
+
+
+def read_in_inference_mode(x):
+    with torch.inference_mode():
+        return x + 0
+
+
+def read_under_autocast(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return x + 0
+
+
+def constructed(x):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "To copy construct")
+        return torch.tensor(x)
+
+
+READS = {
+    "add": lambda x: x + 0,
+    "index": lambda x: x[torch.arange(6)],
+    "iterate": lambda x: torch.stack(list(x)),
+    "cat": lambda x: torch.cat([x[:0], x]),
+    "keyword": lambda x: torch.add(torch.zeros(1), other=x),
+    "clone": torch.clone,
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "save": saved_and_loaded,
+    "numpy": lambda x: torch.from_numpy(x.numpy()),
+    "asarray": lambda x: torch.from_numpy(np.asarray(x)),
+    "dlpack": torch.from_dlpack,
+    "tolist": lambda x: torch.tensor(x.tolist(), dtype=x.dtype),
+    "data": lambda x: x.data,
+    "transpose": lambda x: x.T.T,
+    "share": lambda x: x.share_memory_(),
+    "parameter": lambda x: nn.Parameter(x).detach(),
+    "tensor": constructed,
+    "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.complex128).real,
+    "variable": lambda x: torch.autograd.Variable(x) + 0,
+    "function": lambda x: PassThrough.apply(x) + 0,
+    "vmap": torch.vmap(torch.clone),
+    "func.grad": torch.func.grad(lambda x: x.square().sum() / 2),
+    "set data": assigned_to_data,
+    "set items": assigned_to_items,
+    "gradient": used_as_gradient,
+    "inference": read_in_inference_mode,
+    "autocast": read_under_autocast,
+}
+
+
+@freeing_forms
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_read_gives_the_values_and_training_goes_on(form, read):
+    def program(net):
+        x = batch(requires_grad=False)
+        y = net(x)
+        assert is_freed(x) == (type(net[0]).__name__ != "Plain")
+        values = read(x)
+        assert type(values) is type(x) is torch.Tensor
+        loss(y).backward()
+        return values
+
+    assert_same(form, program, subnet=lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()))
+
+
+@freeing_forms
+def test_print_shows_the_values_and_queries_do_not_rebuild(form):
+    x = batch()
+    text = repr(x)
+    y = stack(form)(x)
+    assert (x.shape, x.dtype, x.device.type, len(x), x.grad, x.is_leaf) == (y.shape, y.dtype, "cpu", 6, None, True)
+    assert x in {x} and is_freed(x)
+    assert repr(x) == text
+
+
+def test_the_raw_pointer_is_refused_rather_than_null():
+    x = batch(requires_grad=False)
+    values = x.clone()
+    y = stack(Subclass)(x)
+    try:
+        copied = torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))
+    except RuntimeError as error:
+        assert "data pointer" in str(error)
+    else:
+        torch.testing.assert_close(copied, values)
+    loss(y).backward()
+
+
+@freeing_forms
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda net, h: net(h) + h,
+        lambda net, h: h.exp().sum() + net(h),
+        lambda net, h: net(h) * h.sin(),
+        lambda net, h: net(h.tanh()),
+        lambda net, h: net(h) + net(h),
+        lambda net, h: net[2](net[1](k := net[0](h)) + k) + k,
+        lambda net, h: net[1](net[0](h).sigmoid()),
+        lambda net, h: (v := h[:, :2]).sum() * 0 + net(h)[:, :2] + v,
+        lambda net, h: (d := h.detach(), net(h) + d)[1],
+        lambda net, h: net(h.t().contiguous().t()),
+    ],
+)
+def test_the_input_is_used_elsewhere(form, model):
+    def program(net):
+        x = batch()
+        loss(model(net, x * 2)).backward()
+        return x.grad
+
+    assert_same(form, program)
+
+
+OWNED = {
+    "slice": lambda: torch.randn(20, 8)[2:8],
+    "columns": lambda: torch.randn(6, 20)[:, 2:10],
+    "parameter": lambda: nn.Parameter(torch.randn(6, 8)),
+    "view of a parameter": lambda: nn.Parameter(torch.randn(48)).view(6, 8),
+    "numpy": lambda: torch.from_numpy(np.linspace(0, 1, 48, dtype="float32").reshape(6, 8)),
+    "shared": lambda: torch.randn(6, 8).share_memory_(),
+    "expanded": lambda: torch.randn(1, 8).expand(6, 8),
+    "empty": lambda: torch.randn(0, 8),
+}
+
+
+@freeing_forms
+@pytest.mark.parametrize("make", OWNED.values(), ids=OWNED)
+def test_storage_that_is_not_ours_is_untouched(form, make):
+    def program(net):
+        x = make()
+        values, size = x.detach().clone(), x.untyped_storage().nbytes()
+        y = net(x)
+        assert x.untyped_storage().nbytes() == size
+        loss(y).backward()
+        assert torch.equal(x, values)
+        return y
+
+    assert_same(form, program, 1e-5, dtype=torch.float32)
+
+
+@freeing_forms
+def test_a_view_is_freed_only_if_nobody_holds_its_base(form):
+    net = stack(form)
+    base = torch.randn(48, dtype=torch.float64)
+    held, loose = base.view(6, 8), torch.randn(48, dtype=torch.float64).view(6, 8)
+    values = loose.clone()
+    y = net(held) + net(loose)
+    assert not is_freed(base) and is_freed(loose)
+    loss(y).backward()
+    torch.testing.assert_close(loose, values)
+
+
+def test_the_output_of_a_linear_layer_on_a_sequence_is_freed():
+    h = nn.Linear(3, 4)(torch.randn(2, 5, 3))
+    y = invtorch.InvertibleLinear(4, 4)(h)
+    assert is_freed(h)
+    y.sum().backward()
+    assert not is_freed(h)
+
+
+def test_one_tensor_twice():
+    x = batch()
+    layer = invtorch.nn.AdditiveCoupling(torch.sin, torch.cos)
+    h = x * 1
+    y1, y2 = layer(h, h)
+    expected = torch.autograd.grad(loss((x + x.sin()) * (x + (x + x.sin()).cos())), x)
+    torch.testing.assert_close(torch.autograd.grad(loss(y1 * y2), x), expected)
+
+
+@pytest.mark.parametrize("function", [lambda x: x, torch.t, lambda x: x.flip(0).flip(0).view(6, 8)])
+def test_a_function_returns_its_input_or_a_view(function):
+    x = batch()
+    y = invtorch.invertible_checkpoint(function, function, x * 1)
+    loss(y).backward()
+    torch.testing.assert_close((y, x.grad), (function(x), x.cos()))
+
+
+@freeing_forms
+def test_the_batch_outlives_an_optimizer_step_with_no_backward(form):
+    net = stack(form)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    loss(net(batch())).backward()
+    x = batch(requires_grad=False)
+    values = x.clone()
+    net(x)
+    assert is_freed(x)
+    optimizer.step()
+    torch.testing.assert_close(x, values)
+
+
+@freeing_forms
+def test_a_batch_that_cannot_be_rebuilt_says_why(form):
+    net, x = stack(form), batch()
+    net(x)
+    with torch.no_grad():
+        next(net.parameters()).add_(1)
+    with pytest.raises(invtorch.InversionError, match="`weight`, which the layer uses, was modified"):
+        x + 1
+
+
+@freeing_forms
+def test_rounding_does_not_pile_up_in_one_batch(form):
+    net, x = stack(form, dtype=torch.float32), batch(False, torch.float32)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+    after_steps = []
+    for _ in range(200):
+        optimizer.zero_grad()
+        loss(net(x)).backward()
+        optimizer.step()
+        after_steps.append(x.clone())
+    assert torch.equal(after_steps[0], after_steps[-1])
+
+
+@freeing_forms
+@pytest.mark.parametrize(
+    "hooks", [torch.autograd.graph.save_on_cpu, lambda: torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)]
+)
+def test_other_hooks_hold_the_input(form, hooks):
+    def program(net):
+        x = batch()
+        h = x * 2
+        with hooks():
+            side = loss(h)
+            y = net[0](h)
+        y = net[1:](y)
+        side.backward(retain_graph=True)
+        loss(y).backward()
+        return x.grad
+
+    assert_same(form, program)
+
+
+@freeing_forms
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_inside_and_beside_torch_checkpoint(form, reentrant):
+    def program(net):
+        x = batch()
+        h = net[0](x * 2)
+        side = checkpoint(torch.cos, h, use_reentrant=reentrant)
+        loss(checkpoint(net[2], net[1](h), use_reentrant=reentrant) + side).backward()
+        return x.grad
+
+    assert_same(form, program)
+
+
+@freeing_forms
+def test_a_freed_tensor_as_context_or_in_a_closure(form):
+    def program(net):
+        x = batch()
+        h, k = x * 2, x * 3
+        y = net[0](h) + net[1](k)
+        y = invtorch.invertible_checkpoint(lambda a, c: a + c.sin() * k, lambda a, c: a - c.sin() * k, y, c=h)
+        loss(y + net[2](k)).backward()
+        return x.grad
+
+    assert_same(form, program)

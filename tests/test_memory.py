@@ -1,0 +1,163 @@
+"""Memory at the allocator does not grow with depth, and goes as soon as it can."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from blocks import Closure, Plain, Subclass, freeing_forms
+from helpers import mlp, peak
+from torch import nn
+
+import invtorch
+from invtorch import InvertibleLinear, InvertibleSequential, invertible_checkpoint
+from invtorch._engine import allocations
+from invtorch._engine.frame import Frame
+from invtorch.nn import AdditiveCoupling, AffineCoupling
+
+
+class Conditioned(nn.Linear):
+    def forward(self, x, cond):
+        return (super().forward(x) * cond).tanh()
+
+
+class Masked(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.register_buffer("mask", torch.ones(256, 256))
+
+    def forward(self, x):
+        return super().forward(x).tanh() * self.mask[0, :16]
+
+
+def train(net, x):
+    net(x).square().mean().backward()
+
+
+def under_autocast(net, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = net(x)
+    y.square().mean().backward()
+
+
+def retained(net, x):
+    value = net(x).square().mean()
+    value.backward(retain_graph=True)
+    value.backward(retain_graph=True)
+
+
+def with_context(net, x):
+    cond = torch.ones(len(x), 16, requires_grad=True) * 1
+    for block in net:
+        x = block(x, cond=cond)
+    x.square().mean().backward()
+
+
+def read_then_train(net, x):
+    (net(x) + x).square().mean().backward()
+
+
+def input_gradient(net, x):
+    torch.autograd.grad(net(x.requires_grad_()).square().mean(), x)
+
+
+SCENARIOS = {
+    "plain": (lambda: mlp(16), train),
+    "dropout": (lambda: mlp(16, nn.Dropout()), train),
+    "batch norm": (lambda: mlp(16, nn.BatchNorm1d(32)), train),
+    "autocast": (lambda: mlp(16), under_autocast),
+    "context": (lambda: Conditioned(16, 16), with_context),
+    "retain_graph": (lambda: mlp(16), retained),
+    "skip": (lambda: mlp(16), read_then_train),
+    "autograd.grad": (lambda: mlp(16), input_gradient),
+    "constant buffer": (lambda: Masked(16, 16), train),
+}
+
+
+def peak_at(depth, build, step=train, device="cpu"):
+    net, x = build(depth), torch.randn(2048, 32)
+    return peak(lambda: step(net, x.clone()), device)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    ("chain", "form"),
+    [(InvertibleSequential, AdditiveCoupling), *((nn.Sequential, form) for form in (AdditiveCoupling, Subclass, Closure))],
+)
+def test_flat_in_depth(chain, form, scenario, device):
+    subnet, step = SCENARIOS[scenario]
+
+    def build(depth):
+        return chain(*(form(subnet(), subnet()) for _ in range(depth)))
+
+    assert peak_at(40, build, step, device) <= 1.05 * peak_at(4, build, step, device)
+
+
+def test_the_meter_sees_plain_autograd_grow():
+    def build(depth):
+        return nn.Sequential(*(Plain(mlp(16), mlp(16)) for _ in range(depth)))
+
+    assert peak_at(40, build) > 5 * peak_at(4, build)
+
+
+@pytest.mark.parametrize("step", [train, retained])
+@pytest.mark.parametrize(
+    "layer",
+    [lambda: InvertibleLinear(32, 32), lambda: AffineCoupling(nn.Linear(16, 32), clamp=0.1), lambda: invtorch.nn.Permute(32)],
+)
+def test_other_layers_are_flat_too(layer, step, device):
+    def build(depth):
+        return InvertibleSequential(InvertibleLinear(32, 32), *(layer() for _ in range(depth)))
+
+    assert peak_at(40, build, step, device) <= 1.05 * peak_at(4, build, step, device)
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@freeing_forms
+@pytest.mark.parametrize("backward", [None, "retained", "last"])
+def test_everything_goes_with_the_output(form, backward, no_collector):
+    net = nn.Sequential(*(form(mlp(16, nn.Dropout()), mlp(16, nn.BatchNorm1d(32))) for _ in range(3)))
+
+    def step():
+        y = net(torch.randn(64, 32, requires_grad=True))
+        if backward:
+            y.sum().backward(retain_graph=backward == "retained")
+
+    step()
+    frames = sum(type(each) is Frame for each in gc.get_objects())
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert sum(allocations(profile)) == 0
+    assert sum(type(each) is Frame for each in gc.get_objects()) == frames
+
+
+def test_context_from_earlier_in_the_chain_makes_no_cycle(no_collector):
+    first, second = InvertibleLinear(4, 4), AdditiveCoupling(Conditioned(2, 2))
+    h = first(torch.randn(3, 4))
+    y = second(h, cond=h.sum())
+    storage = weakref.ref(y.untyped_storage())
+    del h, y
+    assert storage() is None
+
+
+@pytest.mark.parametrize("ending", ["backward", "read", "drop"])
+def test_ten_thousand_layers(ending):
+    weight = torch.tensor(1.0001, dtype=torch.float64, requires_grad=True)
+    h = x = torch.ones(2, dtype=torch.float64)
+    calls = []
+    for _ in range(10_000):
+        h = invertible_checkpoint(lambda x: x * weight, lambda y: calls.append(None) or y / weight, h)
+    if ending == "backward":
+        h.sum().backward()
+        torch.testing.assert_close(weight.grad, 2 * 10_000 * weight**9_999)
+    elif ending == "read":
+        torch.testing.assert_close(x, torch.ones_like(x))
+    del h, x
+    assert len(calls) == (0 if ending == "drop" else 10_000)

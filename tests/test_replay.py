@@ -1,0 +1,299 @@
+"""A replay sees what forward saw, and leaves no trace."""
+
+import types
+
+import pytest
+import torch
+from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
+from helpers import gradients, mlp, relative_error
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import invtorch
+from invtorch import InversionError, invertible_checkpoint, reuse
+
+
+class Stateful(nn.Module):
+    """Its output depends on a buffer that it updates."""
+
+    def __init__(self, size, update):
+        super().__init__()
+        self.update = update
+        self.register_buffer("state", torch.ones(size))
+
+    def forward(self, x):
+        self.update(self)
+        return (x * self.state.mean()).sin()
+
+
+class Noise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(1)
+
+    def forward(self, x):
+        return x * torch.rand(x.shape, generator=self.generator, dtype=x.dtype)
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        x = x[None, None].contiguous()
+        return nn.functional.scaled_dot_product_attention(x, x, x)[0, 0]
+
+
+def in_place(module):
+    module.state.mul_(1.1)
+
+
+def through_data(module):
+    module.state.data.mul_(1.1)
+
+
+def rebinding(module):
+    module.state = module.state * 1.1
+
+
+SUBNETS = {
+    "dropout": lambda: mlp(4, nn.Dropout()),
+    "rrelu": lambda: mlp(4, nn.RReLU()),
+    "own generator": lambda: mlp(4, Noise()),
+    "batch norm": lambda: mlp(4, nn.BatchNorm1d(8)),
+    "cumulative batch norm": lambda: mlp(4, nn.BatchNorm1d(8, momentum=None)),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+    "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.Dropout()),
+    "in-place activation": lambda: mlp(4, nn.Linear(8, 8), nn.ELU(inplace=True)),
+    "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, activation="gelu"),
+    **{
+        f"buffer of {size}, {update.__name__}": lambda size=size, update=update: mlp(4, Stateful(size, update))
+        for size in (3, 5000)
+        for update in (in_place, through_data, rebinding)
+    },
+}
+
+
+@all_forms
+@pytest.mark.parametrize("subnet", SUBNETS.values(), ids=SUBNETS)
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_two_forwards_then_backwards(form, subnet):
+    def program(net):
+        first, second = loss(net(batch())), loss(net(batch()))
+        first.backward(retain_graph=True)
+        (first + second).backward()
+        loss(net(batch())).backward()
+
+    assert_same(form, program, subnet=subnet)
+
+
+@all_forms
+@pytest.mark.parametrize("name", ["dropout", "batch norm", "spectral norm"])
+def test_one_subnetwork_serves_everywhere(form, name):
+    def program(net):
+        shared = SUBNETS[name]().double()
+        for block in net.modules():
+            if hasattr(block, "f"):
+                block.f = block.g = shared
+        loss(net(batch())).backward()
+
+    assert_same(form, program)
+
+
+def set_dropout(net):
+    for module in net.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.49
+
+
+def replace_modules(net):
+    for module in list(net.modules()):
+        if isinstance(module, nn.Sequential) and isinstance(module[1], nn.Tanh):
+            module[1] = nn.Sigmoid()
+
+
+CHANGES = {
+    "eval": nn.Module.eval,
+    "attribute": set_dropout,
+    "submodule": replace_modules,
+    "freeze": lambda net: net[1].requires_grad_(False),
+    "seed": lambda net: torch.manual_seed(5),
+    "no_grad forward": torch.no_grad()(lambda net: net(batch())),
+}
+
+
+@all_forms
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_between_forward_and_backward(form, change):
+    def program(net):
+        y = net(batch())
+        change(net)
+        state = repr(net), net.training
+        loss(y).backward()
+        assert (repr(net), net.training) == state
+
+    assert_same(form, program, subnet=lambda: mlp(4, nn.BatchNorm1d(8), nn.Dropout()))
+
+
+@all_forms
+def test_functional_call(form):
+    def program(net):
+        weights = {name: (each * 1.01).detach().requires_grad_() for name, each in net.named_parameters()}
+        loss(torch.func.functional_call(net, weights, batch())).backward()
+        return [each.grad for each in weights.values()]
+
+    assert_same(form, program)
+
+
+@all_forms
+def test_the_attention_kernel_is_chosen_for_forward_only(form):
+    def program(net):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = net(batch())
+        loss(y).backward()
+
+    assert_same(form, program, subnet=lambda: mlp(4, Attention()))
+
+
+@all_forms
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_autocast_in_one_pass_only(form, where, device):
+    def run(form):
+        torch.manual_seed(0)
+        net = stack(form, dtype=torch.float32)
+        with torch.autocast(device.type, torch.bfloat16, enabled=where == "forward"):
+            y = net(batch(dtype=torch.float32))
+        with torch.autocast(device.type, torch.bfloat16, enabled=where == "backward"):
+            loss(y).backward()
+        return gradients(net)
+
+    # Replayed in the wrong precision, the gradients would be about 5e-3 off.
+    assert relative_error(run(form), run(Plain)) < 1e-3
+
+
+def test_loop_variables_that_closures_share():
+    def run(call):
+        torch.manual_seed(0)
+        nets = nn.ModuleList(mlp(8, nn.BatchNorm1d(16)).double() for _ in range(3))
+        a, b = batch(), batch()
+        for f in nets:
+            a, b = call(lambda a, b: (b, a + f(b)), lambda b, y: (y - f(b), b), a, b)  # noqa: B023
+        loss(a * b).backward()
+        return gradients(nets), list(nets.buffers())
+
+    torch.testing.assert_close(run(invertible_checkpoint), run(lambda f, _, *args: f(*args)))
+
+
+class Holder:
+    def __init__(self, net):
+        self.nets = {"net": [net]}
+
+    def method(self, x):
+        return self.nets["net"][0](x)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda net: Holder(net).method,
+        lambda net: lambda x, net=net: net(x),
+        lambda net: (lambda box: lambda x: box.net.forward(x))(types.SimpleNamespace(net=net)),
+        lambda net: (lambda nets: lambda x: sum(each(x) for each in nets))([net]),
+        lambda net: torch.enable_grad()(lambda x: net(x)),
+    ],
+)
+def test_modules_are_found_however_a_function_holds_them(hide):
+    norm = nn.BatchNorm1d(8).double()
+    f = hide(norm)
+    _, y = invertible_checkpoint(lambda a, b: (b, a + f(b)), lambda b, y: (y - f(b), b), batch(), batch())
+    mean = norm.running_mean.clone()
+    loss(y).backward()
+    assert norm.num_batches_tracked == 1 and torch.equal(norm.running_mean, mean)
+
+
+def test_a_closure_over_a_model_depends_only_on_the_block_it_indexes():
+    model = nn.ModuleDict({"blocks": nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])}).double()
+    index, b = 0, batch(requires_grad=False)
+    _, y = invertible_checkpoint(
+        lambda a, b: (b, a + model.blocks[index](b)), lambda b, y: (y - model.blocks[index](b), b), batch(), b
+    )
+    nn.init.zeros_(model.blocks[1].weight)
+    y.sum().backward()
+    torch.testing.assert_close(model.blocks[0].weight.grad, b.sum(0).expand(8, 8))
+
+
+@pytest.mark.parametrize("keep_input", [False, True])
+def test_a_changed_switch_is_an_error_that_names_it(keep_input):
+    settings = types.SimpleNamespace(steps=20)
+    y = invertible_checkpoint(
+        lambda x: (x * settings.steps / 20).exp(), lambda y: y.log() * 20 / settings.steps, batch(), keep_input=keep_input
+    )
+    y = invertible_checkpoint(
+        lambda x: (x * settings.steps).log1p(), lambda y: y.expm1() / settings.steps, y, keep_input=keep_input
+    )
+    settings.steps = 22
+    with pytest.raises(InversionError, match="`steps` was 20 in forward and is 22 now"):
+        loss(y).backward()
+
+
+def test_a_replay_that_saves_other_tensors_is_an_error():
+    turns = iter([torch.sin, torch.neg])
+    y = invertible_checkpoint(lambda x: next(turns)(x * 2), None, batch(), keep_input=True)
+    with pytest.raises(InversionError, match="took another path"):
+        loss(y).backward()
+
+
+def test_unmarked_dropout_in_two_subnetworks_asks_for_reuse():
+    f, g = mlp(4, nn.Dropout()).double(), mlp(4, nn.Dropout()).double()
+
+    def inverse(y):
+        y1, y2 = y.chunk(2, 1)
+        x2 = y2 - g(y1)
+        return torch.cat([y1 - f(x2), x2], 1)
+
+    with pytest.raises(InversionError, match="random numbers outside `reuse`"):
+        loss(invertible_checkpoint(Plain(f, g), inverse, batch())).backward()
+
+
+def test_random_numbers_and_buffers_around_a_reuse_call():
+    def run(call):
+        torch.manual_seed(0)
+        f = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)), nn.Dropout()).double()
+
+        def function(a, b):
+            return b, a + reuse(f, b), f(b).sin()
+
+        *_, extra = outputs = call(function, lambda b, y, _: (y - reuse(f, b), b), batch(), batch())
+        loss(outputs[1] * extra).backward()
+        return gradients(f), list(f.buffers()), torch.rand(1)
+
+    torch.testing.assert_close(run(invertible_checkpoint), run(lambda f, _, *args: f(*args)))
+
+
+def test_without_preserve_rng_state_the_replay_draws_anew():
+    y = invertible_checkpoint(lambda x: x + torch.rand(1) * 0, lambda y: y + torch.rand(1) * 0, x := batch(), preserve_rng_state=False)
+    state = torch.get_rng_state()
+    loss(y).backward()
+    assert not torch.equal(torch.get_rng_state(), state) and x.grad is not None
+
+
+def test_a_layer_that_initialises_itself_inside_another():
+    inner = invtorch.nn.ActNorm(8).double()
+    x = batch()
+    loss(invertible_checkpoint(inner, inner.reversed(), x * 1)).backward()
+    z = x.detach().requires_grad_()
+    loss((z - inner.mean) / inner.std).backward()
+    torch.testing.assert_close(x.grad, z.grad)
+
+
+def test_attributes_that_forward_leaves_are_not_overwritten():
+    class Stash(nn.Linear):
+        def forward(self, x):
+            self.last = super().forward(x)
+            return self.last.tanh()
+
+    net = stack(Subclass, subnet=lambda: Stash(4, 4))
+    for _ in range(2):
+        y = net(batch())
+        last = net[0].f.last
+        loss(y).backward()
+        assert net[0].f.last is last

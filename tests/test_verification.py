@@ -1,0 +1,207 @@
+"""A wrong or drifting inverse is noticed, and a failure leaves everything usable."""
+
+import pytest
+import torch
+from blocks import Plain, Subclass, all_forms, assert_same, batch, freeing_forms, loss, stack
+from helpers import is_freed, mlp
+from torch import nn
+
+from invtorch import InversionError, InversionWarning, InvertibleModule, InvertibleSequential, invertible_checkpoint, reuse
+from invtorch._engine import fingerprint
+from invtorch._engine.fingerprint import Fingerprint
+
+
+@pytest.fixture(params=["at once", "deferred"], autouse=True)
+def checks(request, monkeypatch):
+    """Deferred is how checks run on an accelerator."""
+    if request.param == "deferred":
+        monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
+    return request.param
+
+
+class Skewed(InvertibleModule):
+    def __init__(self, skew, **options):
+        super().__init__(**options)
+        self.skew, self.weight = skew, nn.Parameter(torch.ones(()))
+
+    def function(self, x):
+        return x * self.weight
+
+    def inverse(self, y):
+        return self.skew(y / self.weight)
+
+
+def train(layer, shape=(16, 64)):
+    x = torch.randn(shape)
+    layer(x).sum().backward()
+    return x
+
+
+def test_a_small_error_passes():
+    assert not is_freed(train(Skewed(lambda x: x * 1.009)))
+
+
+@pytest.mark.parametrize("factor", [1.011, 1.24])
+def test_a_moderate_error_warns_once_per_layer(factor):
+    layers = Skewed(lambda x: x * factor), Skewed(lambda x: x * factor)
+    with pytest.warns(InversionWarning, match=r"Skewed: input 0.*relative error") as caught:
+        for layer in layers * 2:
+            train(layer)
+    assert len(caught) == 2
+
+
+def test_a_large_error_names_the_layer_the_size_and_the_remedies():
+    net = InvertibleSequential(Skewed(torch.clone), Skewed(torch.clone), Skewed(lambda x: x * 1.3))
+    with pytest.raises(InversionError, match=r"Skewed \(layer 2\).*30\.0%") as caught:
+        train(net)
+    for remedy in ("fix the inverse", "`reuse`", "keep_input=True", "exact=True"):
+        assert remedy in str(caught.value)
+
+
+def test_wrong_values_never_reach_the_callers_tensor():
+    x = torch.randn(4)
+    y = Skewed(torch.neg)(x)
+    with pytest.raises(InversionError):
+        y.sum().backward()
+    with pytest.raises(InversionError, match="fix the inverse"):
+        x.clone()
+
+
+@pytest.mark.parametrize("shape", [(4, 64), (32, 64), (2, 64, 16, 16), (1, 64, 7, 9), (8, 256, 4)])
+def test_a_single_wrong_channel_is_noticed(shape):
+    for channel in range(0, shape[1], 7):
+        with pytest.warns(InversionWarning):
+            train(Skewed(lambda x, channel=channel: x.index_fill(1, torch.tensor(channel), 0)), shape)
+
+
+@pytest.mark.parametrize("size", [7, 1024, 1025, 4096, 100_003])
+@pytest.mark.parametrize("error", [torch.ones_like, torch.randn_like])
+def test_fingerprints_estimate_the_relative_error(size, error):
+    x = torch.randn(size)
+    difference = 0.1 * error(x)
+    pair = Fingerprint(x), Fingerprint(x + difference)
+    fingerprint.fetch(pair)
+    assert 0.6 < pair[0].error(pair[1]) / (difference.norm() / x.norm()) < 1.6
+
+
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize(
+    ("skew", "message"),
+    [
+        (lambda x: (x, x), "2 values for 1 positional"),
+        (lambda x: x[1:], r"shape \(15, 64\)"),
+        (torch.Tensor.double, "float64"),
+        (lambda x: None, "a NoneType"),
+    ],
+)
+def test_a_wrong_count_shape_or_dtype(skew, message, check):
+    with pytest.raises(InversionError, match=message):
+        train(Skewed(skew, check=check))
+
+
+def test_nan_from_a_finite_output_is_an_error():
+    with pytest.raises(InversionError, match="fix the inverse"):
+        train(Skewed(torch.log))
+
+
+@pytest.mark.parametrize("in_chain", [False, True])
+def test_check_false_skips_the_values(in_chain):
+    layer = InvertibleSequential(Skewed(torch.neg), keep_input=False) if in_chain else Skewed(torch.neg)
+    layer.check = False
+    torch.manual_seed(1)
+    rebuilt = train(layer)
+    torch.manual_seed(1)
+    assert torch.equal(rebuilt, -torch.randn(16, 64))
+
+
+def test_an_input_of_zeros_is_no_false_alarm():
+    x = torch.zeros(6, 8)
+    loss(stack(Subclass, dtype=torch.float32)(x)).backward()
+    assert x.abs().max() < 1e-6
+
+
+def test_reuse_on_other_values_is_an_error():
+    def inverse(y):
+        reuse(torch.tanh, y)
+        return y / 3
+
+    y = invertible_checkpoint(lambda x: x * 3 + 0 * reuse(torch.tanh, x), inverse, batch())
+    with pytest.raises(InversionError, match="what the inverse passed to `reuse`"):
+        y.sum().backward()
+
+
+def test_reuse_calls_are_matched_by_value_in_any_order():
+    def run(call):
+        torch.manual_seed(0)
+        f, inputs = mlp(8, nn.Dropout()).double(), (batch(), batch(), batch())
+        outputs = call(
+            lambda a, b, c: (a + reuse(f, b * 2) - 2 * reuse(f, c * 2), b, c),
+            lambda y, b, c: (y - reuse(f, b * 2) + 2 * reuse(f, c * 2), b, c),
+            *inputs,
+        )
+        return torch.autograd.grad(loss(outputs[0]), [*inputs, *f.parameters()])
+
+    torch.testing.assert_close(run(invertible_checkpoint), run(lambda f, _, *args: f(*args)))
+
+
+@freeing_forms
+def test_an_overflow_makes_the_scaler_skip_the_step(form, checks, device):
+    net = stack(form, dtype=torch.float32)
+    for parameter in net[1].parameters():
+        nn.init.constant_(parameter, 1e5)
+    weights = [each.clone() for each in net.parameters()]
+    optimizer, scaler = torch.optim.SGD(net.parameters(), lr=1), torch.amp.GradScaler(device.type, init_scale=4)
+    x = batch(False, torch.float32)
+    values = x.clone()
+    with torch.autocast(device.type, torch.float16):
+        y = net(x)
+    assert not y.isfinite().all()
+    scaler.scale(y.square().sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2 and all(map(torch.equal, net.parameters(), weights))
+    torch.testing.assert_close(x, values, atol=1e-3, rtol=0)
+
+
+def test_an_input_is_never_refilled_with_the_nan_of_an_overflow(checks):
+    x = torch.ones(3)
+    y = invertible_checkpoint(lambda x, c: x * c, lambda y, c: y / c, x, c=torch.tensor(torch.inf, requires_grad=True))
+    y.sum().backward()
+    if checks == "deferred":
+        with pytest.raises(InversionError, match="overflowed"):
+            x.clone()
+    else:
+        assert torch.equal(x, torch.ones(3))
+
+
+class Failing(nn.Module):
+    fail = False
+
+    def forward(self, x):
+        if self.fail:
+            raise ZeroDivisionError
+        return x
+
+
+@all_forms
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_an_exception_inside_a_block(form, when):
+    def program(net):
+        x, failing = batch(), [each for each in net[1].modules() if isinstance(each, Failing)][1]
+        values = x.detach().clone()
+        if when == "forward":
+            failing.fail = True
+            with pytest.raises(ZeroDivisionError):
+                net(x)
+        else:
+            y = net(x)
+            failing.fail = True
+            if type(net[0]) is not Plain:
+                with pytest.raises(ZeroDivisionError):
+                    loss(y).backward()
+        failing.fail = False
+        torch.testing.assert_close(x.detach(), values)
+        net.zero_grad()
+        loss(net(x)).backward()
+
+    assert_same(form, program, subnet=lambda: mlp(4, nn.BatchNorm1d(8), nn.Dropout(), Failing()))
