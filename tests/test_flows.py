@@ -1,0 +1,147 @@
+"""Training flows: both directions, conditions, memory and subnetwork evaluations."""
+
+import pytest
+import torch
+from helpers import Counted, gradients, is_freed, peak, relative_error
+from layers import CASES, Case, conv, dense
+from torch import nn
+
+import invtorch
+from invtorch.nn import ActNorm, AffineCoupling, Conv1x1, Glow, HINTCoupling
+
+both_directions = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reversed"])
+with_and_without_logdet = pytest.mark.parametrize("logdet", [False, True], ids=["plain", "logdet"])
+
+
+def train_step(flow, x, logdet):
+    z, log_det = flow(x, logdet=True) if logdet else (flow(x), torch.zeros(()))
+    (z.square().mean() - log_det.mean()).backward()
+
+
+def check_gradients(loss, leaves):
+    """Against plain autograd, and against a central difference in a random direction."""
+    grads = torch.autograd.grad(loss(), leaves)
+    with invtorch.disabled():
+        assert relative_error(grads, torch.autograd.grad(loss(), leaves)) < 1e-10
+    steps, ends = [1e-8 * torch.randn_like(leaf) for leaf in leaves], []
+    with torch.no_grad():
+        for factor in (1, -2):
+            for leaf, step in zip(leaves, steps, strict=True):
+                leaf += factor * step
+            ends.append(loss().item())
+    expected = sum((grad * step).sum().item() for grad, step in zip(grads, steps, strict=True))
+    assert (ends[0] - ends[1]) / 2 == pytest.approx(expected, rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(lambda: HINTCoupling(16, conv), [(16, 32, 32)]), Case(lambda: Glow(2, 2, 2, 4), [(2, 32, 32)])],
+    ids=["hint", "glow"],
+)
+def test_gradient_through_the_reversed_network(case, device):
+    net = case.trained()
+    x, y0 = (case.draw()[0][0] for _ in range(2))
+    check_gradients(lambda: 0.5 * (net.reversed()(x) - y0).square().sum(), [x.requires_grad_(), *net.parameters()])
+
+
+@pytest.mark.parametrize("name", ["glow", "glow_labelled", "hint_conditional", "affine", "chain_conditional"])
+def test_forward_and_reversed_calls_share_a_graph(name, device):
+    net, ((x,), context) = CASES[name].trained(), CASES[name].draw()
+
+    def loss():
+        z, there = net(x, logdet=True, **context)
+        y, back = net.reversed()(z, logdet=True, **context)  # gives x again, but has to keep its graph apart
+        other, more = net.reversed()(0.9 * z, logdet=True, **context)
+        return z.square().sum() + (y * other).sum() + (there + 2 * back + 3 * more).sum()
+
+    check_gradients(loss, [each.requires_grad_() for each in (x, *context.values(), *net.parameters())])
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.context])
+@both_directions
+def test_condition_is_kept_and_trains_its_encoder(name, reverse, device):
+    flow, ((x,), context) = CASES[name].trained(), CASES[name].draw()
+    flow, encoder = flow.reversed() if reverse else flow, nn.PReLU().double()
+
+    def loss():
+        cond = encoder(context["cond"] - 1)
+        z, logdet = flow(x.clone(), cond=cond, logdet=True)
+        assert not is_freed(cond)
+        return z.square().sum() - logdet.sum()
+
+    assert torch.autograd.grad(loss(), encoder.weight)[0] != 0
+    check_gradients(loss, [encoder.weight])
+
+
+def test_conditional_glow_asks_for_its_condition():
+    with pytest.raises(TypeError, match="pass `cond=`, with 3 channels"):
+        Glow(1, 1, 1, 2, cond_channels=3)(torch.randn(2, 1, 4, 4))
+
+
+def test_layer_without_a_log_determinant_says_what_to_override():
+    class Negate(invtorch.InvertibleModule):
+        function = inverse = staticmethod(torch.neg)
+
+    for flow in (Negate(), Negate().reversed(), invtorch.InvertibleSequential(Conv1x1(2), Negate())):
+        with pytest.raises(NotImplementedError, match=r"Negate.*override `log_det"):
+            flow(torch.randn(3, 2), logdet=True)
+
+
+@both_directions
+def test_glow_keeps_the_callers_input(reverse, device):
+    flow, x = Glow(1, 1, 2, 4), torch.randn(8, 1, 2, 2, requires_grad=True)  # squeezing this gives a view
+    original = x.detach().clone()
+    z = (flow.reversed() if reverse else flow)(x)
+    assert not is_freed(x)
+    z.square().sum().backward()
+    assert torch.equal(x, original)
+
+
+def glow_peak(steps, reverse, logdet, device):
+    batch = 8 if device.type == "cpu" else 512  # a GPU also holds a small fingerprint per layer
+    flow, x = Glow(2, 2, steps, 16), torch.randn(batch, 2, 16, 16)
+    flow = flow.reversed() if reverse else flow
+    return peak(lambda: train_step(flow, x, logdet), device)
+
+
+@both_directions
+@with_and_without_logdet
+def test_glow_memory_does_not_grow_with_steps(reverse, logdet, device):
+    assert glow_peak(20, reverse, logdet, device) <= 1.1 * glow_peak(2, reverse, logdet, device)
+
+
+def test_glow_memory_does_grow_under_plain_autograd(device):
+    with invtorch.disabled():
+        assert glow_peak(20, False, True, device) > 5 * glow_peak(2, False, True, device)
+
+
+@both_directions
+@with_and_without_logdet
+def test_each_subnetwork_runs_twice_per_step(reverse, logdet, device):
+    def counted(inputs, outputs):
+        return Counted(conv(inputs, outputs))
+
+    glow = Glow(4, 2, 1, 2)
+    for coupling in [each for each in glow.modules() if isinstance(each, AffineCoupling)]:
+        coupling.f = Counted(coupling.f)
+    couplings = AffineCoupling(counted(2, 4), counted(2, 4)), AffineCoupling(counted(2, 4)), HINTCoupling(4, counted)
+    flow = invtorch.InvertibleSequential(*couplings, ActNorm(4), glow, Conv1x1(4))
+    for step in (1, 2):
+        train_step(flow.reversed() if reverse else flow, torch.randn(8, 4, 8, 8), logdet)
+        assert [each.calls for each in flow.modules() if isinstance(each, Counted)] == [2 * step] * 8
+
+
+@both_directions
+def test_hint_replays_dropout(reverse, device):
+    layer = HINTCoupling(8, lambda i, o: nn.Sequential(dense(i, o), nn.Dropout())).double()
+    flow, x = invtorch.InvertibleSequential(layer, layer), torch.randn(16, 8).double()
+
+    def step():
+        torch.manual_seed(1)
+        flow.zero_grad()
+        train_step(flow.reversed() if reverse else flow, x, logdet=True)
+        return gradients(flow)
+
+    with invtorch.disabled():
+        expected = step()
+    assert relative_error(step(), expected) < 1e-10
