@@ -1,0 +1,10 @@
+from helpers import run_python
+
+
+def test_drawn_programs_agree_with_plain_autograd():
+    child = run_python("tests/programs.py", 250)
+    assert child.returncode == 0, child.stderr
+    tally = {word: int(number) for word, number in (line.split(": ") for line in child.stdout.splitlines())}
+    assert tally["programs"] == 250
+    assert tally["compared"] > 200
+    assert tally["freed an input"] > 80
