@@ -38,8 +38,10 @@ def test_tensors_reach_zero_and_the_bounds(value):
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (4, 3, 32, 32)])
-def test_tensors_of_any_size(shape):
-    assert find(tensors(shape), lambda x: True).shape == shape
+@settings(max_examples=5)
+@given(data=st.data())
+def test_tensors_of_any_size(shape, data):
+    assert data.draw(tensors(shape)).shape == shape
 
 
 def test_sizes_are_independent_outside_a_check():
@@ -57,7 +59,14 @@ def test_inputs_and_context_share_their_sizes():
 
     context = {"shaped": (None, 2), "drawn": tensors((None, 1)), "power": st.integers(1, 2)}
     context |= {"fixed": weight, "dims": (0, 1)}
-    check_function(shift, lambda *y, **c: shift(*y, **c, sign=-1), (None, 2), tensors((None, 3)), context=context)
+    check_function(
+        shift,
+        lambda *y, **c: shift(*y, **c, sign=-1),
+        (None, 2),
+        tensors((None, 3)),
+        context=context,
+        settings=settings(max_examples=25),
+    )
     assert seen == {(size,) * 4 for size in range(1, 9)}
     assert weight.grad is None
 

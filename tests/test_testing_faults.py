@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from helpers import mlp
+from hypothesis import Phase, settings
 from torch import nn
 
 from invtorch import InvertibleModule, InvertibleSequential, reuse
@@ -131,6 +132,7 @@ FAULTS = {
         "negated": lambda: wrong_log_det(lambda log_det, x: -log_det),
         "constant missing": lambda: wrong_log_det(lambda log_det, x: log_det - 0.01),
         "batch mean": lambda: wrong_log_det(lambda log_det, x: log_det.mean().expand(len(x))),
+        "not per sample": lambda: wrong_log_det(lambda log_det, x: log_det.sum()),
         "part of the range": lambda: wrong_log_det(lambda log_det, x: log_det + (x < -8).any(1)),
         "only at zero": lambda: wrong_log_det(lambda log_det, x: log_det + (x == 0).any(1)),
         "reversed keeps sign": ReversedKeepsSign,
@@ -139,9 +141,9 @@ FAULTS = {
 }
 
 
-def failure(layer):
+def failure(layer, phases=(Phase.generate, Phase.shrink)):
     with pytest.raises(AssertionError) as caught:
-        check_module(layer, (None, 4))
+        check_module(layer, (None, 4), settings=settings(phases=phases))
     assert caught.type is AssertionError
     return caught.value
 
@@ -152,7 +154,7 @@ def test_the_layer_without_a_fault_passes():
 
 @pytest.mark.parametrize(("law", "fault"), [(law, fault) for law in FAULTS for fault in FAULTS[law]])
 def test_a_fault_is_caught_under_its_law(law, fault):
-    assert f"breaks the {law} law" in str(failure(FAULTS[law][fault]()))
+    assert f"breaks the {law} law" in str(failure(FAULTS[law][fault](), [Phase.generate]))
 
 
 def test_the_input_is_shrunk():

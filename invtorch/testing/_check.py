@@ -20,7 +20,7 @@ from .._engine.reach import Reach
 from .._module import InvertibleModule
 from .._wrapper import InvertibleWrapper
 from ._laws import LAWS, Misshapen, Trial
-from ._strategies import Shape, arguments
+from ._strategies import MAX_BATCH, Shape, arguments
 
 
 def check_module(
@@ -70,9 +70,12 @@ def check_module(
     candidates = [*layer.parameters(), *(each for each in _held(layer) if each.ndim)]
     like = next((each for each in candidates if each.is_floating_point()), None)
     examples = arguments(shapes, context or {}, like, min_value, max_value)
-    trials = examples.map(lambda example: Trial(layer, name, *example, atol, rtol))
+
+    def trials(batch: int | None) -> st.SearchStrategy[Trial]:
+        return examples(batch).map(lambda example: Trial(layer, name, *example, atol, rtol))
+
     with torch.inference_mode(False), torch.enable_grad(), _engine.sandbox(layer, context):
-        _warm_up(trials)
+        _warm_up(trials(None))
         report, cause = _search(trials, bool(_untrained(layer)), settings)
     if report:
         raise AssertionError(report) from cause
@@ -112,7 +115,8 @@ class _Pair(InvertibleModule):
 # The search
 
 
-def _for_all(trials: st.SearchStrategy[Any], test: Callable[[Any], None], parent: Any = None, **options: Any) -> None:
+def _for_all(trials: st.SearchStrategy[Any], test: Callable[[Any], None], parent: Any = None, **options: Any) -> Any:
+    """Runs `test` under hypothesis. Returns `parent`, which defaults to the current profile's settings."""
     # Within a caller's own `@given` test, hypothesis refuses `given` and lends that test's settings. Both go by thread.
     with ThreadPoolExecutor(1) as outside:
         given, parent = outside.submit(lambda: (hypothesis.given(trials), parent or hypothesis.settings())).result()
@@ -121,6 +125,7 @@ def _for_all(trials: st.SearchStrategy[Any], test: Callable[[Any], None], parent
         options["verbosity"] = Verbosity.quiet
     options |= {"deadline": None, "suppress_health_check": list(HealthCheck), "report_multiple_bugs": False}
     hypothesis.settings(parent, **options)(given(test))()
+    return parent
 
 
 def _warm_up(trials: st.SearchStrategy[Trial]) -> None:
@@ -133,7 +138,9 @@ def _warm_up(trials: st.SearchStrategy[Trial]) -> None:
         trial.map(torch.clone).call(trial.layer)
 
 
-def _search(trials: st.SearchStrategy[Trial], can_move: bool, settings: Any) -> tuple[str | None, Exception | None]:
+def _search(
+    trials: Callable[[int | None], st.SearchStrategy[Trial]], can_move: bool, settings: Any
+) -> tuple[str | None, Exception | None]:
     """A report on the smallest failure, and the exception if the layer raised one."""
     laws, failures, refusals = list(LAWS), [], []
     passed = 0
@@ -153,8 +160,12 @@ def _search(trials: st.SearchStrategy[Trial], can_move: bool, settings: Any) -> 
                     raise AssertionError
         passed += 1
 
+    moves = st.booleans() if can_move else st.just(False)
     try:
-        _for_all(st.tuples(trials, st.booleans() if can_move else st.just(False)), test, settings)
+        settings = _for_all(st.tuples(trials(None), moves), test, settings)
+        if extra := settings.max_examples // 25:  # hypothesis dwells on a few batch sizes, so each also gets a turn
+            for batch in range(1, MAX_BATCH + 1):
+                _for_all(st.tuples(trials(batch), moves), test, settings, max_examples=extra)
     except Exception:
         if not failures:
             raise

@@ -99,14 +99,15 @@ def log_determinant(trial: Trial) -> None:
     _require_match(trial, actual, _log_det_of_jacobian, "differs from its Jacobian in")
 
 
-LAWS = {"round-trip": round_trip, "gradient": gradients, "log-determinant": log_determinant}
+LAWS = {"round-trip": round_trip, "log-determinant": log_determinant, "gradient": gradients}
 
 
 def _require_inverse(trial: Trial, inverse: Callable[..., Any]) -> None:
     layer, inputs = trial.layer, trial.inputs
     rebuilt = _engine.round_trip(layer.function, inverse, inputs, trial.context, layer=layer)
+    blank_inputs, blank_rebuilt = _engine.map_leaves(torch.zeros_like, (inputs, rebuilt))
     try:
-        assert_rebuilt(trial.name, *_engine.map_leaves(torch.zeros_like, (inputs, rebuilt)), atol=0, rtol=0)
+        assert_rebuilt(trial.name, blank_inputs, blank_rebuilt, 0, 0)
     except AssertionError as error:
         raise Misshapen(error) from None
     assert_rebuilt(trial.name, inputs, rebuilt, trial.atol, trial.rtol)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from .. import _engine
 
 Shape = Sequence[int | None]
 
+MAX_BATCH, _MAX_SIZE = 8, 4  # for `None` in dimension 0, and in any other
 _POOL = 64  # values drawn for one tensor; a larger one repeats them
-_FIRST_SIZE, _OTHER_SIZES = st.integers(1, 8), st.integers(1, 4)
 _EXAMPLE: st.SearchStrategy[dict[str, Any]] = st.shared(st.builds(dict))  # one dict for all draws of an example
 
 
@@ -64,13 +64,12 @@ def _tensors(draw: st.DrawFn, shape: Shape, dtype: torch.dtype, low: Any, high: 
     tied = draw(_EXAMPLE).get("sizes", {})
     for dim, size in enumerate(shape):
         if size is None and dim not in tied:
-            tied[dim] = draw(_OTHER_SIZES if dim else _FIRST_SIZE)
+            tied[dim] = draw(st.integers(1, _MAX_SIZE if dim else MAX_BATCH))
     sizes = [tied[dim] if size is None else size for dim, size in enumerate(shape)]
     count, margin = math.prod(sizes), high / 16 - low / 16  # what falls in the margin lands on a bound
     element = st.floats(low - margin, high + margin) if dtype.is_floating_point else st.integers(low, high)
     values = [draw(element) for _ in range(min(count, _POOL))]
-    if dtype.is_floating_point:
-        digits = draw(st.sampled_from([0, 1, 30]))
+    if dtype.is_floating_point and (digits := draw(st.sampled_from([0, 1, None]))) is not None:
         values = [round(value, digits) for value in values]
     pool = torch.tensor([min(max(value, low), high) for value in values], dtype=dtype)
     if count > _POOL:
@@ -81,8 +80,11 @@ def _tensors(draw: st.DrawFn, shape: Shape, dtype: torch.dtype, low: Any, high: 
 
 def arguments(
     shapes: Sequence[Any], context: Mapping[str, Any], like: Tensor | None, min_value: float, max_value: float
-) -> st.SearchStrategy[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """Inputs and context for a layer that holds `like`. Every `None` in the same dimension is the same size."""
+) -> Callable[[int | None], st.SearchStrategy[tuple[tuple[Any, ...], dict[str, Any]]]]:
+    """Given a batch size, or None for any, a strategy for the inputs and context of a layer that holds `like`.
+
+    Every `None` in the same dimension is the same size.
+    """
     dtype = torch.get_default_dtype() if like is None else like.dtype
 
     def adopt(tensor: Tensor) -> Tensor:
@@ -100,8 +102,8 @@ def arguments(
     keywords = {name: drawn(spec) for name, spec in context.items() if is_drawn(spec)}
 
     @st.composite
-    def example(draw: st.DrawFn) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        draw(_EXAMPLE)["sizes"] = {}
+    def example(draw: st.DrawFn, batch: int | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        draw(_EXAMPLE)["sizes"] = {} if batch is None else {0: batch}
         return tuple(map(draw, inputs)), {**context, **{name: draw(each) for name, each in keywords.items()}}
 
-    return example()
+    return example
