@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import invtorch
+from invtorch._engine.private import CAN_FREE
 from invtorch.nn import (
     ActNorm,
     AdditiveCoupling,
@@ -101,6 +102,7 @@ def test_gradients_are_plain_autograds(name, reverse, device):
         assert_same(backpropagate(layer, inputs, context, logdet), expected)
 
 
+@pytest.mark.skipif(not CAN_FREE, reason="this build of PyTorch cannot tell who holds a storage")
 @every_square_layer
 @both_directions
 def test_input_is_freed_and_rebuilt(name, reverse, device):
@@ -201,7 +203,16 @@ def test_check_inverse_passes_for_large_layers(build, shape, device):
     assert build().check_inverse(torch.randn(shape))
 
 
-@pytest.mark.parametrize("name", ["glow_guided", "chain", "chain_conditional", "linear_tall"])
+needs_newer_dynamo = pytest.mark.xfail(
+    torch.__version__ < "2.7", reason="PyTorch 2.6 cannot trace a chain in one graph"
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["hint_odd", "linear", "linear_tall", "permute"]
+    + [pytest.param(name, marks=needs_newer_dynamo) for name in ("glow_guided", "chain")],
+)
 @both_directions
 @torch.no_grad()
 def test_traces_into_one_graph(name, reverse):

@@ -70,16 +70,13 @@ class HINTCoupling(InvertibleModule):
         return x2, sum_per_sample(log_derivative)
 
     def _map(self, x: Tensor, context: dict[str, Any], reverse: bool) -> tuple[Tensor, Tensor]:
-        def descend(part: HINTCoupling | None, x: Tensor) -> tuple[Tensor, Any]:
-            return (x, 0) if part is None else part._map(x, context, reverse)
-
         x1, x2 = x.split(self.sizes, 1)
-        y1, first = descend(self.first, x1)
+        y1, first = _descend(self.first, x1, context, reverse)
         if reverse:
             x2, own = self._couple(y1, x2, context, reverse)
-            y2, second = descend(self.second, x2)
+            y2, second = _descend(self.second, x2, context, reverse)
         else:
-            x2, second = descend(self.second, x2)
+            x2, second = _descend(self.second, x2, context, reverse)
             y2, own = self._couple(x1, x2, context, reverse)
         return torch.cat([y1, y2], 1), own + first + second
 
@@ -105,3 +102,7 @@ class HINTCoupling(InvertibleModule):
 
     def extra_repr(self) -> str:
         return f"{self.channels}, depth={self.depth}, clamp={self.clamp:g}"
+
+
+def _descend(part: HINTCoupling | None, x: Tensor, context: dict[str, Any], reverse: bool) -> tuple[Tensor, Any]:
+    return (x, 0) if part is None else part._map(x, context, reverse)

@@ -37,13 +37,12 @@ class InvertibleLinear(InvertibleModule):
     Saxe et al., "Exact solutions to the nonlinear dynamics of learning in deep linear neural networks" (2014),
     arXiv:1312.6120, for the orthogonal start.
 
-    >>> x = torch.randn(10, 3)
-    >>> y = InvertibleLinear(3, 5)(x)
-    >>> x.untyped_storage().nbytes()
-    0
-    >>> y.backward(torch.randn_like(y))
-    >>> x.untyped_storage().nbytes()
-    120
+    >>> layer, x = InvertibleLinear(3, 5), torch.randn(10, 3)
+    >>> y = layer(x)
+    >>> y.shape
+    torch.Size([10, 5])
+    >>> torch.allclose(layer.inverse(y), x, atol=1e-5)
+    True
     """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, **options: bool) -> None:
