@@ -8,12 +8,10 @@ from torch.testing import assert_close
 
 import invtorch
 from invtorch import InversionError, reuse
-from invtorch._engine.private import CAN_FREE
 from invtorch.compat import memcnn
 from invtorch.compat.memcnn import AdditiveCoupling, AffineCoupling, is_invertible_module
 from invtorch.compat.memcnn import InvertibleModuleWrapper as Wrapper
 
-frees = pytest.mark.skipif(not CAN_FREE, reason="this build of PyTorch cannot tell who holds a storage")
 both_ways = pytest.mark.parametrize("way", ["forward", "inverse"])
 
 
@@ -78,7 +76,6 @@ def test_couplings_train_both_ways_with_two_calls_of_each_subnetwork(adapter, ke
 @both_ways
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("flag", [None, "keep_input", "keep_input_inverse", "disable"])
-@frees
 def test_flags_set_later_decide_what_is_freed(flag, grad, way, device):
     block, x = Wrapper(AdditiveCoupling(mlp(3))), torch.randn(5, 6)
     before = x.clone()
@@ -107,7 +104,6 @@ def test_contexts_that_free_nothing(context):
 
 
 @pytest.mark.parametrize(("way", "grad"), [("inverse", True), ("forward", False)])
-@frees
 def test_memory_is_flat_in_depth(way, grad, device):
     x = torch.randn(512, 64)
 
@@ -171,7 +167,7 @@ def test_several_inputs_and_outputs(device):
         a, b = Wrapper(Pair(split, concatenate))(first := x.clone())
         c, d = Wrapper(narrow)(a), Wrapper(wide)(b)
         y = Wrapper(Pair(concatenate, split))(c, d)
-        assert [is_freed(each) for each in (first, a, b, c, d)] == [CAN_FREE] * 5
+        assert [is_freed(each) for each in (first, a, b, c, d)] == [True] * 5
         return y.square().sum()
 
     def plain():
@@ -223,7 +219,7 @@ def test_a_cifar_revnet_trains_as_plain_autograd(device):
         if isinstance(layer, Wrapper):
             layer.register_forward_hook(lambda _, inputs, output: freed.append(is_freed(inputs[0])))
     assert_close(train(model, model), train(twin, plain), rtol=1e-9, atol=1e-9)
-    assert freed == [CAN_FREE] * 15
+    assert freed == [True] * 15
 
 
 class OwnCoupling(nn.Module):

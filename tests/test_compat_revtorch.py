@@ -5,7 +5,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import invtorch.compat.revtorch as rv
-from invtorch._engine.private import CAN_FREE
 
 
 def blocks(count, **options):
@@ -79,7 +78,7 @@ def test_a_block_in_a_sequence_frees_its_input_unless_told_to_keep_it(keep_input
     model.reversible_blocks[1].keep_input = keep_input
     model.reversible_blocks[1].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     model(torch.randn(5, 8))
-    assert is_freed(seen[0]) == (CAN_FREE and not keep_input)
+    assert is_freed(seen[0]) == (not keep_input)
 
 
 def test_fix_random_seed_leaves_the_stream_to_the_user():

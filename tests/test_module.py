@@ -92,6 +92,11 @@ def test_check_inverse_leaves_no_trace():
     assert net[0](x + 5).mean().abs() < 1e-9
 
 
+def test_check_inverse_does_not_initialise_a_lazy_module():
+    with pytest.raises(ValueError, match="Call the model once"):
+        AdditiveCoupling(nn.LazyLinear(4)).check_inverse(batch())
+
+
 def test_the_static_helpers():
     x, leaf = torch.ones(1), torch.ones(1, requires_grad=True)
     assert InvertibleModule.pack(x) == (x,) and InvertibleModule.pack((x, 1)) == (x, 1)

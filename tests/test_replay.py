@@ -135,6 +135,19 @@ def test_a_change_between_forward_and_backward(form, change):
 
 
 @all_forms
+@pytest.mark.parametrize("name", ["batch norm", "spectral norm"])
+def test_a_forward_in_eval_mode_then_one_in_training_mode(form, name):
+    def program(net):
+        x = batch()
+        y = net.eval()(x)
+        net.train()(batch())
+        loss(y).backward()
+        return x
+
+    assert_same(form, program, subnet=SUBNETS[name])
+
+
+@all_forms
 def test_functional_call(form):
     def program(net):
         weights = {name: (each * 1.01).detach().requires_grad_() for name, each in net.named_parameters()}

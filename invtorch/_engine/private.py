@@ -1,6 +1,7 @@
 """Every private PyTorch name that the library uses. `tests/test_private.py` has a test for each."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,9 +48,8 @@ def children(module: nn.Module) -> dict[str, Any]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook sees the arguments or results of `module`."""
-    return any(
-        (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    ) or bool(nn.modules.module._has_any_global_hook())
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(own) or bool(nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks)
 
 
 def uncompiled(module: Any) -> Any:
@@ -104,6 +104,14 @@ def allocations(profile: Any) -> list[int]:
 # Ownership
 
 
+def _read_count(address: int) -> int:
+    """Older CPU builds have no function for it. The count follows the storage's vtable pointer."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+_storage_count: Callable[[int], int] = getattr(_C, "_storage_Use_Count", _read_count)
+
+
 def _holders(tensor: Tensor) -> tuple[Any, ...]:
     """Reference counts of `tensor`, of its storage and of the base that it views."""
     edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad and tensor.is_leaf else None
@@ -111,7 +119,7 @@ def _holders(tensor: Tensor) -> tuple[Any, ...]:
     return (
         edge is None,  # a leaf's gradient accumulator counts as a holder, so make sure that there is one
         tensor._use_count(),  # type: ignore[attr-defined]
-        _C._storage_Use_Count(tensor.untyped_storage()._cdata),
+        _storage_count(tensor.untyped_storage()._cdata),
         base is not None and (base._use_count(), sys.getrefcount(base)),  # type: ignore[attr-defined]
     )
 
@@ -126,7 +134,12 @@ def _calibrate() -> list[tuple[Any, ...]]:
     """The counts differ between versions of PyTorch and Python, so take them from known cases."""
     samples = [torch.empty(1, device="cpu", requires_grad=leaf) for leaf in (False, True)]
     samples.append(torch.empty(1, device="cpu").view(1))
-    return [_holders(sample) for sample, _alias in [(sample, sample.detach()) for sample in samples]]
+    aliases = [sample.detach() for sample in samples]
+    counts = [_holders(sample) for sample in samples]
+    aliases += [sample.detach() for sample in samples]
+    if any(_holders(sample) in counts for sample in samples):
+        raise RuntimeError("The counts do not notice another holder.")
+    return counts
 
 
 # A trap in the dispatcher. `torch.tensor(x)`, `y.backward(x)`, `vmap` and TorchScript read a tensor without

@@ -75,7 +75,7 @@ class Reach:
 
     def __init__(self, roots: Iterable[Any], arguments: dict[str, Any]) -> None:
         self.bindings: list[Binding] = []
-        self.buffers: set[int] = set()  # indices into `bindings`
+        self.buffers: dict[int, bool] = {}  # index into `bindings`: is the module in training mode?
         self.attributes: list[tuple[dict[str, Any], int]] = []  # of modules, and how many there were
         self.tensors: list[tuple[Any, Tensor, int | None]] = []  # name, tensor and index into `bindings`
         self.generators: list[torch.Generator] = []
@@ -125,7 +125,7 @@ class Reach:
         for namespace in (parameters, buffers, children):
             for key, value in namespace.items():
                 if namespace is buffers:
-                    self.buffers.add(len(self.bindings))
+                    self.buffers[len(self.bindings)] = module.training
                 self._bind(namespace, key, value)
 
     def _function(self, function: Any, owner: Any) -> None:

@@ -51,7 +51,7 @@ class scope(ContextDecorator):
             return
         fields = vars(state)
         self.before = fields.copy()
-        if self.keep and is_recording():
+        if self.keep and is_recording(without_grad=True):
             fields["kept"] = state.kept.union(storage_id(x.detach()) for x in private.tensors_in(self.keep))
         if self.index is not None:
             fields["place"] += (self.index,)

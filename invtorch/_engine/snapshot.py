@@ -35,7 +35,7 @@ class Snapshot:
         # The engine has views of the call's own tensors.
         roots = [root for root in (*roots, *keywords.values()) if not isinstance(root, Tensor)]
         reach = Reach(roots, keywords)
-        self.bindings, self.attributes = reach.bindings, reach.attributes
+        self.bindings, self.attributes, self.buffers = reach.bindings, reach.attributes, reach.buffers
         self.parameters: list[tuple[Tensor, bool]] = []  # and whether each needed a gradient
         self.versions: list[tuple[Any, Tensor, int]] = []
         self.copies: list[tuple[int, Tensor, Tensor]] = []  # binding, tensor and its old values
@@ -50,13 +50,13 @@ class Snapshot:
             elif nn.parameter.is_lazy(tensor):
                 self.one_off = "the call initialised a lazy module"
             elif type(tensor) is not Freed:
-                self._watch(name, tensor, index, index in reach.buffers)
+                self._watch(name, tensor, index)
         devices = devices.union(tensor.device for _, tensor, _ in self.versions)
         self.ambient = Ambient(devices, reach.generators if rng else None)
 
-    def _watch(self, name: Any, tensor: Tensor, index: int | None, is_buffer: bool) -> None:
+    def _watch(self, name: Any, tensor: Tensor, index: int | None) -> None:
         alias, storage = tensor.detach(), storage_id(tensor)  # the alias stops later frames from freeing it
-        may_change = tensor.numel() <= _SMALL or (is_buffer and not _is_constant.get(tensor))
+        may_change = tensor.numel() <= _SMALL or (index in self.buffers and not _is_constant.get(tensor))
         if index is not None and storage is None and isinstance(tensor, nn.Parameter):
             self.bindings[index] = (*self.bindings[index][:2], MISSING)  # sharded: its owner swaps it
         elif index is not None and tensor.grad_fn is not None:  # a frame must not hold a graph
@@ -78,7 +78,7 @@ class Snapshot:
         for index, (namespace, key, old) in enumerate(self.bindings):
             if type(old) in (int, bool) and namespace.get(key, MISSING) is not old:
                 self.bindings[index] = (namespace, key, MISSING)
-                if type(old) is bool and self.copies:
+                if type(old) is bool and moved:
                     self.one_off = "the call initialised the layer"
         for namespace, size in self.attributes:
             if len(namespace) > size:
@@ -88,11 +88,12 @@ class Snapshot:
         copies, self.copies = self.copies, []
         for index, tensor, old in copies:
             is_small = tensor.numel() <= _SMALL
-            # Values too, for BatchNorm and `.data` leave the version alone. A copy is cheaper than a wait.
-            changed = storage_id(tensor) in moved or (is_small and not reads_are_free(tensor))
-            if changed or not torch.equal(tensor, old):
+            # A small copy is cheaper than a wait for the device, and outlasts a later call in training mode.
+            stays = is_small and not (reads_are_free(tensor) and self.buffers.get(index, True))
+            # Compare values too, for BatchNorm and `.data` leave the version alone.
+            if stays or storage_id(tensor) in moved or not torch.equal(tensor, old):
                 self.copies.append((index, tensor, old))
-            elif not is_small and all(namespace["training"] for namespace, _ in self.attributes):
+            elif not is_small and self.buffers[index]:
                 _is_constant.setdefault(tensor, True)
         copied = {storage_id(tensor) for _, tensor, _ in self.copies}
         if moved - copied:
@@ -158,6 +159,8 @@ def sandbox(*roots: Any) -> Iterator[None]:
     """Runs a block on copies of the parameters and buffers that `roots` reach, then undoes all it did."""
     reach = Reach(roots, {})
     tensors = [tensor for _, tensor, _ in reach.tensors] + private.tensors_in(roots)
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
     ambient = Ambient({tensor.device for tensor in tensors}, reach.generators)
     memo: dict[int, Any] = {}
     clone = functools.partial(copy.deepcopy, memo=memo)

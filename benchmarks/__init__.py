@@ -1,0 +1,1 @@
+"""Time, memory and accuracy beside the peers: `python -m benchmarks`."""

@@ -1,0 +1,137 @@
+"""The models and inputs that are measured."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import invtorch
+from invtorch._meter import peak_bytes
+
+from .measure import Case, Step
+from .methods import METHODS, Pairs, is_missing, with_invtorch
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(width), nn.MultiheadAttention(width, 4, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(x)
+        return self.attention(x, x, x, need_weights=False)[0]
+
+
+def feed_forward(width: int) -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+
+def residual(channels: int) -> nn.Module:
+    def half() -> list[nn.Module]:
+        return [nn.BatchNorm2d(channels), nn.ReLU(), nn.Conv2d(channels, channels, 3, padding=1, bias=False)]
+
+    return nn.Sequential(*half(), *half())
+
+
+def mlp(width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+
+
+def step_of(model: nn.Module, x: Tensor, forward: Any = contextlib.nullcontext) -> Step:
+    def step() -> None:
+        with forward():
+            loss = model(x).float().square().mean()
+        loss.backward()
+
+    return step
+
+
+def couplings(title: str, pairs: Pairs, x: Tensor, dim: int, forward: Any = contextlib.nullcontext) -> Case:
+    x.requires_grad_()  # or MemCNN, RevTorch and revlib train nothing
+    steps = {name: None if is_missing(name) else step_of(make(pairs, dim), x, forward) for name, make in METHODS.items()}
+    return Case(title, nn.ModuleList(map(nn.ModuleList, pairs)), steps)
+
+
+def transformer() -> Case:
+    pairs, x = [(Attention(128), feed_forward(128)) for _ in range(12)], torch.randn(8, 128, 256)
+    case = couplings("Transformer: 12 blocks, streams of 128, batch 8 x 128", pairs, x, 2)
+    case.steps["invtorch, exact"] = step_of(with_invtorch(pairs, 2, exact=True), x)
+    plain = step_of(METHODS["plain"](pairs, 2), x)
+    plain()
+    everything = peak_bytes(plain, x.device)
+    for share in (0.25, 0.5, 0.75, 1):
+        case.steps[f"invtorch, budget {share:.0%}"] = step_of(with_invtorch(pairs, 2, budget=share * everything), x)
+    return case
+
+
+def revnet() -> Case:
+    pairs = [(residual(32), residual(32)) for _ in range(8)]
+    return couplings("RevNet: 8 blocks, streams of 32 channels, batch 8 x 32 x 32", pairs, torch.randn(8, 64, 32, 32), 1)
+
+
+def tiny() -> Case:
+    pairs = [(mlp(16), mlp(16)) for _ in range(16)]
+    return couplings("Tiny layers: 16 blocks, streams of 16, batch 16", pairs, torch.randn(16, 32), 1)
+
+
+def deep(depth: int) -> Case:
+    pairs = [(feed_forward(32), feed_forward(32)) for _ in range(depth)]
+    return couplings(f"{depth} blocks", pairs, torch.randn(256, 64), 1)
+
+
+def glow() -> Case:
+    flow, x = invtorch.nn.Glow(3, levels=3, steps=32, hidden=128), torch.rand(8, 3, 32, 32)
+    for parameter in flow.parameters():  # the couplings start as the identity
+        parameter.data += 1e-3 * torch.randn_like(parameter)
+
+    def step(**options: bool) -> None:
+        for name, value in options.items():
+            setattr(flow, name, value)
+        z, logdet = flow(x, logdet=True)
+        ((z.square().sum() / 2 - logdet.sum()) / x.numel()).backward()
+
+    steps: dict[str, Step | None] = {
+        "plain": functools.partial(step, checkpoint=False),
+        "checkpoint": functools.partial(step, checkpoint=True, invertible=False),
+        "invtorch": functools.partial(step, invertible=True),
+    }
+    return Case("Glow: 3 levels of 32 steps, 128 hidden channels, batch 8 x 3 x 32 x 32", flow, steps)
+
+
+class FreeInverse(nn.Linear):
+    """Its inverse is wrong, and costs nothing, so that only the library's own work shows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return y
+
+
+def free_inverse() -> Case:
+    layers, x = nn.Sequential(*(FreeInverse(512, 512) for _ in range(16))), torch.randn(256, 512, requires_grad=True)
+
+    def with_memcnn() -> nn.Module:
+        import memcnn
+
+        return nn.Sequential(*(memcnn.InvertibleModuleWrapper(each, keep_input=each is layers[0]) for each in layers))
+
+    ours = invtorch.InvertibleSequential(*(invtorch.InvertibleWrapper(each, check=False) for each in layers))
+    steps = {
+        "plain": step_of(layers, x),
+        "memcnn": None if is_missing("memcnn") else step_of(with_memcnn(), x),
+        "invtorch": step_of(ours, x),
+    }
+    return Case("x + linear(x) with a free inverse: 16 layers of 512, batch 256", layers, steps, compare_gradients=False)
+
+
+WORKLOADS: dict[str, Callable[[], Case]] = {
+    "transformer": transformer,
+    "revnet": revnet,
+    "glow": glow,
+    "free-inverse": free_inverse,
+    "tiny": tiny,
+}

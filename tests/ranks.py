@@ -1,0 +1,146 @@
+"""Runs under `torchrun` with two processes. Each case is compared with one plain process."""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from blocks import Plain, Subclass
+from helpers import Counted, gradients, mlp, peak
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import invtorch
+from invtorch import InversionError, InvertibleSequential
+from invtorch.nn import ActNorm, AdditiveCoupling
+
+RANK = int(os.environ.get("RANK", 0))
+forms = pytest.mark.parametrize("form", [AdditiveCoupling, Subclass])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def mesh():
+    dist.init_process_group("gloo")
+    yield init_device_mesh("cpu", (2,))
+    dist.destroy_process_group()
+
+
+def build(chain, form, depth=4, shared=False):
+    torch.manual_seed(0)
+    subnets = [(Counted(mlp(8)), mlp(8)) for _ in range(depth)]
+    return chain(*(form(*subnets[index % 2 if shared else index]) for index in range(depth))).double()
+
+
+def batches(count):
+    torch.manual_seed(1)
+    return torch.randn(count, 2, 6, 16, dtype=torch.float64)
+
+
+@forms
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("find_unused", [False, True])
+def test_ddp_with_accumulation(form, shared, find_unused):
+    net, oracle = build(InvertibleSequential, form, shared=shared), build(nn.Sequential, Plain, shared=shared)
+    if find_unused:
+        net[1].unused, oracle[1].unused = (nn.Parameter(torch.ones(1, dtype=torch.float64)) for _ in range(2))
+    ddp = DistributedDataParallel(net, find_unused_parameters=find_unused)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (net, oracle)]
+    for step, x in enumerate(batches(6), 1):
+        with ddp.no_sync() if step % 2 else contextlib.nullcontext():
+            ddp(x[RANK].clone()).square().mean().backward()
+        oracle(x.flatten(0, 1)).square().mean().backward()
+        if step % 2 == 0:
+            torch.testing.assert_close(gradients(net), gradients(oracle))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_actnorm_is_set_from_the_batch_of_all_ranks(sharded, mesh):
+    layer, x = ActNorm(16).double(), batches(1)[0] * 3 + 1
+    y = (fully_shard(layer, mesh=mesh) if sharded else DistributedDataParallel(layer))(x[RANK].clone())
+    mean, std = x.mean((0, 1)), x.std((0, 1), correction=0)
+    torch.testing.assert_close((layer.mean, layer.std, y), (mean, std, (x[RANK] - mean) / std))
+    y.sum().backward()
+
+
+def test_ddp_with_batch_norm():
+    def run(chain, form):
+        torch.manual_seed(0)
+        net = chain(*(form(mlp(8, nn.BatchNorm1d(16)), mlp(8)) for _ in range(3))).double()
+        ddp = DistributedDataParallel(net)
+        for x in batches(2):
+            ddp(x[RANK]).square().mean().backward()
+        return gradients(net), list(net.buffers())
+
+    torch.testing.assert_close(run(InvertibleSequential, AdditiveCoupling), run(nn.Sequential, Plain))
+
+
+def shard(net, what, mesh, **options):
+    for block in net:
+        for module in {"subnetworks": [block.f, block.g], "blocks": [block], "both": [block.f, block.g, block]}[what]:
+            fully_shard(module, mesh=mesh, **options)
+    return fully_shard(net, mesh=mesh, **options)
+
+
+shardings = pytest.mark.parametrize("what", ["blocks", "subnetworks", "both"])
+
+
+@forms
+@shardings
+@pytest.mark.parametrize("reverse", [False, True])
+def test_fsdp(form, what, reverse, mesh):
+    net, oracle = shard(build(InvertibleSequential, form), what, mesh), build(nn.Sequential, Plain)
+
+    def plain(x):
+        for block in list(oracle)[::-1] if reverse else ():
+            y1, y2 = x.chunk(2, 1)
+            x2 = y2 - block.g(y1)
+            x = torch.cat([y1 - block.f(x2), x2], 1)
+        return x if reverse else oracle(x)
+
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (net, oracle)]
+    for x in batches(3):
+        (net.reversed() if reverse else net)(x[RANK].clone()).square().mean().backward()
+        plain(x.flatten(0, 1)).square().mean().backward()
+        torch.testing.assert_close([each.full_tensor() for each in gradients(net)], gradients(oracle))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [block.f.calls for block in net] == [6] * 4
+
+
+@shardings
+def test_fsdp_memory_is_flat(what, mesh):
+    def peak_at(depth):
+        net, x = shard(build(InvertibleSequential, AdditiveCoupling, depth), what, mesh), torch.randn(8192, 16).double()
+        return peak(lambda: net(x).square().mean().backward())
+
+    assert peak_at(20) <= 1.05 * peak_at(4)
+
+
+
+def test_fsdp_in_mixed_precision_is_exact(mesh):
+    def run(mode):
+        net = build(InvertibleSequential, lambda f, g: AdditiveCoupling(f, g, exact=True)).float()
+        shard(net, "subnetworks", mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        with mode():
+            net(batches(1)[0, RANK].float()).square().mean().backward()
+        return [each.full_tensor() for each in gradients(net)]
+
+    torch.testing.assert_close(run(contextlib.nullcontext), run(invtorch.disabled), rtol=0, atol=0)
+
+
+def test_a_sharded_block_outside_its_own_backward_is_an_error(mesh):
+    net = shard(build(nn.Sequential, AdditiveCoupling), "blocks", mesh)
+    x = batches(1)[0, RANK].clone()
+    y = net(x)
+    with pytest.raises(InversionError, match="is sharded"):
+        copy.copy(x)
+    y.sum().backward()
+    torch.testing.assert_close(x, batches(1)[0, RANK])

@@ -1,0 +1,159 @@
+"""`torch.compile` and `torch.export`."""
+
+import pytest
+import torch
+from blocks import Closure, Plain, Subclass
+from helpers import gradients, is_freed, mlp, peak
+from torch import nn
+
+import invtorch
+from invtorch import InvertibleSequential
+from invtorch.nn import AdditiveCoupling, Glow
+
+# PyTorch's compilers use deprecated parts of PyTorch, and read `.grad` of the activations that they trace.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute of a Tensor")
+
+
+class Backend:
+    """Counts the graphs that it is given, and the runs of those with a subnetwork in them."""
+
+    def __init__(self):
+        torch.compiler.reset()
+        self.graphs = self.runs = 0
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def run(*args):
+            self.runs += "tanh" in graph.code
+            return compiled(*args)
+
+        return run
+
+
+class Model(nn.Module):
+    def __init__(self, chain, form, depth, *middle):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.head = nn.Linear(16, 16), nn.Linear(16, 1)
+        subnets = [mlp(8, *(make() for make in middle)) for _ in range(2 * depth)]
+        self.blocks = chain(*map(form, subnets[::2], subnets[1::2]))
+
+    def forward(self, x):
+        h = self.stem(x)
+        return self.head(self.blocks(h) + h)
+
+
+def compile_subnetworks(model, **options):
+    for block in model.blocks:
+        block.f, block.g = torch.compile(block.f, **options), torch.compile(block.g, **options)
+    return model
+
+
+def train(model, rows=32, steps=1):
+    torch.manual_seed(1)
+    for _ in range(steps):
+        model(torch.randn(rows, 16)).square().mean().backward()
+    return gradients(model), list(model.buffers())
+
+
+ways = pytest.mark.parametrize("compile", [compile_subnetworks, torch.compile])
+models = pytest.mark.parametrize(
+    ("chain", "form"),
+    [(InvertibleSequential, AdditiveCoupling), *((nn.Sequential, form) for form in (AdditiveCoupling, Subclass, Closure))],
+)
+
+
+@ways
+@models
+def test_gradients_buffers_and_counts(compile, chain, form, device):
+    middle = nn.Dropout, lambda: nn.BatchNorm1d(16)
+    expected, graphs = train(Model(nn.Sequential, Plain, 12, *middle), steps=2), []
+    for depth in (3, 12):
+        backend = Backend()
+        actual = train(compile(Model(chain, form, depth, *middle), backend=backend), steps=depth // 12 + 1)
+        graphs.append(backend.graphs)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    # The skip connection reads an input that only eager code, outside a chain, has freed.
+    passes = 3 if (chain, compile) == (nn.Sequential, compile_subnetworks) else 2
+    assert backend.runs == 2 * passes * 24 and graphs[0] == graphs[1]
+
+
+@ways
+@pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
+def test_memory_is_flat(compile, chain, device):
+    def peak_at(depth):
+        model = compile(Model(chain, AdditiveCoupling, depth), backend=Backend())
+        return peak(lambda: train(model, 4096), device)
+
+    assert peak_at(20) <= 1.05 * peak_at(4)
+
+
+@ways
+def test_inductor(compile, device):
+    torch.compiler.reset()
+    actual = train(compile(Model(InvertibleSequential, AdditiveCoupling, 4)))
+    torch.testing.assert_close(actual, train(Model(nn.Sequential, Plain, 4)))
+
+
+@ways
+def test_a_batch_of_another_size_before_backward(compile):
+    def run(model):
+        torch.manual_seed(1)
+        sum(model(torch.randn(rows, 16)).square().mean() for rows in (4, 6, 8)).backward()
+        return gradients(model)
+
+    actual = run(compile(Model(InvertibleSequential, AdditiveCoupling, 2), backend=Backend()))
+    torch.testing.assert_close(actual, run(Model(nn.Sequential, Plain, 2)))
+
+
+def test_backward_inside_the_compiled_function():
+    model, oracle, x = Model(InvertibleSequential, AdditiveCoupling, 3), Model(nn.Sequential, Plain, 3), torch.randn(4, 16)
+    torch.compile(lambda x: model(x).sum().backward(), backend=Backend())(x)
+    oracle(x).sum().backward()
+    torch.testing.assert_close(gradients(model), gradients(oracle))
+
+
+def test_a_freed_tensor_goes_into_compiled_code():
+    x = torch.randn(4, 16)
+    values = x.clone()
+    AdditiveCoupling(mlp(8))(x)
+    assert is_freed(x)
+    torch.testing.assert_close(torch.compile(lambda x: x.sin() + 1, backend=Backend())(x), values.sin() + 1)
+
+
+def test_fullgraph_says_what_to_do():
+    model = torch.compile(Model(InvertibleSequential, AdditiveCoupling, 2), backend=Backend(), fullgraph=True)
+    with pytest.raises(Exception, match="fullgraph_false_or_compile_only_the_subnetworks"):
+        train(model)
+    with invtorch.disabled():
+        torch.testing.assert_close(train(model), train(Model(nn.Sequential, Plain, 2)))
+
+
+def trained_glow():
+    flow = Glow(2, levels=2, steps=1, hidden=4, cond_channels=3)
+    flow(torch.randn(4, 2, 4, 4), cond=torch.randn(4, 3))
+    return flow.eval()
+
+
+INFERENCE = {
+    "couplings": (lambda: Model(InvertibleSequential, AdditiveCoupling, 2), (4, 16), {}),
+    "exact": (lambda: Model(InvertibleSequential, lambda f, g: AdditiveCoupling(f, g, exact=True), 2), (4, 16), {}),
+    "subclass": (lambda: Model(nn.Sequential, Subclass, 2), (4, 16), {}),
+    "function": (lambda: Model(nn.Sequential, Closure, 2), (4, 16), {}),
+    "glow": (trained_glow, (4, 2, 4, 4), {"cond": torch.ones(4, 3), "logdet": True}),
+    "reversed": (lambda: trained_glow().reversed(), (4, 2, 4, 4), {"cond": torch.ones(4, 3)}),
+}
+
+
+@pytest.mark.parametrize(("build", "shape", "context"), INFERENCE.values(), ids=INFERENCE)
+def test_without_gradients_there_is_one_graph(build, shape, context):
+    model, x, backend = build(), torch.randn(shape), Backend()
+    with torch.no_grad():
+        expected = model(x, **context)
+        torch.testing.assert_close(torch.compile(model, backend=backend, fullgraph=True)(x, **context), expected)
+        for strict in (False, True):
+            exported = torch.export.export(model, (x,), context, strict=strict)
+            torch.testing.assert_close(exported.module()(x, **context), expected)
+    assert backend.graphs == 1

@@ -1,0 +1,27 @@
+import os
+import socket
+import sys
+
+import pytest
+import torch
+from helpers import run_python
+
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="PyTorch was built without it")
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    child = run_python(*launch, *arguments, env=environment)
+    assert child.returncode == 0, child.stdout + child.stderr
+    return child.stdout
+
+
+def test_ddp_and_fsdp_on_two_processes():
+    torchrun("-m", "pytest", "-qx", "-p", "no:cacheprovider", "tests/ranks.py")
+
+
+def test_the_demo_on_two_processes():
+    assert torchrun("-m", "invtorch.demo", "--depth", 2, "--steps", 3, "--device", "cpu").count("loss before") == 1
