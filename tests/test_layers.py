@@ -14,7 +14,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import invtorch
-from invtorch._engine.private import CAN_FREE
 from invtorch.nn import (
     ActNorm,
     AdditiveCoupling,
@@ -102,7 +101,6 @@ def test_gradients_are_plain_autograds(name, reverse, device):
         assert_same(backpropagate(layer, inputs, context, logdet), expected)
 
 
-@pytest.mark.skipif(not CAN_FREE, reason="this build of PyTorch cannot tell who holds a storage")
 @every_square_layer
 @both_directions
 def test_input_is_freed_and_rebuilt(name, reverse, device):
