@@ -36,7 +36,11 @@ def by_depth(names: list[str], depths: dict[int, Results]) -> str:
         return f"{result.peak / MIB:.4g} / {sorted(result.times)[len(result.times) // 2] / depth * 1000:.2f}"
 
     rows = ([name, *(cell(depth, name) for depth in depths)] for name in names)
-    return table("Depth: peak MiB / ms per block. Feed-forward blocks, streams of 32, batch 256", ["blocks", *map(str, depths)], rows)
+    return table(
+        "Depth: peak MiB / ms per block. Feed-forward blocks, streams of 32, batch 256",
+        ["blocks", *map(str, depths)],
+        rows,
+    )
 
 
 def _axes(**labels: str) -> Any:

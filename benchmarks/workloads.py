@@ -51,7 +51,9 @@ def step_of(model: nn.Module, x: Tensor, forward: Any = contextlib.nullcontext) 
 
 def couplings(title: str, pairs: Pairs, x: Tensor, dim: int, forward: Any = contextlib.nullcontext) -> Case:
     x.requires_grad_()  # or MemCNN, RevTorch and revlib train nothing
-    steps = {name: None if is_missing(name) else step_of(make(pairs, dim), x, forward) for name, make in METHODS.items()}
+    steps = {
+        name: None if is_missing(name) else step_of(make(pairs, dim), x, forward) for name, make in METHODS.items()
+    }
     return Case(title, nn.ModuleList(map(nn.ModuleList, pairs)), steps)
 
 
@@ -69,7 +71,9 @@ def transformer() -> Case:
 
 def revnet() -> Case:
     pairs = [(residual(32), residual(32)) for _ in range(8)]
-    return couplings("RevNet: 8 blocks, streams of 32 channels, batch 8 x 32 x 32", pairs, torch.randn(8, 64, 32, 32), 1)
+    return couplings(
+        "RevNet: 8 blocks, streams of 32 channels, batch 8 x 32 x 32", pairs, torch.randn(8, 64, 32, 32), 1
+    )
 
 
 def tiny() -> Case:
@@ -125,7 +129,9 @@ def free_inverse() -> Case:
         "memcnn": None if is_missing("memcnn") else step_of(with_memcnn(), x),
         "invtorch": step_of(ours, x),
     }
-    return Case("x + linear(x) with a free inverse: 16 layers of 512, batch 256", layers, steps, compare_gradients=False)
+    return Case(
+        "x + linear(x) with a free inverse: 16 layers of 512, batch 256", layers, steps, compare_gradients=False
+    )
 
 
 WORKLOADS: dict[str, Callable[[], Case]] = {

@@ -260,7 +260,8 @@ def test_rounding_does_not_pile_up_in_one_batch(form):
 
 @freeing_forms
 @pytest.mark.parametrize(
-    "hooks", [torch.autograd.graph.save_on_cpu, lambda: torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)]
+    "hooks",
+    [torch.autograd.graph.save_on_cpu, lambda: torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)],
 )
 def test_other_hooks_hold_the_input(form, hooks):
     def program(net):

@@ -124,7 +124,6 @@ def test_fsdp_memory_is_flat(what, mesh):
     assert peak_at(20) <= 1.05 * peak_at(4)
 
 
-
 def test_fsdp_in_mixed_precision_is_exact(mesh):
     def run(mode):
         net = build(InvertibleSequential, lambda f, g: AdditiveCoupling(f, g, exact=True)).float()

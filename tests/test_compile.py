@@ -61,7 +61,10 @@ def train(model, rows=32, steps=1):
 ways = pytest.mark.parametrize("compile", [compile_subnetworks, torch.compile])
 models = pytest.mark.parametrize(
     ("chain", "form"),
-    [(InvertibleSequential, AdditiveCoupling), *((nn.Sequential, form) for form in (AdditiveCoupling, Subclass, Closure))],
+    [
+        (InvertibleSequential, AdditiveCoupling),
+        *((nn.Sequential, form) for form in (AdditiveCoupling, Subclass, Closure)),
+    ],
 )
 
 
@@ -109,7 +112,11 @@ def test_a_batch_of_another_size_before_backward(compile):
 
 
 def test_backward_inside_the_compiled_function():
-    model, oracle, x = Model(InvertibleSequential, AdditiveCoupling, 3), Model(nn.Sequential, Plain, 3), torch.randn(4, 16)
+    model, oracle, x = (
+        Model(InvertibleSequential, AdditiveCoupling, 3),
+        Model(nn.Sequential, Plain, 3),
+        torch.randn(4, 16),
+    )
     torch.compile(lambda x: model(x).sum().backward(), backend=Backend())(x)
     oracle(x).sum().backward()
     torch.testing.assert_close(gradients(model), gradients(oracle))

@@ -62,7 +62,13 @@ def test_each_layer_has_its_error_and_the_reason_it_kept_its_input():
     layers[1].keep_input, layers[2].checkpoint, layers[3].invertible = True, False, False
     result = diagnose(InvertibleSequential(*layers, Wrong()), torch.randn(32, 16), factor=0.5)
     reports = {name.split()[0]: report for name, report in result.layers.items()}
-    assert [reports[name].kept for name in "12345"] == ["`keep_input=True`", "`checkpoint=False`", "`invertible=False`", None, None]
+    assert [reports[name].kept for name in "12345"] == [
+        "`keep_input=True`",
+        "`checkpoint=False`",
+        "`invertible=False`",
+        None,
+        None,
+    ]
     assert reports["5"].error == pytest.approx(0.5, abs=1e-3) and result.gradient_error > 0.1
 
 

@@ -77,7 +77,7 @@ def test_variants(variant, device):
 @pytest.mark.parametrize("size", [1e4, 1e9, 1e18])
 @pytest.mark.parametrize("source", ["input", "subnetwork"])
 def test_a_few_large_activations(size, source):
-    net, x = build(50, lambda: mlp(8)), torch.randn(8, 16) 
+    net, x = build(50, lambda: mlp(8)), torch.randn(8, 16)
     with torch.no_grad():
         if source == "input":
             x[0, 3], x[5, 12] = size, -size
@@ -144,5 +144,3 @@ def test_a_subnetwork_that_is_not_deterministic_is_reported(position):
     with pytest.warns(InversionWarning, match="not deterministic") as caught:
         net(torch.randn(512, 16)).sum().backward()
     assert f"layer {position}" in str(caught[0].message)
-
-

@@ -205,7 +205,13 @@ def test_a_subnetwork_that_takes_gradients_itself(form):
 
 @all_forms
 @pytest.mark.parametrize(
-    "transform", [lambda net: torch.func.grad(lambda x: loss(net(x))), torch.func.jacrev, forward_mode, lambda net: lambda x: torch.vmap(net)(x[None])]
+    "transform",
+    [
+        lambda net: torch.func.grad(lambda x: loss(net(x))),
+        torch.func.jacrev,
+        forward_mode,
+        lambda net: lambda x: torch.vmap(net)(x[None]),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_torch_func_runs_plain_with_one_warning(form, transform, monkeypatch):

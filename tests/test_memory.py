@@ -82,7 +82,10 @@ def peak_at(depth, build, step=train, device="cpu"):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize(
     ("chain", "form"),
-    [(InvertibleSequential, AdditiveCoupling), *((nn.Sequential, form) for form in (AdditiveCoupling, Subclass, Closure))],
+    [
+        (InvertibleSequential, AdditiveCoupling),
+        *((nn.Sequential, form) for form in (AdditiveCoupling, Subclass, Closure)),
+    ],
 )
 def test_flat_in_depth(chain, form, scenario, device):
     subnet, step = SCENARIOS[scenario]
@@ -103,7 +106,11 @@ def test_the_meter_sees_plain_autograd_grow():
 @pytest.mark.parametrize("step", [train, retained])
 @pytest.mark.parametrize(
     "layer",
-    [lambda: InvertibleLinear(32, 32), lambda: AffineCoupling(nn.Linear(16, 32), clamp=0.1), lambda: invtorch.nn.Permute(32)],
+    [
+        lambda: InvertibleLinear(32, 32),
+        lambda: AffineCoupling(nn.Linear(16, 32), clamp=0.1),
+        lambda: invtorch.nn.Permute(32),
+    ],
 )
 def test_other_layers_are_flat_too(layer, step, device):
     def build(depth):

@@ -36,10 +36,17 @@ def test_the_modes_imply_each_other():
     assert not layer.invertible
 
 
-@pytest.mark.parametrize("form", [Subclass, AdditiveCoupling, lambda f, g: InvertibleSequential(Subclass(f, g), keep_input=False)])
+@pytest.mark.parametrize(
+    "form", [Subclass, AdditiveCoupling, lambda f, g: InvertibleSequential(Subclass(f, g), keep_input=False)]
+)
 @pytest.mark.parametrize(
     ("option", "value", "frees", "calls"),
-    [("invertible", True, True, 2), ("invertible", False, False, 2), ("keep_input", True, False, 2), ("checkpoint", False, False, 1)],
+    [
+        ("invertible", True, True, 2),
+        ("invertible", False, False, 2),
+        ("keep_input", True, False, 2),
+        ("checkpoint", False, False, 1),
+    ],
 )
 def test_what_each_mode_frees_and_recomputes(form, option, value, frees, calls):
     f, g, x = Counted(mlp(4).double()), mlp(4).double(), batch()
@@ -85,7 +92,10 @@ def test_check_inverse_takes_tolerances():
 
 def test_check_inverse_leaves_no_trace():
     subnet = lambda: mlp(4, nn.BatchNorm1d(8), nn.Dropout())  # noqa: E731
-    net, x = InvertibleSequential(ActNorm(8), *stack(AdditiveCoupling, 2, subnet), *stack(Subclass, 1, subnet)).double(), batch()
+    net, x = (
+        InvertibleSequential(ActNorm(8), *stack(AdditiveCoupling, 2, subnet), *stack(Subclass, 1, subnet)).double(),
+        batch(),
+    )
     before = copy.deepcopy((net.state_dict(), x, torch.get_rng_state()))
     assert net.check_inverse(x)
     torch.testing.assert_close((net.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
@@ -154,7 +164,9 @@ def test_a_subclass_of_a_coupling_with_its_own_map():
     f, g, x = mlp(4).double(), mlp(4).double(), batch()
     y = InvertibleSequential(Doubled(f, g), Doubled(g, f))(x)
     expected = 2 * Plain(g, f)(2 * Plain(f, g)(x))
-    torch.testing.assert_close(*((each, torch.autograd.grad(loss(each), [x, *f.parameters()])) for each in (y, expected)))
+    torch.testing.assert_close(
+        *((each, torch.autograd.grad(loss(each), [x, *f.parameters()])) for each in (y, expected))
+    )
 
 
 # Chains

@@ -238,7 +238,10 @@ def test_a_closure_over_a_model_depends_only_on_the_block_it_indexes():
 def test_a_changed_switch_is_an_error_that_names_it(keep_input):
     settings = types.SimpleNamespace(steps=20)
     y = invertible_checkpoint(
-        lambda x: (x * settings.steps / 20).exp(), lambda y: y.log() * 20 / settings.steps, batch(), keep_input=keep_input
+        lambda x: (x * settings.steps / 20).exp(),
+        lambda y: y.log() * 20 / settings.steps,
+        batch(),
+        keep_input=keep_input,
     )
     y = invertible_checkpoint(
         lambda x: (x * settings.steps).log1p(), lambda y: y.expm1() / settings.steps, y, keep_input=keep_input
@@ -283,7 +286,9 @@ def test_random_numbers_and_buffers_around_a_reuse_call():
 
 
 def test_without_preserve_rng_state_the_replay_draws_anew():
-    y = invertible_checkpoint(lambda x: x + torch.rand(1) * 0, lambda y: y + torch.rand(1) * 0, x := batch(), preserve_rng_state=False)
+    y = invertible_checkpoint(
+        lambda x: x + torch.rand(1) * 0, lambda y: y + torch.rand(1) * 0, x := batch(), preserve_rng_state=False
+    )
     state = torch.get_rng_state()
     loss(y).backward()
     assert not torch.equal(torch.get_rng_state(), state) and x.grad is not None

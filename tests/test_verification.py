@@ -6,7 +6,14 @@ from blocks import Plain, Subclass, all_forms, assert_same, batch, freeing_forms
 from helpers import is_freed, mlp
 from torch import nn
 
-from invtorch import InversionError, InversionWarning, InvertibleModule, InvertibleSequential, invertible_checkpoint, reuse
+from invtorch import (
+    InversionError,
+    InversionWarning,
+    InvertibleModule,
+    InvertibleSequential,
+    invertible_checkpoint,
+    reuse,
+)
 from invtorch._engine import fingerprint
 from invtorch._engine.fingerprint import Fingerprint
 

@@ -14,7 +14,7 @@ Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
 
 
 def _to_bytes(state: Tensor) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.nbytes)  # compares far faster than a tensor does
+    return (ctypes.c_char * state.nbytes).from_address(state.data_ptr()).raw  # compares faster than a tensor
 
 
 def _stream(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:
@@ -26,7 +26,6 @@ def _switches(devices: frozenset[torch.device]) -> tuple[list[Switch], list[Swit
     """The settings, the random streams and the device types for a call on `devices`."""
     attention = torch.backends.cuda  # its switches pick the attention kernel on every device
     settings: list[Switch] = [
-        (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
         (attention.flash_sdp_enabled, attention.enable_flash_sdp),
@@ -52,11 +51,14 @@ class Ambient:
 
     def __init__(self, devices: Iterable[torch.device], generators: list[torch.Generator] | None) -> None:
         settings, streams, kinds = _switches(frozenset(devices))
+        self.switches = settings
+        self.settings, self.grad = [get() for get, _ in settings], torch.is_grad_enabled()
         self.autocast = {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        self.settings = [(get, put, get()) for get, put in settings]
-        own = [_stream(each.get_state, each.set_state) for each in generators or ()]
-        self.random = [] if generators is None else [(get, put, get()) for get, put in streams + own]
-        self.random_after: list[tuple[Callable[[Any], Any], bytes]] = []
+        self.random: list[tuple[Callable[[], bytes], Callable[[bytes], Any], bytes]] = []
+        self.random_after: list[tuple[Callable[[bytes], Any], bytes]] = []
+        if generators is not None:
+            own = [_stream(each.get_state, each.set_state) for each in generators]
+            self.random = [(get, put, get()) for get, put in streams + own]
 
     def close(self, skippable: bool) -> None:
         """Forgets the streams that the call did not draw from: a CPU state takes 5 KB."""
@@ -65,15 +67,15 @@ class Ambient:
             self.random_after = [(put, get()) for get, put, _ in self.random]
 
     def replay(self, call: Callable[[], Any]) -> Any:
-        undo = []
+        undo = [(put, get()) for get, put, _ in self.random]
         try:
-            for get, put, value in self.settings:
+            for (get, put), value in zip(self.switches, self.settings, strict=True):
                 if (now := get()) != value:
                     undo.append((put, now))
                     put(value)
-            undo += [(put, get()) for get, put, _ in self.random]
             self.rewind()
-            return call()
+            with torch.set_grad_enabled(self.grad):
+                return call()
         finally:
             for put, now in undo:
                 put(now)

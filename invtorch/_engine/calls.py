@@ -19,7 +19,6 @@ from .tape import Tape
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_ARGUMENT = "an argument of `reuse`"
 
 
 def reuse(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -44,53 +43,54 @@ def reuse(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return invoke(state.compiler, fn, args, kwargs)
     state.reuse = None  # calls inside this one belong to it
     try:
-        return handler(fn, args, kwargs)
+        return handler(Request(fn, args, kwargs))
     finally:
         state.reuse = handler
 
 
-def _outline(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Equal for two calls that differ in nothing but the values of their tensors."""
-
-    def outline(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return None if value.is_nested else value.shape
-        if isinstance(value, (tuple, list)):
-            return [outline(item) for item in value]
-        if isinstance(value, dict):
-            return {key: outline(item) for key, item in value.items()}
-        return value if isinstance(value, (int, float, str, slice)) else (id(value), value)
-
-    return fn, outline(args), outline(kwargs)
+def _outline(value: Any, tensors: list[Tensor]) -> Any:
+    """Equal for arguments that differ in nothing but the values of their tensors, which it collects."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return None if value.is_nested else value.shape
+    if isinstance(value, (tuple, list)):
+        return [_outline(item, tensors) for item in value]
+    if isinstance(value, dict):
+        return [(key, _outline(item, tensors)) for key, item in value.items()]
+    return value if isinstance(value, (int, float, str, slice)) else (id(value), value)
 
 
-def _in_order(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return args, dict(sorted(kwargs.items()))
+class Request:
+    """The arguments of `reuse`."""
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.tensors: list[Tensor] = []
+        keywords = kwargs and _outline(sorted(kwargs.items()), self.tensors)
+        self.outline = fn, keywords, _outline(args, self.tensors)
+
+    def make(self, tensors: list[Tensor] | None = None) -> Any:
+        """Makes the call, perhaps with other tensors in place of its own."""
+        args, kwargs = self.args, self.kwargs
+        if tensors is not None:
+            others = {id(own): other for own, other in zip(self.tensors, tensors, strict=True)}
+            args, kwargs = private.map_leaves(lambda own: others[id(own)], (args, kwargs))
+        return invoke(state.compiler, self.fn, args, kwargs)
 
 
 class Call:
     """One `reuse` call of a frame."""
 
-    def __init__(
-        self, label: Label, fn: Any, args: Any, kwargs: dict[str, Any], devices: set[torch.device], rng: bool
-    ) -> None:
-        self.label, self.tape = label, Tape(label)
-        self.outline = _outline(fn, args, kwargs)
-        tensors = private.tensors_in(_in_order(args, kwargs))
-        views = [View(tensor) for tensor in tensors]
+    result: Any = None  # of the inverse's call, for the rerun
+    versions: list[int] | None = None  # of the tensors in `result`, if there is one
+
+    def __init__(self, label: Label, request: Request, devices: set[torch.device], rng: bool) -> None:
+        self.label, self.tape, self.outline = label, Tape(label), request.outline
+        views = [View.of(tensor) for tensor in request.tensors]
         self.layouts = [view.layout for view in views]
         self.arguments: list[View | Fingerprint] = [*views]
-        self.snapshot = Snapshot((fn, *args), kwargs, devices.union(each.device for each in tensors), rng)
-        self.result: Any = None  # of the inverse's call, for the rerun
-        self.versions: list[int] | None = None  # of the tensors in `result`, if there is one
-
-    def record(self, fn: Any, args: Any, kwargs: dict[str, Any], outer: Snapshot | None) -> Any:
-        result = self.tape.record(lambda: invoke(state.compiler, fn, args, kwargs))
-        self.snapshot.close(outer)
-        return result
-
-    def is_stale(self) -> bool:
-        return any(isinstance(each, View) and each.is_stale() for each in self.arguments)
+        devices = devices.union([tensor.device for tensor in request.tensors])
+        self.snapshot = Snapshot((request.fn, *request.args), request.kwargs, devices, rng)
 
     def shed(self, outputs: dict[Any, Cell], held: set[int | None]) -> None:
         """Lets go of the arguments. One that lies in an output needs no fingerprint."""
@@ -102,34 +102,24 @@ class Call:
             elif storage is not None and storage not in held:
                 self.arguments[index] = Fingerprint(tensor)
 
-    def compare(self, args: Any, kwargs: dict[str, Any]) -> list[tuple[Fingerprint, Fingerprint]]:
+    def compare(self, request: Request) -> list[tuple[Fingerprint, Fingerprint]]:
         """Forward's and the inverse's fingerprints, for each argument that is not plainly the same."""
         pairs = []
-        tensors = private.tensors_in(_in_order(args, kwargs))
-        for tensor, expected, layout in zip(tensors, self.arguments, self.layouts, strict=True):
+        for tensor, expected, layout in zip(request.tensors, self.arguments, self.layouts, strict=True):
             if isinstance(expected, View):
-                value = expected.get(self.label, _ARGUMENT)
-                if layout.stride is None or (value.data_ptr(), value.stride()) == (
-                    tensor.data_ptr(),
-                    tensor.stride(),
-                ):
+                value = expected.read(self.label, "an argument of `reuse`")
+                if layout.stride is None or value.is_set_to(tensor):
                     continue
                 expected = Fingerprint(value)
             pairs.append((expected, Fingerprint(layout.arrange(tensor.detach()))))
         return pairs
 
-    def replay(self, fn: Any, args: Any, kwargs: dict[str, Any], fill: bool) -> Any:
-        layouts = iter(self.layouts)
-
-        def prepare(tensor: Tensor) -> Tensor:
-            layout = next(layouts)
-            return like_forward(layout.arrange(tensor.detach()).to(layout.dtype), layout)
-
-        args, ordered = private.map_leaves(prepare, _in_order(args, kwargs))
-        kwargs = {key: ordered[key] for key in kwargs}
-        return self.snapshot.replay(
-            self.label, lambda: self.tape.replay(lambda: invoke(state.compiler, fn, args, kwargs), fill)
-        )
+    def replay(self, request: Request, fill: bool) -> Any:
+        tensors = [
+            like_forward(layout.arrange(tensor if tensor.dtype == layout.dtype else tensor.to(layout.dtype)), layout)
+            for tensor, layout in zip(request.tensors, self.layouts, strict=True)
+        ]
+        return self.snapshot.replay(self.label, lambda: self.tape.replay(lambda: request.make(tensors), fill))
 
     def remember(self, result: Any) -> None:
         self.result, self.versions = result, [private.version(each) for each in private.tensors_in(result)]
@@ -141,15 +131,14 @@ class Call:
             self.tape.clear()
 
 
-def take_match(calls: list[Call], fn: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+def take_match(calls: list[Call], request: Request) -> Call | None:
     """Removes and returns the one of `calls` that the inverse is repeating."""
-    outline = _outline(fn, args, kwargs)
-    candidates = [call for call in reversed(calls) if call.outline == outline]
+    candidates = [call for call in reversed(calls) if call.outline == request.outline]
     if not candidates:
         return None
 
     def distance(call: Call) -> float:
-        pairs = call.compare(args, kwargs)
+        pairs = call.compare(request)
         fetch(each for pair in pairs for each in pair)
         return sum(expected.error(actual) for expected, actual in pairs)
 

@@ -29,17 +29,18 @@ def storage_id(tensor: Tensor) -> int | None:
 class Layout:
     """Where a tensor lies in its storage. `stride` is None for a tensor with no `storage_id`."""
 
-    __slots__ = ("dtype", "offset", "requires_grad", "shape", "storage", "stride")
+    __slots__ = ("dtype", "is_whole", "offset", "requires_grad", "shape", "storage", "stride")
 
     def __init__(self, tensor: Tensor) -> None:
         self.dtype, self.requires_grad = tensor.dtype, tensor.requires_grad
         self.storage = storage_id(tensor)
-        self.stride = None
+        self.stride, self.is_whole = None, False
         if self.storage is not None:
             self.shape, self.stride, self.offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+            self.is_whole = fills_storage(tensor)
 
-    def view(self, contents: Tensor) -> Tensor:
-        return contents.detach() if self.stride is None else contents.as_strided(self.shape, self.stride, self.offset)
+    def describes(self, tensor: Tensor) -> bool:
+        return (tensor.shape, tensor.stride(), tensor.storage_offset()) == (self.shape, self.stride, self.offset)
 
     def arrange(self, tensor: Tensor) -> Tensor:
         """`tensor` with these strides, for kernels and what they save depend on strides."""
@@ -64,44 +65,41 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 class Cell:
     """The contents of one storage. Once released, it holds the frame that can rebuild them instead."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    frame: Frame | None = None
+    vacancy: weakref.ref[Vacancy] | None = None
+    fingerprint: Fingerprint | None = None
+    last_use = -1  # the number of the latest frame that took it as an input
+
+    def __init__(self, tensor: Tensor, layout: Layout) -> None:
+        self.version, self.dtype = private.version(tensor), layout.dtype
+        self.fill(tensor, layout)
+
+    def fill(self, tensor: Tensor, layout: Layout) -> None:
         self.value: Tensor | None = tensor.detach()  # detached, so that no frame holds the graph
-        self.version = private.version(tensor)
-        self.dtype = tensor.dtype
-        self.frame: Frame | None = None
-        self.last_use = -1  # the number of the latest frame that took it as an input
-        self.original: weakref.ref[Tensor] | None = None
-        self.vacancy: weakref.ref[Vacancy] | None = None
-        self.fingerprint: Fingerprint | None = None
+        self.original, self.layout, self.frame = weakref.ref(tensor), layout, None
 
     @staticmethod
-    def _of_storage(tensor: Tensor) -> Cell | None:
+    def of_storage(tensor: Tensor) -> Cell | None:
+        """The cell that frames share for the storage of `tensor`."""
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            return None
         link = getattr(tensor.untyped_storage(), "invtorch_cell", None)
         return link and link()
-
-    @staticmethod
-    def shared(tensor: Tensor) -> Cell:
-        """The cell that all frames share for the storage of `tensor`, with its contents in it."""
-        cell = Cell._of_storage(tensor)
-        if cell is None or not cell.holds(tensor):
-            cell = Cell(tensor)
-            tensor.untyped_storage().invtorch_cell = weakref.ref(cell)  # type: ignore[attr-defined]
-        elif cell.frame is not None or cell.value is None:
-            cell.value, cell.frame = tensor.detach(), None
-        return cell
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor`, which lies in this cell's storage, can be made again as a view of the contents."""
         return tensor.dtype == self.dtype and private.version(tensor) == self.version
 
+    def layout_of(self, tensor: Tensor) -> Layout:
+        is_known = self.original() is tensor and tensor.requires_grad == self.layout.requires_grad
+        return self.layout if is_known else Layout(tensor)
+
     def peek(self) -> Tensor | None:
         """The contents, if they are here or the released tensor lives on intact."""
         if self.value is not None:
             return self.value
-        original = self.original and self.original()
-        if original is not None and type(original) is Tensor and Cell._of_storage(original) is self:
-            return original.detach()
-        return None
+        original = self.original()
+        return original.detach() if original is not None and Cell.of_storage(original) is self else None
 
     def put(self, rebuilt: Tensor, is_sound: bool) -> Tensor:
         """Takes what the inverse made, and returns the contents: the original's, if it lives on."""
@@ -124,19 +122,35 @@ class View:
 
     __slots__ = ("cell", "layout")
 
-    def __init__(self, tensor: Tensor, shared: bool = False, cell: Cell | None = None) -> None:
+    def __init__(self, cell: Cell, layout: Layout) -> None:
+        self.cell, self.layout = cell, layout
+
+    @staticmethod
+    def of(tensor: Tensor, shared: bool = False) -> View:
         if type(tensor) is not Tensor:
             tensor.detach()  # brings back a freed tensor
-        self.layout = Layout(tensor)
-        self.cell = cell or (Cell.shared(tensor) if shared and self.layout.storage else Cell(tensor))
+        cell = Cell.of_storage(tensor)
+        cell = cell if cell is not None and cell.holds(tensor) else None
+        layout = Layout(tensor) if cell is None else cell.layout_of(tensor)
+        if not shared or layout.storage is None:
+            return View(Cell(tensor, layout), layout)
+        if cell is None:
+            cell = Cell(tensor, layout)
+            tensor.untyped_storage().invtorch_cell = weakref.ref(cell)  # type: ignore[attr-defined]
+        elif cell.frame is not None:
+            cell.fill(tensor, layout)
+        return View(cell, layout)
 
-    def get(self, label: Label, what: str) -> Tensor:
-        """A detached tensor. The cell must have its contents."""
-        value = self.cell.peek()
+    def read(self, label: Label, what: str) -> Tensor:
+        """The tensor, for the engine's eyes only. The cell must have its contents."""
+        cell, layout = self.cell, self.layout
+        value = cell.peek()
         assert value is not None
-        if private.version(value) != self.cell.version:
+        if private.version(value) != cell.version:
             raise modified(label, what)
-        return self.layout.view(value)
+        if layout is cell.layout or layout.stride is None:
+            return value
+        return value.as_strided(layout.shape, layout.stride, layout.offset)
 
     def is_stale(self) -> bool:
         value = self.cell.peek()
@@ -145,12 +159,12 @@ class View:
 
 def like_forward(tensor: Tensor, layout: Layout) -> Tensor:
     """A leaf that needs a gradient if forward's tensor did, for that decides what autograd saves."""
+    tensor = tensor.detach()
     if layout.requires_grad:
-        tensor = tensor.detach()
         tensor.requires_grad = True
     return tensor
 
 
 def resolve(tree: Any, label: Label, what: str) -> Any:
     """Turns the views in `tree` into tensors, as forward saw them."""
-    return private.map_leaves(lambda view: like_forward(view.get(label, what), view.layout), tree, View)
+    return private.map_leaves(lambda view: like_forward(view.read(label, what), view.layout), tree, View)

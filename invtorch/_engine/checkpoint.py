@@ -7,7 +7,8 @@ import torch
 
 from . import private
 from .compiler import must_leave_graph, outside_graph
-from .recording import Options, Recording
+from .frame import Options
+from .recording import Recording
 from .scope import is_recording, scope, state
 from .snapshot import sandbox
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from . import private
 from .cell import in_memory_order
 
 _SIZE = 32
@@ -34,16 +35,15 @@ def _projection(rows: int, columns: int, dtype: torch.dtype, device: torch.devic
 
 
 def _project(flat: Tensor) -> Tensor:
-    """Every product has `out=`, which autocast leaves alone."""
     size, kind = flat.numel(), (flat.dtype, flat.device)
     if size > _ROWS * _COLUMNS:
         length, rest = divmod(size, _COLUMNS)
         body = flat[: size - rest].view(length, _COLUMNS)
-        folded = torch.mm(_projection(_ROWS, length, *kind), body, out=flat.new_empty(_ROWS, _COLUMNS))
+        folded = torch.mm(_projection(_ROWS, length, *kind), body)
         if rest:
             folded[:, :rest] += flat[size - rest :]
         flat = folded.view(-1)
-    return torch.mv(_projection(_SIZE, flat.numel(), *kind), flat, out=flat.new_empty(_SIZE))
+    return torch.mv(_projection(_SIZE, flat.numel(), *kind), flat)
 
 
 def _checksum(flat: Tensor) -> Tensor:
@@ -59,12 +59,13 @@ class Fingerprint:
     __slots__ = ("exact", "numbers", "pending", "size")
 
     def __init__(self, tensor: Tensor, exact: bool = False) -> None:
-        flat = in_memory_order(tensor).reshape(-1)
+        flat = in_memory_order(tensor).ravel()
         if flat.is_complex():
             flat = torch.view_as_real(flat).reshape(-1)
         if flat.dtype not in (torch.float32, torch.float64):
             flat = flat.float()
-        numbers = _project(flat)
+        with private.without_autocast():
+            numbers = _project(flat)
         if exact:
             numbers = torch.cat([numbers, _checksum(flat.contiguous()).to(numbers.dtype)])
         self.exact, self.size = exact, flat.numel()

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import private, verify
 from .backward import Pass
-from .calls import Call, take_match
+from .calls import Call, Request, take_match
 from .cell import Cell, Layout, View, fills_storage, like_forward, resolve
-from .compiler import invoke
 from .errors import InversionError, Label
 from .fingerprint import Fingerprint
 from .scope import scope, state
@@ -22,6 +21,18 @@ from .snapshot import Snapshot
 from .tape import Tape
 
 _numbers = itertools.count()
+
+
+class Options(NamedTuple):
+    """How one call is checkpointed, beyond what `scope` says."""
+
+    layer: nn.Module | None = None  # that the call belongs to
+    rng: bool = True  # replay random numbers
+    extra: bool = False  # the function returns `(outputs, extra)`, and the inverse takes the outputs alone
+    exact: bool = False  # the inverse restores every bit
+    stateless: bool = False  # only its `reuse` calls depend on anything but the arguments
+    internal: bool = False  # the inputs are the layer's own temporaries: to drop them is to free them
+    always: bool = False  # free the inputs even if nothing needs a gradient
 
 
 class Claim(NamedTuple):
@@ -40,8 +51,8 @@ class Frame:
     outputs: Any
     snapshot: Snapshot
 
-    def __init__(self, function: Callable[..., Any], inverse: Any, label: Label, extra: bool) -> None:
-        self.function, self.inverse, self.label, self.extra = function, inverse, label, extra
+    def __init__(self, function: Callable[..., Any], inverse: Any, label: Label, options: Options) -> None:
+        self.function, self.inverse, self.label, self.options = function, inverse, label, options
         self.number = next(_numbers)
         self.check, self.observer, self.compiler = state.check, state.observer, state.compiler
         self.tape = Tape(label)
@@ -53,7 +64,7 @@ class Frame:
         self.is_spent = False
 
     def tapes(self) -> list[Tape]:
-        return [self.tape, *(call.tape for call in self.calls)]
+        return [self.tape] + [call.tape for call in self.calls]
 
     def needs(self) -> set[Frame]:
         """The later frames that have to be replayed before this one."""
@@ -76,7 +87,7 @@ class Frame:
         compiler = private.set_compiler(None)
         try:
             inputs = self._rebuild(current, fill) if self.claims else {}
-            if fill and any(tape.has_gaps() for tape in self.tapes()):
+            if fill and any(map(Tape.has_gaps, self.tapes())):
                 self._rerun(current, inputs)
         finally:
             private.set_compiler(compiler)
@@ -98,34 +109,42 @@ class Frame:
 
     def _run(self, call: Callable[[], Any], reuse: Callable[..., Any], fill: bool) -> Any:
         with scope(checkpoint=False, reuse=reuse, compiler=self.compiler):
+            if self.options.stateless and not fill:
+                return call()
             return self.snapshot.replay(self.label, lambda: self.tape.replay(call, fill))
 
     # The inverse
 
     def invert(self, fill: bool, pairs: list[tuple[Fingerprint, Fingerprint]] | None) -> tuple[Any, ...]:
         """The inverse's results. `pairs` collects the fingerprints of its `reuse` calls' arguments."""
-        outputs = private.map_leaves(lambda view: view.get(self.label, "an output"), self.outputs, View)
+        given: list[Tensor] = []
+
+        def give(view: View) -> Tensor:
+            given.append(view.read(self.label, "an output").detach())
+            return given[-1]
+
+        outputs = private.map_leaves(give, self.outputs, View)
         outputs = outputs if isinstance(outputs, (tuple, list)) else (outputs,)
-        versions = [private.version(output) for output in private.tensors_in(outputs)]
+        versions = list(map(private.version, given))
         context = resolve(self.context, self.label, "a context tensor")
         unmatched = list(self.calls)
 
-        def reuse(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            call = take_match(unmatched, fn, args, kwargs)
+        def reuse(request: Request) -> Any:
+            call = take_match(unmatched, request)
             if call is None:
-                return invoke(self.compiler, fn, args, kwargs)
+                return request.make()
             if pairs is not None:
-                pairs.extend(call.compare(args, kwargs))
-            result = call.replay(fn, args, kwargs, fill)
+                pairs.extend(call.compare(request))
+            result = call.replay(request, fill)
             call.remember(result)
             return private.map_leaves(Tensor.detach, result)
 
         def inverse() -> Any:
-            with torch.no_grad():
+            with torch.set_grad_enabled(False):
                 return self.inverse(*outputs, **context)
 
         results = self._run(inverse, reuse, fill=False)
-        if versions != [private.version(output) for output in private.tensors_in(outputs)]:
+        if versions != list(map(private.version, given)):
             raise InversionError(
                 f"{self.label}: the inverse changed its argument in place, and that is the layer's output. "
                 "Use out-of-place operations in the inverse."
@@ -155,14 +174,17 @@ class Frame:
             self._check(current, "what the inverse passed to `reuse`", verify.REUSE, expected, actual)
         cells = self._claimed()
         # The caller's own tensor is refilled only with values that have passed.
-        current.verify(now=any(cell.vacancy and cell.vacancy() for cell in cells.values()))
+        if current.checks:
+            current.verify(now=any(cell.vacancy and cell.vacancy() for cell in cells.values()))
         for index, cell in cells.items():
-            inputs[index] = self.claims[index].layout.view(cell.put(inputs[index], not current.overflowed))
+            inputs[index] = cell.put(inputs[index], not current.overflowed)
         return inputs
 
     def _check(self, current: Pass, what: str, remedies: str, expected: Fingerprint, actual: Fingerprint) -> None:
+        if actual.is_ready and self.observer is None and verify.is_close(expected, actual):
+            return
         sources = [each for each in self.fingerprints if each is not None] if self.claims else []
-        suspects = self.snapshot.suspects + [each for call in self.calls for each in call.snapshot.suspects]
+        suspects = sorted({each for owner in (self, *self.calls) for each in owner.snapshot.suspects})
         if self.snapshot.ambient.random and not any(call.snapshot.ambient.random for call in self.calls):
             suspects.append("The layer drew random numbers outside `reuse`.")
         check = verify.Check(self.label, what, remedies, expected, actual, sources, suspects, self.observer)
@@ -178,19 +200,19 @@ class Frame:
         context = resolve(self.context, self.label, "a context tensor")
         calls = iter(self.calls)
 
-        def reuse(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def reuse(request: Request) -> Any:
             call = next(calls, None)
             if call is None:
                 raise self.tape.diverged("the tensors of one more `reuse` call", "none")
-            result = call.replay(fn, args, kwargs, fill=True) if call.versions is None else call.result
+            result = call.replay(request, fill=True) if call.versions is None else call.result
             call.snapshot.skip()
             return result
 
         result = self._run(lambda: self.function(*args, **context), reuse, fill=True)
-        if any(tape.has_gaps() for tape in self.tapes()):
+        if any(map(Tape.has_gaps, self.tapes())):
             raise self.tape.diverged("nothing", "the tensors of one more `reuse` call")
         if not self.claims:  # or else the inputs have vouched for the replay
-            outputs = private.tensors_in(result[0] if self.extra else result)
+            outputs = private.tensors_in(result[0] if self.options.extra else result)
             for output, expected in zip(outputs, self.fingerprints, strict=False):
                 if expected is not None:
                     actual = Fingerprint(output.detach(), expected.exact)

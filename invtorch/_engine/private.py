@@ -17,16 +17,19 @@ _C: Any = torch._C
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
     """Copies nested containers, with `fn` applied to each leaf of type `kind`."""
+    container = type(tree)
+    if container is tuple or container is list:  # pytree takes several times as long over these
+        return container([fn(item) if type(item) is kind else map_leaves(fn, item, kind) for item in tree])
+    if container is dict:
+        return {key: map_leaves(fn, item, kind) for key, item in tree.items()} if tree else {}
     if isinstance(tree, kind):
         return fn(tree)
-    if type(tree) in (tuple, list):  # pytree takes several times as long over the usual containers
-        return type(tree)([map_leaves(fn, item, kind) for item in tree])
-    if type(tree) is dict:
-        return {key: map_leaves(fn, item, kind) for key, item in tree.items()}
     return tree_map_only(kind, fn, tree) if isinstance(tree, (tuple, list, dict)) else tree
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if type(tree) is Tensor:
+        return [tree]
     found: list[Tensor] = []
     map_leaves(found.append, tree)
     return found
@@ -61,6 +64,7 @@ def uncompiled(module: Any) -> Any:
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+without_autocast = _C._DisableAutocast
 without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
@@ -86,7 +90,10 @@ def outside_transforms() -> Iterator[None]:
 
 def version(tensor: Tensor) -> int:
     """How often `tensor` was changed in place. Inference tensors do not count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -115,11 +122,11 @@ _storage_count: Callable[[int], int] = getattr(_C, "_storage_Use_Count", _read_c
 def _holders(tensor: Tensor) -> tuple[Any, ...]:
     """Reference counts of `tensor`, of its storage and of the base that it views."""
     edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad and tensor.is_leaf else None
-    base = tensor._base
+    base, storage = tensor._base, tensor.untyped_storage()
     return (
         edge is None,  # a leaf's gradient accumulator counts as a holder, so make sure that there is one
         tensor._use_count(),  # type: ignore[attr-defined]
-        _storage_count(tensor.untyped_storage()._cdata),
+        _storage_count(storage._cdata),
         base is not None and (base._use_count(), sys.getrefcount(base)),  # type: ignore[attr-defined]
     )
 

@@ -120,13 +120,22 @@ class Reach:
         parameters, buffers, children = private.registries(module)
         attributes = vars(module)
         self.attributes.append((attributes, len(attributes)))
+        bindings = self.bindings
         for key in attributes.keys() - private.MODULE_INTERNALS:
-            self._bind(attributes, key, attributes[key], 1)
-        for namespace in (parameters, buffers, children):
-            for key, value in namespace.items():
-                if namespace is buffers:
-                    self.buffers[len(self.bindings)] = module.training
-                self._bind(namespace, key, value)
+            if type(value := attributes[key]) in _SCALARS:
+                bindings.append((attributes, key, value))
+            else:
+                self._bind(attributes, key, value, 1)
+        for key, value in buffers.items():
+            self.buffers[len(bindings)] = module.training
+            self._bind(buffers, key, value)
+        for key, value in parameters.items():
+            if value is not None:
+                self.tensors.append((key, value, len(bindings)))
+            bindings.append((parameters, key, value))
+        for key, value in children.items():
+            bindings.append((children, key, value))
+            self._visit(value, _DEPTH)
 
     def _function(self, function: Any, owner: Any) -> None:
         function = inspect.unwrap(function)  # sees through `torch.compile` and other decorators

@@ -4,34 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import private
 from .budget import Sizes
-from .calls import Call
-from .cell import Cell, View, fills_storage, storage_id
+from .calls import Call, Request
+from .cell import Cell, View, storage_id
 from .errors import Label
 from .fingerprint import Fingerprint
-from .frame import Claim, Frame
+from .frame import Claim, Frame, Options
 from .freed import Vacancy, why_not_free
 from .scope import scope, state
 from .snapshot import Snapshot
 from .tape import Slot
-
-
-class Options(NamedTuple):
-    """How one call is checkpointed, beyond what `scope` says."""
-
-    layer: nn.Module | None = None  # that the call belongs to
-    rng: bool = True  # replay random numbers
-    extra: bool = False  # the function returns `(outputs, extra)`, and the inverse takes the outputs alone
-    exact: bool = False  # the inverse restores every bit
-    stateless: bool = False  # only its `reuse` calls depend on anything but the arguments
-    internal: bool = False  # the inputs are the layer's own temporaries: to drop them is to free them
-    always: bool = False  # free the inputs even if nothing needs a gradient
 
 
 class Recording:
@@ -40,43 +28,47 @@ class Recording:
     def __init__(self, function: Callable[..., Any], inverse: Any, options: Options) -> None:
         owner = getattr(function, "__self__", None) if options.layer is None else options.layer
         label = Label(owner if isinstance(owner, nn.Module) else function, state.place)
-        self.frame = Frame(function, inverse if state.invertible else None, label, options.extra)
+        self.frame = Frame(function, inverse if state.invertible else None, label, options)
         self.options = options
         self.held: list[View] = []  # context, and inputs that are kept by choice
         self.inputs: dict[int, tuple[View, weakref.ref[Tensor], bool]] = {}  # the others; is it an activation?
         self.outputs: list[View] = []
+        self.nodes: list[Any] = []  # of the outputs
+        self.needs_grad = False
         self.devices: set[torch.device] = set()
 
     def run(self, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
         frame, options = self.frame, self.options
         frame.context = private.map_leaves(self._hold, context)
         frame.args = [self._take(index, arg) for index, arg in enumerate(args)]
-        roots = () if options.stateless else (options.layer, frame.function, frame.inverse, *args)
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # it would hold a low-precision copy of every layer's weights
         try:
-            rng = options.rng and not options.stateless
-            frame.snapshot = Snapshot(roots, context if roots else {}, self.devices, rng)
+            if not options.stateless:
+                roots = options.layer, frame.function, frame.inverse, *args
+                frame.snapshot = Snapshot(roots, context, self.devices, options.rng)
             with scope(checkpoint=False, reuse=self._reuse):
                 result = frame.tape.record(lambda: frame.function(*args, **context))
-            frame.snapshot.close()
+            if options.stateless:  # it needs autocast and the other switches, which any snapshot has
+                frame.snapshot = frame.calls[0].snapshot if frame.calls else Snapshot((), {}, self.devices, False)
+            else:
+                frame.snapshot.close()
         finally:
             torch.set_autocast_cache_enabled(caching)
-        outputs = result[0] if options.extra else result
-        frame.outputs = private.map_leaves(self._give, outputs)
-        self.nodes = [output.grad_fn for output in private.tensors_in(outputs)]
-        self.needs_grad = any(tensor.requires_grad for tensor in private.tensors_in(result))
+        frame.outputs = private.map_leaves(self._give, result[0] if options.extra else result)
+        if options.extra:
+            self.needs_grad |= any(tensor.requires_grad for tensor in private.tensors_in(result[1]))
         return result
 
     def _hold(self, tensor: Tensor) -> View:
-        self.held.append(View(tensor))
+        self.held.append(View.of(tensor))
         self.devices.add(tensor.device)
         return self.held[-1]
 
     def _take(self, index: int, arg: Any) -> Any:
         if not isinstance(arg, Tensor):
             return private.map_leaves(self._hold, arg)
-        view = View(arg, shared=True)
+        view = View.of(arg, shared=True)
         if self.frame.inverse is None or view.layout.storage in state.kept:
             self.report("`invertible=False`" if self.frame.inverse is None else "`keep_input=True`")
         elif view.layout.storage is None or private.is_parameter(arg):
@@ -89,12 +81,15 @@ class Recording:
         return self._hold(arg)
 
     def _give(self, tensor: Tensor) -> View:
-        self.outputs.append(View(tensor, shared=True))
+        self.outputs.append(View.of(tensor, shared=True))
+        self.nodes.append(tensor.grad_fn)
+        self.needs_grad |= tensor.requires_grad
         return self.outputs[-1]
 
-    def _reuse(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = Call(self.frame.label, fn, args, kwargs, self.devices, self.options.rng)
-        result = call.record(fn, args, kwargs, None if self.options.stateless else self.frame.snapshot)
+    def _reuse(self, request: Request) -> Any:
+        call = Call(self.frame.label, request, self.devices, self.options.rng)
+        result = call.tape.record(request.make)
+        call.snapshot.close(None if self.options.stateless else self.frame.snapshot)
         self.frame.calls.append(call)
         return result
 
@@ -107,8 +102,11 @@ class Recording:
 
     def _held_storages(self) -> set[int | None]:
         """Those that stay in memory whatever the frame does."""
-        held = self.frame.snapshot.storages.union(*(call.snapshot.storages for call in self.frame.calls))
-        return held.union(view.layout.storage for view in self.held) - {None}
+        held = self.frame.snapshot.storages.union([view.layout.storage for view in self.held])
+        for call in self.frame.calls:
+            held |= call.snapshot.storages
+        held.discard(None)
+        return held
 
     def sizes(self) -> tuple[Sizes, Sizes]:
         """Of the saved tensors, and of the arguments, as far as `shed` would free them."""
@@ -123,14 +121,12 @@ class Recording:
         return measure([slot.tensor for slot in self._slots()]), measure([view.cell.peek() for view in views])
 
     def why_not_replayable(self) -> str | None:
-        frame = self.frame
-        for snapshot in (frame.snapshot, *(call.snapshot for call in frame.calls)):
-            if snapshot.one_off:
-                return snapshot.one_off
-        views = [*self.held, *(view for view, _, _ in self.inputs.values()), *self.outputs]
-        if any(view.is_stale() for view in views) or any(call.is_stale() for call in frame.calls):
-            return "an argument was changed in place"
-        return None
+        reason = self.frame.snapshot.one_off
+        views: list[Any] = self.held + self.outputs + [view for view, _, _ in self.inputs.values()]
+        for call in self.frame.calls:
+            reason = reason or call.snapshot.one_off
+            views += call.arguments
+        return "an argument was changed in place" if any(map(View.is_stale, views)) else reason
 
     def shed(self) -> None:
         """Drops the saved tensors and releases the inputs, where that is safe."""
@@ -142,7 +138,8 @@ class Recording:
         inputs = {view.layout.storage: view.cell for view, _, _ in self.inputs.values()}
         for call in frame.calls:
             call.shed(outputs, held)
-        slots = [slot for slot in self._slots() if slot.shed(frame, inputs | outputs, held)]
+        cells = inputs | outputs
+        slots = [slot for slot in self._slots() if slot.shed(frame, cells, held)]
         has_gaps = any(slot.view is None for slot in slots)
         if frame.check and (has_gaps or self.inputs):
             frame.fingerprints = [self._fingerprint(view) for view in self.outputs]
@@ -169,11 +166,10 @@ class Recording:
         """One that covers a whole cell is kept there, for the output of one frame is the next one's input."""
         if view.layout.storage is None or not (view.layout.dtype.is_floating_point or view.layout.dtype.is_complex):
             return None
-        tensor = view.get(self.frame.label, "an output")
-        is_whole, known = fills_storage(tensor), view.cell.fingerprint
+        is_whole, known = view.layout.is_whole, view.cell.fingerprint
         if is_whole and known is not None and known.exact == self.options.exact:
             return known
-        fingerprint = Fingerprint(tensor, self.options.exact)
+        fingerprint = Fingerprint(view.read(self.frame.label, "an output"), self.options.exact)
         if is_whole:
             view.cell.fingerprint = fingerprint
         return fingerprint
@@ -190,7 +186,7 @@ class Recording:
             return "the call gets it in more than one way"
         if not (layout.dtype.is_floating_point or layout.dtype.is_complex):
             return "it is not a floating-point tensor"
-        if not fills_storage(view.get(frame.label, "an input")):
+        if not layout.is_whole:
             return "it is a slice of a larger tensor, or expanded, or empty"
         fingerprint = self._fingerprint(view) if frame.check else None
         if any(each is not None and each.overflowed for each in (fingerprint, *frame.fingerprints)):
@@ -205,5 +201,5 @@ class Recording:
                 Vacancy(tensor, cell)
         if reason is None or is_activation:  # an activation that is held elsewhere goes when its holders do
             frame.args[index] = frame.claims[index] = Claim(weakref.ref(cell), layout, fingerprint)
-            cell.value, cell.frame, cell.original = None, frame, original
+            cell.value, cell.frame, cell.original, cell.layout = None, frame, original, layout
         return reason

@@ -36,8 +36,7 @@ class Snapshot:
         roots = [root for root in (*roots, *keywords.values()) if not isinstance(root, Tensor)]
         reach = Reach(roots, keywords)
         self.bindings, self.attributes, self.buffers = reach.bindings, reach.attributes, reach.buffers
-        self.parameters: list[tuple[Tensor, bool]] = []  # and whether each needed a gradient
-        self.versions: list[tuple[Any, Tensor, int]] = []
+        self.versions: list[tuple[Any, Tensor, int, bool]] = []  # name, tensor, version, `requires_grad`
         self.copies: list[tuple[int, Tensor, Tensor]] = []  # binding, tensor and its old values
         self.after: list[tuple[int, Tensor]] = []
         self.storages: set[int | None] = set()  # that stay in memory whatever the frame does
@@ -45,13 +44,12 @@ class Snapshot:
         self.suspects: list[str] = []
         for name, tensor, index in reach.tensors:
             if type(tensor) is nn.Parameter:
-                self.versions.append((name, tensor, private.version(tensor)))
-                self.parameters.append((tensor, tensor.requires_grad))
+                self.versions.append((name, tensor, private.version(tensor), tensor.requires_grad))
             elif nn.parameter.is_lazy(tensor):
                 self.one_off = "the call initialised a lazy module"
             elif type(tensor) is not Freed:
                 self._watch(name, tensor, index)
-        devices = devices.union(tensor.device for _, tensor, _ in self.versions)
+        devices = devices.union([entry[1].device for entry in self.versions if not entry[1].is_cpu])
         self.ambient = Ambient(devices, reach.generators if rng else None)
 
     def _watch(self, name: Any, tensor: Tensor, index: int | None) -> None:
@@ -64,12 +62,12 @@ class Snapshot:
         elif index is not None and storage is not None and not tensor.requires_grad and may_change:
             self.copies.append((index, tensor, alias.clone()))
         self.storages.add(storage)
-        self.versions.append((name, alias, private.version(tensor)))
+        self.versions.append((name, alias, private.version(tensor), alias.requires_grad))
 
     def close(self, outer: Snapshot | None = None) -> None:
         """Keeps only the copies of what the call changed. A replay of `outer` may `skip` the call."""
         self.ambient.close(skippable=outer is not None)
-        moved = {storage_id(each) for _, each, old in self.versions if private.version(each) != old}
+        moved = {storage_id(each) for _, each, old, _ in self.versions if private.version(each) != old}
         if self.copies or moved:
             self._close_tensors(moved)
         if outer is not None:
@@ -104,11 +102,13 @@ class Snapshot:
         self.versions = [entry for entry in self.versions if storage_id(entry[1]) not in copied]
 
     def replay(self, label: Label, call: Callable[[], Any]) -> Any:
-        for name, tensor, version in self.versions:
+        toggled = []
+        for name, tensor, version, requires_grad in self.versions:
+            if tensor.requires_grad is not requires_grad:
+                toggled.append((tensor, requires_grad))
             if private.version(tensor) != version:
                 raise modified(label, f"`{name}`, which the layer uses,")
         now = [namespace.get(key, MISSING) for namespace, key, _ in self.bindings]
-        toggled = [(tensor, flag) for tensor, flag in self.parameters if tensor.requires_grad != flag]
         try:
             for tensor, flag in toggled:
                 tensor.requires_grad_(flag)
@@ -116,7 +116,8 @@ class Snapshot:
             for (namespace, key, old), new in zip(self.bindings, now, strict=True):
                 if old is not new and old is not MISSING and new is not MISSING:
                     self._put_back(label, namespace, key, old, new)
-            self._assign(self.copies)
+            if self.copies:
+                self._assign(self.copies)
             return self.ambient.replay(call)
         finally:
             for tensor, flag in toggled:

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from . import private
 from .backward import Pass
-from .cell import Cell, View, storage_id
+from .cell import Cell, Layout, View, storage_id
 from .errors import InversionError, Label, modified
 from .verify import RERUN
 
@@ -43,7 +43,7 @@ class Slot:
             return False
         cell = cells.get(storage)
         if cell is not None and cell.holds(tensor):
-            self.view = View(tensor, cell=cell)
+            self.view = View(cell, cell.layout if cell.layout.describes(tensor) else Layout(tensor))
         else:
             self.signature = _signature(tensor)
         self.frame, self.tensor = frame, None
@@ -55,7 +55,7 @@ class Slot:
             if cell.frame is not None and cell.peek() is None:
                 with Pass.current() as current:
                     current.replay(cell.frame, fill=cell.frame is self.frame)
-            return self.view.get(self.label, _SAVED)
+            return self.view.read(self.label, _SAVED)
         tensor = self.tensor
         if tensor is None:
             assert self.frame is not None
@@ -83,7 +83,7 @@ class Tape:
         return iter([slot for link in self.slots if (slot := link()) is not None])
 
     def has_gaps(self) -> bool:
-        return any(slot.tensor is None and slot.view is None for slot in self)
+        return bool(self.slots) and any([slot.tensor is None and slot.view is None for slot in self])
 
     def clear(self) -> None:
         for slot in self:
@@ -106,7 +106,7 @@ class Tape:
         saved: list[tuple[Tensor, int]] = []
 
         def pack(tensor: Tensor) -> int:
-            saved.append((tensor.detach(), private.version(tensor)))
+            saved.append((tensor, private.version(tensor)))
             return len(saved) - 1
 
         try:
@@ -116,7 +116,7 @@ class Tape:
                 self._fill(saved)
             return result
         finally:
-            saved.clear()  # a hook may hold on to the replay's graph
+            saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
 
     def _fill(self, saved: list[tuple[Tensor, int]]) -> None:
         if len(saved) != len(self.slots):
@@ -126,7 +126,7 @@ class Tape:
             if slot is not None and slot.signature is not None:
                 if _signature(tensor) != slot.signature:
                     raise self.diverged(_signature(tensor), slot.signature)
-                slot.tensor, slot.version = tensor, version
+                slot.tensor, slot.version = tensor.detach(), version
 
     def diverged(self, found: Any, expected: Any) -> InversionError:
         return InversionError(

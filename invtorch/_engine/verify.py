@@ -58,6 +58,10 @@ class Check(NamedTuple):
     observer: Observer | None
 
 
+def is_close(expected: Fingerprint, actual: Fingerprint) -> bool:
+    return expected.error(actual) <= WARN_ABOVE and not expected.differs_in_bits(actual)
+
+
 def judge(checks: Sequence[Check]) -> bool:
     """Warns or raises. Returns True at an overflow in forward, for nothing before one can be rebuilt."""
     fetch(each for check in checks for each in (check.expected, check.actual, *check.sources))
@@ -70,7 +74,7 @@ def judge(checks: Sequence[Check]) -> bool:
         if check.observer is not None:
             if check.remedies is not RERUN:
                 check.observer.rebuilt(check.label.layer, error)
-        elif error > WARN_ABOVE or check.expected.differs_in_bits(check.actual):
+        elif not is_close(check.expected, check.actual):
             _complain(check, error)
     return False
 

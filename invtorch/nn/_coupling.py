@@ -49,7 +49,8 @@ class Half:
 
     def inverse(self, /, *outputs: Tensor, **context: Any) -> Any:
         streams = list(outputs)
-        streams[self.target] = self.undo(streams[self.target], streams[1 - self.target], context).to(self.dtype)
+        stream = self.undo(streams[self.target], streams[1 - self.target], context)
+        streams[self.target] = stream if stream.dtype == self.dtype else stream.to(self.dtype)
         return torch.cat(streams, self.layer.dim) if self.is_joined else streams
 
     def require_shape(self, output: Any, stream: Tensor, other: Tensor) -> None:
