@@ -24,7 +24,7 @@ def run(part: str, options: argparse.Namespace) -> str:
         title = "Relative error of the first subnetwork's gradient: MLP couplings, streams of 32"
         return report.table(title, ["precision", "blocks", *accuracy.METHODS], rows)
     elif part == "depth":
-        depths = {depth: measure(deep(depth), max(options.rounds // 4, 2), options.device) for depth in options.depths}
+        depths = {depth: measure(deep(depth), options.rounds, options.device) for depth in options.depths}
         report.plot_depth(depths, options.out / "memory-depth.png")
         return report.by_depth(list(METHODS), depths)
     else:

@@ -22,6 +22,7 @@ class Case:
     weights: nn.Module
     steps: dict[str, Step | None]  # None: not installed
     compare_gradients: bool = True
+    is_slow: bool = False  # it gets a quarter of the rounds
 
 
 @dataclass
@@ -58,7 +59,7 @@ def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Result]:
         show_progress(f"{case.title}: memory of {name}")
         error = relative_error(gradient(case.weights, step), expected)
         results[name] = Result(peak_bytes(step, device), error if case.compare_gradients else None)
-    order = random.Random(0)
+    order, rounds = random.Random(0), max(rounds // 4, 2) if case.is_slow else rounds
     for done in range(rounds):
         show_progress(f"{case.title}: round {done + 1} of {rounds}")
         for name in order.sample(list(steps), len(steps)):

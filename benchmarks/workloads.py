@@ -49,17 +49,19 @@ def step_of(model: nn.Module, x: Tensor, forward: Any = contextlib.nullcontext) 
     return step
 
 
-def couplings(title: str, pairs: Pairs, x: Tensor, dim: int, forward: Any = contextlib.nullcontext) -> Case:
+def couplings(
+    title: str, pairs: Pairs, x: Tensor, dim: int, forward: Any = contextlib.nullcontext, is_slow: bool = False
+) -> Case:
     x.requires_grad_()  # or MemCNN, RevTorch and revlib train nothing
     steps = {
         name: None if is_missing(name) else step_of(make(pairs, dim), x, forward) for name, make in METHODS.items()
     }
-    return Case(title, nn.ModuleList(map(nn.ModuleList, pairs)), steps)
+    return Case(title, nn.ModuleList(map(nn.ModuleList, pairs)), steps, is_slow=is_slow)
 
 
 def transformer() -> Case:
-    pairs, x = [(Attention(128), feed_forward(128)) for _ in range(12)], torch.randn(8, 128, 256)
-    case = couplings("Transformer: 12 blocks, streams of 128, batch 8 x 128", pairs, x, 2)
+    pairs, x = [(Attention(256), feed_forward(256)) for _ in range(6)], torch.randn(8, 128, 512)
+    case = couplings("Transformer: 6 blocks, streams of 256, batch 8 x 128", pairs, x, 2)
     case.steps["invtorch, exact"] = step_of(with_invtorch(pairs, 2, exact=True), x)
     plain = step_of(METHODS["plain"](pairs, 2), x)
     plain()
@@ -70,9 +72,9 @@ def transformer() -> Case:
 
 
 def revnet() -> Case:
-    pairs = [(residual(32), residual(32)) for _ in range(8)]
+    pairs = [(residual(64), residual(64)) for _ in range(6)]
     return couplings(
-        "RevNet: 8 blocks, streams of 32 channels, batch 8 x 32 x 32", pairs, torch.randn(8, 64, 32, 32), 1
+        "RevNet: 6 blocks, streams of 64 channels, batch 8 x 32 x 32", pairs, torch.randn(8, 128, 32, 32), 1
     )
 
 
@@ -83,11 +85,11 @@ def tiny() -> Case:
 
 def deep(depth: int) -> Case:
     pairs = [(feed_forward(32), feed_forward(32)) for _ in range(depth)]
-    return couplings(f"{depth} blocks", pairs, torch.randn(256, 64), 1)
+    return couplings(f"{depth} blocks", pairs, torch.randn(256, 64), 1, is_slow=True)
 
 
-def glow() -> Case:
-    flow, x = invtorch.nn.Glow(3, levels=3, steps=32, hidden=128), torch.rand(8, 3, 32, 32)
+def glow(hidden: int) -> Case:
+    flow, x = invtorch.nn.Glow(3, levels=3, steps=32, hidden=hidden), torch.rand(16, 3, 32, 32)
     for parameter in flow.parameters():  # the couplings start as the identity
         parameter.data += 1e-3 * torch.randn_like(parameter)
 
@@ -102,7 +104,9 @@ def glow() -> Case:
         "checkpoint": functools.partial(step, checkpoint=True, invertible=False),
         "invtorch": functools.partial(step, invertible=True),
     }
-    return Case("Glow: 3 levels of 32 steps, 128 hidden channels, batch 8 x 3 x 32 x 32", flow, steps)
+    return Case(
+        f"Glow: 3 levels of 32 steps, {hidden} hidden channels, batch 16 x 3 x 32 x 32", flow, steps, is_slow=True
+    )
 
 
 class FreeInverse(nn.Linear):
@@ -116,7 +120,7 @@ class FreeInverse(nn.Linear):
 
 
 def free_inverse() -> Case:
-    layers, x = nn.Sequential(*(FreeInverse(512, 512) for _ in range(16))), torch.randn(256, 512, requires_grad=True)
+    layers, x = nn.Sequential(*(FreeInverse(1024, 1024) for _ in range(16))), torch.randn(256, 1024, requires_grad=True)
 
     def with_memcnn() -> nn.Module:
         import memcnn
@@ -130,14 +134,15 @@ def free_inverse() -> Case:
         "invtorch": step_of(ours, x),
     }
     return Case(
-        "x + linear(x) with a free inverse: 16 layers of 512, batch 256", layers, steps, compare_gradients=False
+        "x + linear(x) with a free inverse: 16 layers of 1024, batch 256", layers, steps, compare_gradients=False
     )
 
 
 WORKLOADS: dict[str, Callable[[], Case]] = {
     "transformer": transformer,
     "revnet": revnet,
-    "glow": glow,
+    "glow": functools.partial(glow, 512),
+    "narrow-glow": functools.partial(glow, 128),
     "free-inverse": free_inverse,
     "tiny": tiny,
 }

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, MethodType
 from typing import Any
 
 import torch
@@ -35,9 +36,9 @@ def keywords_of(target: Any) -> Keywords:
         return target._keywords()
     if isinstance(target, nn.Module):
         target = target.forward
-    if inspect.isbuiltin(target):
+    if isinstance(target, BuiltinFunctionType):
         return frozenset()
-    if inspect.ismethod(target) and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and isinstance(target, MethodType):
         return _inspect_method(target.__func__, 2)
     return _inspect(target, 1)
 
@@ -58,7 +59,7 @@ def select(target: Any, context: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_unused(layer: nn.Module, context: dict[str, Any]) -> None:
-    taken = select(layer, context)
+    taken = context and select(layer, context)
     for key in context:
         if key not in taken:
             raise TypeError(

@@ -277,7 +277,7 @@ def haar_formula(layer, x):
 
 def glow_formula(level, x):
     x = nn.functional.pixel_unshuffle(x, 2)
-    for norm, mix, coupling in [(level.norm0, level.mix0, level.coupling0), (level.norm1, level.mix1, level.coupling1)]:
+    for norm, mix, coupling in (level.step0, level.step1):
         x1, x2 = lu_formula(mix, actnorm_formula(norm, x)).chunk(2, 1)
         x = torch.cat([affine(x1, coupling.f(x2)), x2], 1)
     if hasattr(level, "coarser"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from operator import attrgetter
 from typing import TYPE_CHECKING, ClassVar
 
 from . import private
@@ -45,15 +46,18 @@ class Pass:
     def replay(self, frame: Frame, fill: bool) -> None:
         """Rebuilds the inputs of `frame` and, with `fill`, its slots. Later frames go first, if need be."""
         self._forget()
-        found, unvisited = {frame}, [frame]
+        found = frame.needs()
+        unvisited = list(found)
         while unvisited:
             needed = unvisited.pop().needs() - found
             found |= needed
             unvisited += needed
-        for later in sorted(found, key=lambda each: each.number, reverse=True):
-            self._forget()
+        for later in sorted(found, key=attrgetter("number"), reverse=True):
             self.latest = later
-            later.replay(self, fill and later is frame)
+            later.replay(self, fill=False)
+            self._forget()
+        self.latest = frame
+        frame.replay(self, fill)
 
     def verify(self, now: bool) -> None:
         """Judges the checks so far, unless that would wait for a device and can be put off."""

@@ -86,10 +86,9 @@ class Call:
 
     def __init__(self, label: Label, request: Request, devices: set[torch.device], rng: bool) -> None:
         self.label, self.tape, self.outline = label, Tape(label), request.outline
-        views = [View.of(tensor) for tensor in request.tensors]
+        views = list(map(View.of, request.tensors))
         self.layouts = [view.layout for view in views]
         self.arguments: list[View | Fingerprint] = [*views]
-        devices = devices.union([tensor.device for tensor in request.tensors])
         self.snapshot = Snapshot((request.fn, *request.args), request.kwargs, devices, rng)
 
     def shed(self, outputs: dict[Any, Cell], held: set[int | None]) -> None:

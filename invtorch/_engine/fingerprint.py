@@ -38,11 +38,9 @@ def _project(flat: Tensor) -> Tensor:
     size, kind = flat.numel(), (flat.dtype, flat.device)
     if size > _ROWS * _COLUMNS:
         length, rest = divmod(size, _COLUMNS)
-        body = flat[: size - rest].view(length, _COLUMNS)
-        folded = torch.mm(_projection(_ROWS, length, *kind), body)
-        if rest:
-            folded[:, :rest] += flat[size - rest :]
-        flat = folded.view(-1)
+        body, tail = flat.split_with_sizes([size - rest, rest])
+        flat = torch.mm(_projection(_ROWS, length, *kind), body.view(length, _COLUMNS)).view(-1)
+        flat.narrow(0, 0, rest).add_(tail)
     return torch.mv(_projection(_SIZE, flat.numel(), *kind), flat)
 
 
@@ -60,12 +58,9 @@ class Fingerprint:
 
     def __init__(self, tensor: Tensor, exact: bool = False) -> None:
         flat = in_memory_order(tensor).ravel()
-        if flat.is_complex():
-            flat = torch.view_as_real(flat).reshape(-1)
         if flat.dtype not in (torch.float32, torch.float64):
-            flat = flat.float()
-        with private.without_autocast():
-            numbers = _project(flat)
+            flat = torch.view_as_real(flat).ravel().float() if flat.is_complex() else flat.float()
+        numbers = private.without_autocast(_project, flat)
         if exact:
             numbers = torch.cat([numbers, _checksum(flat.contiguous()).to(numbers.dtype)])
         self.exact, self.size = exact, flat.numel()

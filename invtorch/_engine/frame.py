@@ -16,7 +16,7 @@ from .calls import Call, Request, take_match
 from .cell import Cell, Layout, View, fills_storage, like_forward, resolve
 from .errors import InversionError, Label
 from .fingerprint import Fingerprint
-from .scope import scope, state
+from .scope import inside_frame, state
 from .snapshot import Snapshot
 from .tape import Tape
 
@@ -108,10 +108,10 @@ class Frame:
         return {index: cell for index, cell in cells.items() if cell is not None and cell.frame is self}
 
     def _run(self, call: Callable[[], Any], reuse: Callable[..., Any], fill: bool) -> Any:
-        with scope(checkpoint=False, reuse=reuse, compiler=self.compiler):
-            if self.options.stateless and not fill:
-                return call()
+        def replay() -> Any:
             return self.snapshot.replay(self.label, lambda: self.tape.replay(call, fill))
+
+        return inside_frame(replay if fill or not self.options.stateless else call, reuse, self.compiler)
 
     # The inverse
 
@@ -184,8 +184,9 @@ class Frame:
         if actual.is_ready and self.observer is None and verify.is_close(expected, actual):
             return
         sources = [each for each in self.fingerprints if each is not None] if self.claims else []
-        suspects = sorted({each for owner in (self, *self.calls) for each in owner.snapshot.suspects})
-        if self.snapshot.ambient.random and not any(call.snapshot.ambient.random for call in self.calls):
+        inner = [call.snapshot for call in self.calls]
+        suspects = sorted({each for snapshot in (self.snapshot, *inner) for each in snapshot.suspects})
+        if self.snapshot.ambient.random and not any(snapshot.ambient.random for snapshot in inner):
             suspects.append("The layer drew random numbers outside `reuse`.")
         check = verify.Check(self.label, what, remedies, expected, actual, sources, suspects, self.observer)
         current.checks.append(check)

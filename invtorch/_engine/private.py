@@ -64,7 +64,6 @@ def uncompiled(module: Any) -> Any:
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
-without_autocast = _C._DisableAutocast
 without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
@@ -86,6 +85,13 @@ def outside_transforms() -> Iterator[None]:
     finally:
         if ban is not None:
             _C._autograd._saved_tensors_hooks_disable(ban)
+
+
+def without_autocast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    if not (_C._is_any_autocast_enabled() or tensor.is_mps):
+        return fn(tensor)
+    with _C._DisableAutocast():
+        return fn(tensor)
 
 
 def version(tensor: Tensor) -> int:

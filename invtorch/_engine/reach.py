@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import inspect
 from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -67,7 +66,8 @@ def _paths(code: CodeType) -> frozenset[Path]:
 
 
 def _is_library(module: str | None) -> bool:
-    return f"{module}.".startswith(("torch.", f"{__package__}."))
+    """Code of PyTorch's and ours depends on nothing but its arguments and its `self`."""
+    return f"{module}.".startswith(("torch.", "invtorch."))
 
 
 class Reach:
@@ -102,7 +102,8 @@ class Reach:
             self.tensors.append(("a tensor", value, None))
         elif isinstance(value, (list, tuple)):
             for item in value if depth else ():
-                self._visit(item, depth - 1)
+                if type(item) not in _SCALARS:
+                    self._visit(item, depth - 1)
         elif isinstance(value, MethodType):
             self._function(value.__func__, value.__self__)
         elif isinstance(value, FunctionType):
@@ -138,7 +139,8 @@ class Reach:
             self._visit(value, _DEPTH)
 
     def _function(self, function: Any, owner: Any) -> None:
-        function = inspect.unwrap(function)  # sees through `torch.compile` and other decorators
+        while hasattr(function, "__wrapped__"):  # sees through `torch.compile` and other decorators
+            function = function.__wrapped__
         if type(function) is not FunctionType or _is_library(function.__module__):
             self._visit(function if owner is None else owner, _DEPTH)
             return
@@ -159,6 +161,8 @@ class Reach:
 
         for path in _paths(code):
             namespace, value = find(path[0][1])
+            if value is MISSING or (namespace is None and id(value) in self._seen):
+                continue
             if namespace is function.__globals__ and getattr(value, "__globals__", namespace) is not namespace:
                 continue  # a function imported from a library
             steps = [(kind, find(key)[1] if kind == "name" else key) for kind, key in path[1:]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from .errors import Label
 from .fingerprint import Fingerprint
 from .frame import Claim, Frame, Options
 from .freed import Vacancy, why_not_free
-from .scope import scope, state
+from .scope import inside_frame, state
 from .snapshot import Snapshot
 from .tape import Slot
 
@@ -47,8 +48,8 @@ class Recording:
             if not options.stateless:
                 roots = options.layer, frame.function, frame.inverse, *args
                 frame.snapshot = Snapshot(roots, context, self.devices, options.rng)
-            with scope(checkpoint=False, reuse=self._reuse):
-                result = frame.tape.record(lambda: frame.function(*args, **context))
+            call = functools.partial(frame.function, *args, **context)
+            result = inside_frame(lambda: frame.tape.record(call), self._reuse, frame.compiler)
             if options.stateless:  # it needs autocast and the other switches, which any snapshot has
                 frame.snapshot = frame.calls[0].snapshot if frame.calls else Snapshot((), {}, self.devices, False)
             else:
@@ -98,7 +99,7 @@ class Recording:
             self.frame.observer.ran(self.frame.label.layer, reason)
 
     def _slots(self) -> list[Slot]:
-        return [slot for tape in self.frame.tapes() for slot in tape if not slot.is_parameter]
+        return [slot for tape in self.frame.tapes() for slot in tape.live()]
 
     def _held_storages(self) -> set[int | None]:
         """Those that stay in memory whatever the frame does."""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class State(threading.local):
     def __init__(self) -> None:
-        self.checkpoint = True  # False: plain autograd. A frame clears it, so the calls inside belong to it.
+        self.checkpoint = True  # False: plain autograd
         self.invertible = True
         self.check = True
         self.kept: frozenset[int | None] = frozenset()  # storages that no frame may release
@@ -60,6 +60,16 @@ class scope(ContextDecorator):
     def __exit__(self, *exception: object) -> None:
         if not torch.compiler.is_dynamo_compiling():
             vars(state).update(self.before)
+
+
+def inside_frame(call: Callable[[], Any], reuse: Callable[..., Any], compiler: Any) -> Any:
+    """Runs a frame's function or inverse. Checkpoints inside it are plain calls, and so belong to it."""
+    before = state.checkpoint, state.reuse, state.compiler
+    state.checkpoint, state.reuse, state.compiler = False, reuse, compiler
+    try:
+        return call()
+    finally:
+        state.checkpoint, state.reuse, state.compiler = before
 
 
 def disabled() -> scope:

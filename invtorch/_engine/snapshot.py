@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ _is_constant = WeakIdKeyDictionary()  # large buffers that have been through a c
 class Snapshot:
     """Taken before a call, and closed after it."""
 
+    one_off: str | None = None  # why the call cannot be replayed
+    after: Sequence[tuple[int, Tensor]] = ()  # bindings, and the values that the call left in them
+    suspects: Sequence[str] = ()  # what the latest replay found changed, and left so
+
     def __init__(self, roots: Iterable[Any], keywords: dict[str, Any], devices: set[torch.device], rng: bool) -> None:
         # The engine has views of the call's own tensors.
         roots = [root for root in (*roots, *keywords.values()) if not isinstance(root, Tensor)]
@@ -38,10 +42,7 @@ class Snapshot:
         self.bindings, self.attributes, self.buffers = reach.bindings, reach.attributes, reach.buffers
         self.versions: list[tuple[Any, Tensor, int, bool]] = []  # name, tensor, version, `requires_grad`
         self.copies: list[tuple[int, Tensor, Tensor]] = []  # binding, tensor and its old values
-        self.after: list[tuple[int, Tensor]] = []
         self.storages: set[int | None] = set()  # that stay in memory whatever the frame does
-        self.one_off: str | None = None  # why the call cannot be replayed
-        self.suspects: list[str] = []
         for name, tensor, index in reach.tensors:
             if type(tensor) is nn.Parameter:
                 self.versions.append((name, tensor, private.version(tensor), tensor.requires_grad))
@@ -112,7 +113,7 @@ class Snapshot:
         try:
             for tensor, flag in toggled:
                 tensor.requires_grad_(flag)
-            self.suspects = []
+            self.suspects = ()
             for (namespace, key, old), new in zip(self.bindings, now, strict=True):
                 if old is not new and old is not MISSING and new is not MISSING:
                     self._put_back(label, namespace, key, old, new)
@@ -129,7 +130,10 @@ class Snapshot:
     def _put_back(self, label: Label, namespace: Any, key: Any, old: Any, new: Any) -> None:
         if _counts(key, old) and _counts(key, new):
             if old != new:
-                self.suspects.append(f"`{key}` was {old} in forward and is {new} now: change it after backward.")
+                self.suspects = [
+                    *self.suspects,
+                    f"`{key}` was {old} in forward and is {new} now: change it after backward.",
+                ]
         elif type(old) is nn.Parameter and old.numel() and not old.untyped_storage().nbytes():
             raise InversionError(
                 f"{label}: `{key}` is sharded at the moment, so the layer's input cannot be rebuilt outside its "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -29,10 +29,8 @@ class Slot:
     signature: Any = None  # of a dropped tensor
 
     def __init__(self, tensor: Tensor, label: Label) -> None:
-        self.label = label
-        self.is_parameter = private.is_parameter(tensor)
-        self.tensor: Tensor | None = tensor if self.is_parameter else tensor.detach()
-        self.version = private.version(tensor)
+        self.tensor: Tensor | None = tensor
+        self.version, self.label = private.version(tensor), label
 
     def shed(self, frame: Frame, cells: dict[Any, Cell], held: set[int | None]) -> bool:
         """Lets go of the tensor, unless it stays in memory anyway or `unpack` has a change to report."""
@@ -77,40 +75,42 @@ class Tape:
 
     def __init__(self, label: Label) -> None:
         self.label = label
-        self.slots: list[weakref.ref[Slot]] = []
+        self.count = 0
+        self.slots: dict[int, weakref.ref[Slot]] = {}  # by position, apart from those of parameters
 
-    def __iter__(self) -> Iterator[Slot]:
-        return iter([slot for link in self.slots if (slot := link()) is not None])
+    def live(self) -> list[Slot]:
+        return [slot for link in self.slots.values() if (slot := link()) is not None]
 
     def has_gaps(self) -> bool:
-        return bool(self.slots) and any([slot.tensor is None and slot.view is None for slot in self])
+        return bool(self.slots) and any([slot.tensor is None and slot.view is None for slot in self.live()])
 
     def clear(self) -> None:
-        for slot in self:
+        for slot in self.live():
             if slot.signature is not None:
                 slot.tensor = None
 
     def record(self, call: Callable[[], Any]) -> Any:
-        slots, label = self.slots, self.label
-
-        def pack(tensor: Tensor) -> Slot:
-            slot = Slot(tensor, label)
-            slots.append(weakref.ref(slot))
-            return slot
-
-        with saved_tensors_hooks(pack, Slot.unpack):
+        with saved_tensors_hooks(self._pack, Slot.unpack):
             return call()
+
+    def _pack(self, tensor: Tensor) -> Slot:
+        self.count += 1
+        if private.is_parameter(tensor):
+            return Slot(tensor, self.label)
+        slot = Slot(tensor.detach(), self.label)
+        self.slots[self.count - 1] = weakref.ref(slot)
+        return slot
 
     def replay(self, call: Callable[[], Any], fill: bool) -> Any:
         """Makes the call again. With `fill`, what it saves goes into the dropped slots."""
-        saved: list[tuple[Tensor, int]] = []
+        saved: list[Tensor] = []
 
         def pack(tensor: Tensor) -> int:
-            saved.append((tensor, private.version(tensor)))
+            saved.append(tensor)
             return len(saved) - 1
 
         try:
-            with saved_tensors_hooks(pack, lambda index: saved[index][0]):
+            with saved_tensors_hooks(pack, lambda index: saved[index]):
                 result = call()
             if fill:
                 self._fill(saved)
@@ -118,15 +118,15 @@ class Tape:
         finally:
             saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
 
-    def _fill(self, saved: list[tuple[Tensor, int]]) -> None:
-        if len(saved) != len(self.slots):
-            raise self.diverged(f"{len(saved)} tensors", f"{len(self.slots)}")
-        for link, (tensor, version) in zip(self.slots, saved, strict=True):
-            slot = link()
+    def _fill(self, saved: list[Tensor]) -> None:
+        if len(saved) != self.count:
+            raise self.diverged(f"{len(saved)} tensors", self.count)
+        for position, link in self.slots.items():
+            slot, tensor = link(), saved[position]
             if slot is not None and slot.signature is not None:
                 if _signature(tensor) != slot.signature:
                     raise self.diverged(_signature(tensor), slot.signature)
-                slot.tensor, slot.version = tensor.detach(), version
+                slot.tensor, slot.version = tensor.detach(), private.version(tensor)
 
     def diverged(self, found: Any, expected: Any) -> InversionError:
         return InversionError(

@@ -43,8 +43,11 @@ class ActNorm(InvertibleModule):
         self._has_looked = False  # spares every later call a wait for the device
         self.register_load_state_dict_post_hook(_look_again)
 
+    def _is_due(self) -> bool:
+        return self.training and not self._has_looked
+
     def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        if self.training and not self._has_looked:
+        if self._is_due():
             self._initialize(inputs[0].detach(), reverse)
         return super()._run(inputs, context, logdet, reverse)
 
@@ -69,7 +72,7 @@ class ActNorm(InvertibleModule):
 
     def function(self, x: Tensor) -> Tensor:
         scale, shift = self._scale_and_shift(x)
-        return x * scale + shift
+        return torch.addcmul(shift, x, scale)
 
     def inverse(self, y: Tensor) -> Tensor:
         scale, shift = self._scale_and_shift(y)

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 
 
@@ -27,7 +26,7 @@ def per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 def widen(values: Tensor) -> Tensor:
     """To float32 at least: 16 bits are too few for long sums, and LAPACK has no routines for them."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values if values.itemsize >= 4 and values.is_floating_point() else values.float()
 
 
 def sum_per_sample(values: Tensor) -> Tensor:
@@ -36,4 +35,4 @@ def sum_per_sample(values: Tensor) -> Tensor:
 
 def at_each_position(log_det: Tensor, x: Tensor, channels: int) -> Tensor:
     """Per sample, for a map of `channels` numbers that is applied all over `x`."""
-    return (widen(log_det) * (math.prod(x.shape[1:]) // channels)).repeat(x.size(0))
+    return (widen(log_det) * (math.prod(x.shape[1:]) // channels)).expand(x.size(0)).contiguous()

@@ -24,8 +24,9 @@ class Half:
         self.layer, self.target, self.logdet, self.reverse = layer, target, logdet, reverse
         self.subnetwork: Any = layer.g if target else layer.f
         self.is_joined = len(inputs) == 1
-        self.is_released = _engine.releases(inputs[0 if self.is_joined else target])
-        self.dtype = inputs[0 if self.is_joined else target].dtype
+        replaced = inputs[0 if self.is_joined else target]
+        self.dtype = replaced.dtype
+        self.is_released = (self.is_joined or layer.exact) and _engine.releases(replaced)  # asked only if it matters
 
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
         """The new stream, and the log-derivative of each element (None for zeros)."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _context
-from .._module import Composite, call_layer
+from .. import _context, _engine
+from .._module import Composite, InvertibleModule, call_layer
 from .._sequential import InvertibleSequential
 from ._actnorm import ActNorm
 from ._affine import AffineCoupling
@@ -39,6 +39,20 @@ class _ConditionalSubnetwork(_Subnetwork):
         return super().forward(torch.cat([x, cond], 1))
 
 
+class _Step(InvertibleSequential):
+    """Its layers share one checkpoint, which costs a third of the overhead of one each."""
+
+    norm: ActNorm
+
+    def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
+        super().__init__(OrderedDict(norm=norm, mix=mix, coupling=coupling), keep_input=False)
+
+    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+        if self.norm._is_due() or not _engine.is_recording():  # a call that sets `norm` cannot be replayed
+            return self._steps(inputs, context, logdet, reverse)
+        return InvertibleModule._run(self, inputs, context, logdet, reverse)
+
+
 class _OnFirst(Composite):
     """Applies `layer` to the first of two tensors."""
 
@@ -60,8 +74,8 @@ def _level(channels: int, levels: int, steps: int, hidden: int, cond_channels: i
     half, subnetwork = channels // 2, _ConditionalSubnetwork if cond_channels else _Subnetwork
     layers: OrderedDict[str, Any] = OrderedDict(squeeze=Squeeze())
     for step in range(steps):
-        layers[f"norm{step}"], layers[f"mix{step}"] = ActNorm(channels), Conv1x1(channels)
-        layers[f"coupling{step}"] = AffineCoupling(subnetwork(half + cond_channels, hidden, channels, dims))
+        coupling = AffineCoupling(subnetwork(half + cond_channels, hidden, channels, dims))
+        layers[f"step{step}"] = _Step(ActNorm(channels), Conv1x1(channels), coupling)
     if levels > 1:
         coarser = InvertibleSequential(_level(half, levels - 1, steps, hidden, cond_channels, dims), keep_input=False)
         layers.update(split=Split(half), coarser=_OnFirst(coarser), concat=Concat(half))

@@ -1,0 +1,136 @@
+"""Each private PyTorch name that the engine uses still does what the engine expects."""
+
+import re
+
+import pytest
+import torch
+from helpers import ROOT, is_freed, run_python
+from torch import nn
+
+import invtorch
+from invtorch._engine import private
+
+
+def test_no_other_file_uses_one():
+    pattern = re.compile(r"torch[\w.]*\._[a-zA-Z]|\._(version|base|cdata|use_count|modules|parameters|buffers)\b")
+    files = [path.name for path in (ROOT / "invtorch").rglob("*.py") if pattern.search(path.read_text("utf-8"))]
+    assert files == ["private.py"]
+
+
+def test_containers():
+    x = torch.ones(1)
+    tree = [x, {"a": (x, 1)}, torch.return_types.max((x, x))]
+    assert private.map_leaves(torch.Tensor.item, tree) == [1, {"a": (1, 1)}, (1, 1)]
+    assert len(private.tensors_in(tree)) == 4
+
+
+def test_module_registries():
+    norm = nn.BatchNorm1d(1)
+    parameters, buffers, _ = private.registries(norm)
+    assert (list(parameters), list(buffers)[:1]) == (["weight", "bias"], ["running_mean"])
+    assert list(private.children(nn.Sequential(norm, norm)).values()) == [norm, norm]
+    assert vars(nn.ReLU()).keys() - private.MODULE_INTERNALS == {"training", "inplace"}
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        nn.Module.register_forward_pre_hook,
+        nn.Module.register_full_backward_hook,
+        nn.Module.register_full_backward_pre_hook,
+        lambda _, hook: nn.modules.module.register_module_forward_hook(hook),
+        lambda _, hook: nn.modules.module.register_module_forward_pre_hook(hook),
+    ],
+)
+def test_has_hooks(register):
+    module = nn.Identity()
+    with register(module, print):
+        assert private.has_hooks(module)
+    assert not private.has_hooks(module)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_compiler():
+    module = nn.Identity()
+    assert private.uncompiled(torch.compile(module, backend="eager")) is private.uncompiled(module) is module
+    assert private.set_compiler(None) is None
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_the_state_of_backward(retain):
+    x, seen = torch.ones((), requires_grad=True), []
+
+    def hook(_):
+        private.after_backward(lambda: seen.append(x.grad))
+        seen.append((private.backward_id() >= 0, private.graph_is_retained()))
+
+    x.register_hook(hook)
+    x.backward(retain_graph=retain)
+    assert seen == [(True, retain), 1] and private.backward_id() == -1
+
+
+def test_transforms():
+    def inside(x):
+        assert private.hooks_are_refused()
+        with private.outside_transforms(), torch.autograd.graph.saved_tensors_hooks(id, id):
+            torch.rand(1)
+        assert private.hooks_are_refused()
+        return x
+
+    torch.vmap(torch.func.grad(inside))(torch.ones(2))
+    assert not private.hooks_are_refused()
+
+
+def test_without_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert private.without_autocast(lambda x: x @ x, torch.eye(2)).dtype == torch.float32
+
+
+def test_versions_and_parameters():
+    weight = nn.Parameter(torch.ones(2))
+    assert private.version(torch.ones(1).add_(1)) == 1
+    with torch.inference_mode():
+        assert private.version(torch.ones(1).add_(1)) == 0
+    assert private.is_parameter(weight) and private.is_parameter(weight[1:]) and not private.is_parameter(weight * 1)
+
+
+@pytest.mark.parametrize("hold", [torch.Tensor.detach, torch.Tensor.t, torch.sin, lambda x: x.data])
+@pytest.mark.parametrize("make", [lambda x: x, torch.clone, lambda x: x.clone().view(2, 2)])
+def test_ownership(make, hold):
+    x = make(torch.ones(2, 2, requires_grad=True))
+    aliases = [x.detach()]
+    assert private.is_sole_owner(x)
+    aliases.append(hold(x))
+    assert not private.is_sole_owner(x)
+
+
+def test_the_count_that_is_read_from_memory():
+    x = torch.ones(1)
+    storage = x.untyped_storage()
+    before, aliases = private._read_count(storage._cdata), [x.detach(), x.detach()]
+    assert private._read_count(storage._cdata) == before + len(aliases)
+
+
+def test_the_trap():
+    child = run_python(
+        "-c",
+        """
+        import torch, invtorch
+        x = torch.ones(3, requires_grad=True)
+        invtorch.invertible_checkpoint(torch.neg, torch.neg, x)
+        with invtorch._engine.private.without_subclasses():
+            print(x.untyped_storage().nbytes(), (x + 1).tolist())
+        """,
+    )
+    assert child.stdout == "0 [2.0, 2.0, 2.0]\n", child.stderr
+
+
+def test_without_one_of_them_the_input_is_kept(monkeypatch):
+    assert private.CAN_FREE
+    monkeypatch.setattr(private, "CAN_FREE", False)
+    x = torch.randn(3, requires_grad=True)
+    y = invtorch.invertible_checkpoint(torch.sinh, torch.asinh, x)
+    assert not is_freed(x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, x.cosh())
