@@ -1,6 +1,6 @@
 """Train PyTorch networks in activation memory that does not grow with depth."""
 
-from . import nn
+from . import nn as nn  # not in `__all__`, or `import *` would hide `torch.nn`
 from ._diagnose import diagnose
 from ._engine import InversionError, InversionWarning, disabled, invertible_checkpoint, reuse
 from ._module import InvertibleModule
@@ -18,6 +18,5 @@ __all__ = [
     "diagnose",
     "disabled",
     "invertible_checkpoint",
-    "nn",
     "reuse",
 ]

@@ -116,11 +116,13 @@ class InvertibleModule(nn.Module):
         if self._checkpoint and _engine.must_leave_graph():
             call = InvertibleModule.forward
             return _engine.outside_graph(call, self, *inputs, logdet=logdet, _reverse=_reverse, **context)
-        if self._invertible and self.check and not self.keep_input:
+        # A chain keeps its caller's input, unless that caller is a chain and so has no more use for it.
+        keep_input = not context.pop("_owned", False) and self.keep_input
+        if self._invertible and self.check and not keep_input:
             return self._run(inputs, context, logdet, _reverse)
         flags = {"invertible": self._invertible, "checkpoint": self._checkpoint, "check": self.check}
         cleared = {name: False for name, flag in flags.items() if not flag}  # for the layers inside, too
-        with _engine.scope(keep=inputs if self.keep_input else (), **cleared):
+        with _engine.scope(keep=inputs if keep_input else (), **cleared):
             return self._run(inputs, context, logdet, _reverse)
 
     def reversed(self) -> InvertibleModule:
@@ -174,10 +176,17 @@ class InvertibleModule(nn.Module):
 
 
 class Composite(InvertibleModule):
-    """A layer made of steps that are checkpointed one by one. It writes `_steps` alone."""
+    """A layer made of steps that are checkpointed one by one. It writes `_steps` and `_parts`."""
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         raise NotImplementedError
+
+    def _parts(self) -> list[Any]:
+        """The layers or subnetworks that the steps hand context to."""
+        raise NotImplementedError
+
+    def _keywords(self) -> _context.Keywords:
+        return _context.union_of(self._parts()) if self._is_stock() else super()._keywords()
 
     def _is_stock(self) -> bool:
         """False for a subclass with a map of its own, which the steps know nothing of."""
@@ -228,14 +237,23 @@ class Reversed(Composite):
     def reversed(self) -> InvertibleModule:
         return self.module
 
-    def _keywords(self) -> _context.Keywords:
-        return self.module._keywords()
+    def _parts(self) -> list[Any]:
+        return [self.module]
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         return call_layer(self.module, inputs, context, logdet, not reverse)
 
 
-def call_layer(layer: nn.Module, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-    """Passes only the flags that are set, for a subclass may have a `forward` without them."""
+def call_layer(layer: Any, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+    """Calls `layer` as a module, so that its hooks fire. A `forward` of its own knows only one direction."""
+    if reverse and not has_stock_forward(layer):
+        return InvertibleModule.forward(_engine.uncompiled(layer), *inputs, logdet=logdet, _reverse=True, **context)
     flags = {name: True for name, flag in (("logdet", logdet), ("_reverse", reverse)) if flag}
-    return layer(*inputs, **flags, **context)
+    result = layer(*inputs, **flags, **context)
+    if logdet and not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError(f"The `forward` of {type(layer).__name__} must pass `logdet` on, and return the pair it gets.")
+    return result
+
+
+def has_stock_forward(layer: nn.Module) -> bool:
+    return type(_engine.uncompiled(layer)).forward is InvertibleModule.forward

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from . import _context, _engine
-from ._module import Composite, InvertibleModule, call_layer, spread, zero_log_det
+from ._module import Composite, InvertibleModule, call_layer, has_stock_forward, spread, zero_log_det
 from ._streams import Relay
 
 
@@ -22,7 +22,7 @@ class InvertibleSequential(Composite):
 
     Args:
         layers: The layers, or one `OrderedDict` of them.
-        keep_input: Keep the caller's input, exactly as it is.
+        keep_input: Keep the caller's input, exactly as it is. It has no effect on a layer of another chain.
         budget: The bytes of activations that it may keep, for its last layers, to skip recomputing them.
 
     >>> import torch
@@ -85,8 +85,8 @@ class InvertibleSequential(Composite):
     def __setitem__(self, index: int, layer: nn.Module) -> None:
         self._add(list(_engine.children(self))[index], layer)
 
-    def _keywords(self) -> _context.Keywords:
-        return _context.union_of(self)
+    def _parts(self) -> list[Any]:
+        return list(self)
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         _context.refuse_unused(self, context)
@@ -101,6 +101,8 @@ class InvertibleSequential(Composite):
                 budget.progress = done / len(layers)
             with _engine.scope(index=index, **({} if budget is None else {"budget": budget})):
                 keywords = {**_context.select(layer, context), **relay.prepare(layer)}
+                if isinstance(layer, InvertibleSequential) and has_stock_forward(layer):
+                    keywords["_owned"] = True
                 relay.value = call_layer(layer, spread(relay.value), keywords, logdet, reverse)
                 if logdet:
                     relay.value, total = relay.value[0], total + relay.value[1]

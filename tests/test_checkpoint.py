@@ -76,10 +76,23 @@ def test_the_structure_of_the_output_is_kept(wrap, unwrap):
 def test_layouts_and_dtypes_come_back(make):
     x = make().requires_grad_()
     values, stride = x.detach().clone(), x.stride()
-    y = invertible_checkpoint(lambda x: x * 2, lambda y: (y / 2).contiguous(), x)
+    y = invertible_checkpoint(lambda x: x * 2, lambda y: (y * 0.5).contiguous(), x)
     assert is_freed(x)
     y.backward(torch.ones_like(y))
     assert not is_freed(x) and torch.equal(x, values) and x.stride() == stride
+
+
+def test_context_keeps_its_types_in_a_replay():
+    packed, x = nn.utils.rnn.pack_sequence([torch.ones(8)]), batch()
+
+    def scale(size, packed):
+        return size.numel() / nn.utils.rnn.pad_packed_sequence(packed)[0].sum()
+
+    y = invertible_checkpoint(
+        lambda x, **c: x * scale(**c), lambda y, **c: y / scale(**c), x, size=x.shape, packed=packed
+    )
+    y.sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 6))
 
 
 def test_sparse_tensors_pass_through():

@@ -23,7 +23,8 @@ def check_gradients(loss, leaves):
     grads = torch.autograd.grad(loss(), leaves)
     with invtorch.disabled():
         assert relative_error(grads, torch.autograd.grad(loss(), leaves)) < 1e-10
-    steps, ends = [1e-8 * torch.randn_like(leaf) for leaf in leaves], []
+    # Uphill in every element, so that the terms do not cancel down to the rounding of the loss.
+    steps, ends = [1e-8 * torch.randn_like(grad).copysign(grad) for grad in grads], []
     with torch.no_grad():
         for factor in (1, -2):
             for leaf, step in zip(leaves, steps, strict=True):

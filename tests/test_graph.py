@@ -263,7 +263,7 @@ def test_context_changed_in_place_is_an_error(form):
 
 
 def test_a_tensor_in_a_closure_changed_in_place_is_an_error():
-    shift = torch.zeros(8)
+    shift = torch.zeros(6, 8)
     y = invertible_checkpoint(lambda x: (x + shift).sinh(), lambda y: y.asinh() - shift, batch())
     shift += 1e-4
     with pytest.raises(InversionError, match="`shift`"):

@@ -110,6 +110,7 @@ def test_the_meter_sees_plain_autograd_grow():
         lambda: InvertibleLinear(32, 32),
         lambda: AffineCoupling(nn.Linear(16, 32), clamp=0.1),
         lambda: invtorch.nn.Permute(32),
+        lambda: InvertibleSequential(AdditiveCoupling(mlp(16)), InvertibleLinear(32, 32)),
     ],
 )
 def test_other_layers_are_flat_too(layer, step, device):

@@ -10,7 +10,7 @@ from helpers import Counted, gradients, is_freed, mlp
 from torch import nn
 
 from invtorch import InversionError, InvertibleLinear, InvertibleModule, InvertibleSequential, InvertibleWrapper
-from invtorch.nn import ActNorm, AdditiveCoupling
+from invtorch.nn import ActNorm, AdditiveCoupling, AffineCoupling
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
@@ -167,6 +167,45 @@ def test_a_subclass_of_a_coupling_with_its_own_map():
     torch.testing.assert_close(
         *((each, torch.autograd.grad(loss(each), [x, *f.parameters()])) for each in (y, expected))
     )
+
+
+def test_a_subclass_of_a_coupling_gets_its_own_context():
+    class Shifted(AdditiveCoupling):
+        def function(self, x, shift=0):
+            return super().function(x) + shift
+
+        def inverse(self, y, shift=0):
+            return super().inverse(y - shift)
+
+    x = batch()
+    torch.testing.assert_close(
+        InvertibleSequential(Shifted(torch.sin, torch.cos))(x, shift=2), Plain(torch.sin, torch.cos)(x) + 2
+    )
+
+
+@pytest.mark.parametrize("takes_keywords", [False, True])
+def test_a_subclass_with_its_own_forward_reverses(takes_keywords):
+    class Own(Subclass):
+        def forward(self, x, **ignored):
+            return super().forward(x)
+
+    class Narrow(Subclass):
+        def forward(self, x):
+            return super().forward(x)
+
+    layer, x = (Own if takes_keywords else Narrow)(torch.sin, torch.cos), batch()
+    for net in (layer, InvertibleSequential(layer)):
+        torch.testing.assert_close(net.reversed()(Plain(torch.sin, torch.cos)(x)), x)
+    with pytest.raises(TypeError, match="logdet"):
+        InvertibleSequential(layer)(x, logdet=True)
+
+
+def test_an_option_changed_before_backward():
+    layer, x = AffineCoupling(nn.Linear(4, 8)).double(), batch()
+    expected = torch.autograd.grad(loss(layer.function(x)), x)
+    y = layer(x)
+    layer.clamp = 1.0
+    torch.testing.assert_close(torch.autograd.grad(loss(y), x), expected)
 
 
 # Chains

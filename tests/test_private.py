@@ -12,7 +12,7 @@ from invtorch._engine import private
 
 
 def test_no_other_file_uses_one():
-    pattern = re.compile(r"torch[\w.]*\._[a-zA-Z]|\._(version|base|cdata|use_count|modules|parameters|buffers)\b")
+    pattern = re.compile(r"\btorch[\w.]*\._[a-zA-Z]|\w\._(version|base|cdata|use_count|modules|parameters|buffers)\b")
     files = [path.name for path in (ROOT / "invtorch").rglob("*.py") if pattern.search(path.read_text("utf-8"))]
     assert files == ["private.py"]
 
@@ -68,6 +68,24 @@ def test_the_state_of_backward(retain):
     x.register_hook(hook)
     x.backward(retain_graph=retain)
     assert seen == [(True, retain), 1] and private.backward_id() == -1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_never_compiled():
+    seen = []
+
+    def callee(x):
+        seen.append(torch.compiler.is_compiling())
+        return x + 1
+
+    def hook(x):
+        return callee(x)
+
+    for mark in (lambda fn: fn, private.never_compiled):
+        torch.compiler.reset()
+        call_without_inlining = torch.compiler.disable(lambda fn: fn(torch.ones(1)), recursive=False)
+        torch.compile(lambda fn, call=call_without_inlining: call(fn), backend="eager")(mark(hook))
+    assert seen == [True, False]
 
 
 def test_transforms():

@@ -1,5 +1,6 @@
 """A replay sees what forward saw, and leaves no trace."""
 
+import functools
 import types
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import invtorch
-from invtorch import InversionError, invertible_checkpoint, reuse
+from invtorch import InversionError, InversionWarning, invertible_checkpoint, reuse
 
 
 class Stateful(nn.Module):
@@ -62,6 +63,7 @@ SUBNETS = {
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
     "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+    "torchscript": lambda: torch.jit.script(nn.Linear(4, 4)),
     "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.Dropout()),
     "in-place activation": lambda: mlp(4, nn.Linear(8, 8), nn.ELU(inplace=True)),
     "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, activation="gelu"),
@@ -75,8 +77,11 @@ SUBNETS = {
 
 @all_forms
 @pytest.mark.parametrize("subnet", SUBNETS.values(), ids=SUBNETS)
-@pytest.mark.filterwarnings("ignore:Lazy modules")
+@pytest.mark.filterwarnings("ignore:Lazy modules", "ignore:`torch.jit.script")
 def test_two_forwards_then_backwards(form, subnet):
+    if subnet is SUBNETS["torchscript"] and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+
     def program(net):
         first, second = loss(net(batch())), loss(net(batch()))
         first.backward(retain_graph=True)
@@ -211,6 +216,7 @@ class Holder:
         lambda net: lambda x, net=net: net(x),
         lambda net: (lambda box: lambda x: box.net.forward(x))(types.SimpleNamespace(net=net)),
         lambda net: (lambda nets: lambda x: sum(each(x) for each in nets))([net]),
+        lambda net: functools.partial(Holder.method, Holder(net)),
         lambda net: torch.enable_grad()(lambda x: net(x)),
     ],
 )
@@ -235,20 +241,118 @@ def test_a_closure_over_a_model_depends_only_on_the_block_it_indexes():
 
 
 @pytest.mark.parametrize("keep_input", [False, True])
-def test_a_changed_switch_is_an_error_that_names_it(keep_input):
-    settings = types.SimpleNamespace(steps=20)
+@pytest.mark.parametrize(("effect", "report"), [(0.1, pytest.raises), (0.005, pytest.warns)])
+def test_a_changed_flag_is_named(keep_input, effect, report):
+    settings = types.SimpleNamespace(boost=False)
     y = invertible_checkpoint(
-        lambda x: (x * settings.steps / 20).exp(),
-        lambda y: y.log() * 20 / settings.steps,
+        lambda x: (x * (1 + effect * settings.boost)).sinh(),
+        lambda y: y.asinh() / (1 + effect * settings.boost),
         batch(),
         keep_input=keep_input,
     )
-    y = invertible_checkpoint(
-        lambda x: (x * settings.steps).log1p(), lambda y: y.expm1() / settings.steps, y, keep_input=keep_input
-    )
-    settings.steps = 22
-    with pytest.raises(InversionError, match="`steps` was 20 in forward and is 22 now"):
+    settings.boost = True
+    with report(InversionError if report is pytest.raises else InversionWarning, match="`boost` was False in forward"):
         loss(y).backward()
+
+
+class WarmUp(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return super().forward(x) * self.steps / 200
+
+
+def test_a_counter_that_matters_is_named():
+    with pytest.warns(InversionWarning, match="counts `steps` up again: if it matters, make it a buffer"):
+        loss(stack(Subclass, 1, WarmUp)(batch())).backward()
+
+
+def test_an_index_that_closures_share():
+    def run(call):
+        torch.manual_seed(0)
+        nets = nn.Sequential(*(mlp(8, nn.BatchNorm1d(16)) for _ in range(3))).double()
+        a, b = batch(), batch()
+        for i in range(3):
+            a, b = call(lambda a, b: (b, a + nets[i](b) / 1000), lambda b, y: (y - nets[i](b) / 1000, b), a, b)  # noqa: B023
+        loss(a * b).backward()
+        return gradients(nets), list(nets.buffers())
+
+    torch.testing.assert_close(run(invertible_checkpoint), run(lambda f, _, *args: f(*args)), rtol=1e-9, atol=1e-12)
+
+
+class Cached(nn.Linear):
+    """Grows a table as the batches do, and scales by a number from its first."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.rows, self.table, self.is_ready, self.scale = 0, None, False, None
+
+    def forward(self, x):
+        if len(x) > self.rows:
+            self.rows, self.table = len(x), torch.arange(len(x))[:, None].cos()
+        if not self.is_ready:
+            self.is_ready, self.scale = True, x.detach().std()
+        return (super().forward(x) * self.table[: len(x)] / self.scale).tanh()
+
+
+@all_forms
+def test_caches(form):
+    def program(net):
+        for rows in (3, 4, 9, 2):
+            loss(net(torch.randn(rows, 8, dtype=torch.float64))).backward()
+
+    assert_same(form, program, subnet=Cached)
+
+
+class Switched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norms, self.domain, self.penalties = nn.ModuleList(nn.BatchNorm1d(4) for _ in range(2)), 0, []
+
+    def forward(self, x):
+        y = self.norms[self.domain](x).tanh()
+        self.penalties.append(y.square().mean())
+        return y / 1000
+
+
+@all_forms
+def test_a_branch_chosen_per_forward_and_a_list_of_extra_losses(form):
+    def program(net):
+        subnets = [each for each in net.modules() if isinstance(each, Switched)]
+        for _ in range(2):
+            total = 0
+            for domain in (0, 1):
+                for subnet in subnets:
+                    subnet.domain = domain
+                total = total + loss(net(batch()))
+            total = total + sum(subnet.penalties.pop() for subnet in subnets * 2)
+            total.backward()
+            assert not any(subnet.penalties for subnet in subnets)
+
+    assert_same(form, program, subnet=Switched)
+
+
+@all_forms
+def test_a_hook_that_is_removed_before_backward(form):
+    def program(net):
+        linear = next(each for each in net[1].modules() if isinstance(each, nn.Linear))
+        with linear.register_forward_hook(lambda module, inputs, output: output.sin()):
+            y = net(batch())
+        loss(y).backward()
+        return net(batch())
+
+    assert_same(form, program)
+
+
+def test_backward_from_what_a_hook_stored_in_a_replay_is_an_error():
+    net, stored = stack(Subclass), {}
+    net[0].f.register_forward_hook(lambda module, inputs, output: stored.update(output=output))
+    loss(net(batch())).backward(retain_graph=True)
+    with pytest.raises(InversionError, match="a hook or the layer itself stored"):
+        loss(stored["output"]).backward()
 
 
 def test_a_replay_that_saves_other_tensors_is_an_error():

@@ -11,7 +11,7 @@ It knows nothing of layers. The code refers to these rules by number.
 4. Links run one way: from a released input to the frame that can rebuild it, and on to that frame's
    outputs. Reference counting frees everything, and chains are walked with a loop (`backward`).
 5. Resize only a storage that nobody else holds, and rebuild it as soon as anything touches it (`freed`).
-6. A replay sees what forward saw, and leaves no trace (`reach`, `snapshot`).
+6. A replay sees what forward saw, and leaves no trace (`reach`, `snapshot`, `bindings`, `ambient`).
 7. Verify. Hooks switch off autograd's version check, so it is done here, and every replay is compared with
    a fingerprint taken in forward (`fingerprint`, `verify`).
 
@@ -24,8 +24,9 @@ from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
 from .errors import InversionError, InversionWarning
 from .private import allocations, children, has_hooks, map_leaves, tensors_in, uncompiled
+from .reach import Reach
+from .sandbox import sandbox
 from .scope import disabled, is_recording, releases, scope
-from .snapshot import sandbox
 from .verify import Observer
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "InversionError",
     "InversionWarning",
     "Observer",
+    "Reach",
     "allocations",
     "checkpoint",
     "children",

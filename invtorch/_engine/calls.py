@@ -57,7 +57,7 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
         return [_outline(item, tensors) for item in value]
     if isinstance(value, dict):
         return [(key, _outline(item, tensors)) for key, item in value.items()]
-    return value if isinstance(value, (int, float, str, slice)) else (id(value), value)
+    return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
 
 
 class Request:

@@ -9,8 +9,8 @@ from . import private
 from .compiler import must_leave_graph, outside_graph
 from .frame import Options
 from .recording import Recording
+from .sandbox import sandbox
 from .scope import is_recording, scope, state
-from .snapshot import sandbox
 
 R = TypeVar("R")
 

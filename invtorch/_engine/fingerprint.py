@@ -54,7 +54,7 @@ def _checksum(flat: Tensor) -> Tensor:
 class Fingerprint:
     """With `exact`, it also tells whether a single bit differs."""
 
-    __slots__ = ("exact", "numbers", "pending", "size")
+    __slots__ = ("exact", "is_precise", "numbers", "pending", "size")
 
     def __init__(self, tensor: Tensor, exact: bool = False) -> None:
         flat = in_memory_order(tensor).ravel()
@@ -63,7 +63,7 @@ class Fingerprint:
         numbers = private.without_autocast(_project, flat)
         if exact:
             numbers = torch.cat([numbers, _checksum(flat.contiguous()).to(numbers.dtype)])
-        self.exact, self.size = exact, flat.numel()
+        self.exact, self.size, self.is_precise = exact, flat.numel(), tensor.itemsize > 2
         self.pending = None if reads_are_free(numbers) else numbers
         self.numbers: list[float] = numbers.tolist() if self.pending is None else []
 

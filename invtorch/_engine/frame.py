@@ -78,6 +78,7 @@ class Frame:
             for cell in self.products:
                 cell.forget()
 
+    @private.never_compiled
     def on_backward(self, gradients: Any) -> None:
         if not self.is_spent:
             with Pass.current() as current:
@@ -181,14 +182,25 @@ class Frame:
         return inputs
 
     def _check(self, current: Pass, what: str, remedies: str, expected: Fingerprint, actual: Fingerprint) -> None:
-        if actual.is_ready and self.observer is None and verify.is_close(expected, actual):
+        if actual.is_ready and self.observer is None and verify.is_close(expected, actual, verify.STRICT):
             return
-        sources = [each for each in self.fingerprints if each is not None] if self.claims else []
-        inner = [call.snapshot for call in self.calls]
-        suspects = sorted({each for snapshot in (self.snapshot, *inner) for each in snapshot.suspects})
-        if self.snapshot.ambient.random and not any(snapshot.ambient.random for snapshot in inner):
+        snapshots = [self.snapshot, *(call.snapshot for call in self.calls)]
+        suspects = sorted({each for snapshot in snapshots for each in snapshot.bindings.switches})
+        if self.snapshot.ambient.random and not any(snapshot.ambient.random for snapshot in snapshots[1:]):
             suspects.append("The layer drew random numbers outside `reuse`.")
-        check = verify.Check(self.label, what, remedies, expected, actual, sources, suspects, self.observer)
+        hints = suspects + sorted({each for snapshot in snapshots for each in snapshot.bindings.counters})
+        is_precise = not self.snapshot.ambient.autocast and expected.is_precise
+        check = verify.Check(
+            self.label,
+            what,
+            expected,
+            actual,
+            sources=[each for each in self.fingerprints if each is not None] if self.claims else [],
+            advice=" ".join([*hints, verify.EXACT if expected.exact else remedies]),
+            warn_above=verify.STRICT if hints and is_precise else verify.WARN_ABOVE,
+            raise_above=verify.WARN_ABOVE if suspects else verify.RAISE_ABOVE,
+            observer=self.observer,
+        )
         current.checks.append(check)
 
     # The rerun

@@ -69,11 +69,18 @@ class Vacancy:
             tensor.__class__ = Tensor
             private.set_data(tensor, self.data)
 
+    @private.never_compiled
     def rebuild(self) -> None:
         if self.cell is not None:
             assert self.cell.frame is not None
-            with private.outside_transforms(), torch.inference_mode(False), Pass.current() as current:
-                current.replay(self.cell.frame, fill=False)
+            try:
+                with private.outside_transforms(), torch.inference_mode(False), Pass.current() as current:
+                    current.replay(self.cell.frame, fill=False)
+            except InversionError as error:
+                raise InversionError(
+                    "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "
+                    f"`keep_input=True`, or evaluate under `torch.no_grad()`. The cause: {error}"
+                ) from None
         if not self.data.untyped_storage().nbytes():
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "

@@ -3,14 +3,15 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 _C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Containers
 
@@ -24,7 +25,10 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
         return {key: map_leaves(fn, item, kind) for key, item in tree.items()} if tree else {}
     if isinstance(tree, kind):
         return fn(tree)
-    return tree_map_only(kind, fn, tree) if isinstance(tree, (tuple, list, dict)) else tree
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):  # its constructor may inspect the leaves
+        return tuple.__new__(container, map_leaves(fn, tuple(tree), kind))
+    is_container = isinstance(tree, (tuple, list, dict)) and container is not torch.Size
+    return tree_map_only(kind, fn, tree) if is_container else tree
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -40,8 +44,38 @@ def tensors_in(tree: Any) -> list[Tensor]:
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
-def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    return module._parameters, module._buffers, module._modules
+class _Scripted(MutableMapping[str, Any]):
+    """TorchScript's registries have only part of a dict's methods."""
+
+    def __init__(self, registry: Any) -> None:
+        self.registry = registry
+
+    def __getitem__(self, key: str) -> Any:
+        return dict(self.registry.items())[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.registry[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.registry.keys())
+
+    def __len__(self) -> int:
+        return len(self.registry.keys())
+
+
+def registries(module: nn.Module) -> tuple[Any, Any, Any]:
+    found = module._parameters, module._buffers, module._modules
+    return found if isinstance(found[0], dict) else (_Scripted(found[0]), _Scripted(found[1]), _Scripted(found[2]))
+
+
+def forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The attributes that say which hooks run in forward, if any do."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return {}
+    return {key: value for key, value in vars(module).items() if key in MODULE_INTERNALS and "_forward_" in key}
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -66,6 +100,15 @@ graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_kee
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
+
+
+def never_compiled(function: F) -> F:
+    """For hooks that autograd may call while Dynamo is on. `torch.compiler.disable` would import Dynamo."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def hooks_are_refused() -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+from collections import defaultdict
 from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ from . import private
 
 MISSING: Any = object()
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+_LONG = 64  # a longer list of tensors is a log or a data set
 _DEPTH = 3  # of containers and plain objects; beyond that lie data sets and trainers
 
 Binding = tuple[Any, Any, Any]  # a namespace, a key and its value
@@ -76,7 +78,9 @@ class Reach:
     def __init__(self, roots: Iterable[Any], arguments: dict[str, Any]) -> None:
         self.bindings: list[Binding] = []
         self.buffers: dict[int, bool] = {}  # index into `bindings`: is the module in training mode?
-        self.attributes: list[tuple[dict[str, Any], int]] = []  # of modules, and how many there were
+        self.hooks: list[Binding] = []  # copies of modules' forward hooks
+        self.sizes: list[tuple[dict[Any, Any], int]] = []  # namespaces, and how many names each had
+        self.lists: dict[int, tuple[list[Any], int]] = {}  # likewise, by id
         self.tensors: list[tuple[Any, Tensor, int | None]] = []  # name, tensor and index into `bindings`
         self.generators: list[torch.Generator] = []
         self._arguments = arguments
@@ -101,7 +105,10 @@ class Reach:
         elif isinstance(value, Tensor):
             self.tensors.append(("a tensor", value, None))
         elif isinstance(value, (list, tuple)):
-            for item in value if depth else ():
+            if type(value) is list:
+                self.lists[id(value)] = value, len(value)
+            is_record = len(value) > _LONG and isinstance(value[0], Tensor) and not private.is_parameter(value[0])
+            for item in value if depth and not is_record else ():
                 if type(item) not in _SCALARS:
                     self._visit(item, depth - 1)
         elif isinstance(value, MethodType):
@@ -109,18 +116,25 @@ class Reach:
         elif isinstance(value, FunctionType):
             self._function(value, None)
         elif isinstance(value, functools.partial):
-            self._visit([value.func, *value.args, *value.keywords.values()], _DEPTH + 1)
+            self._visit((*value.args, *value.keywords.values()), _DEPTH + 1)
+            if isinstance(value.func, MethodType):
+                self._function(value.func.__func__, value.func.__self__, value.args, value.keywords)
+            else:
+                self._function(value.func, None, value.args, value.keywords)
         elif isinstance(value, torch.Generator):
             self.generators.append(value)
         elif depth and not isinstance(value, (type, ModuleType)):
             namespace = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            self.sizes.append((namespace, len(namespace)))
             for name, item in list(namespace.items()):
                 self._bind(namespace, name, item, depth - 1)
 
     def _module(self, module: nn.Module) -> None:
         parameters, buffers, children = private.registries(module)
         attributes = vars(module)
-        self.attributes.append((attributes, len(attributes)))
+        self.sizes.append((attributes, len(attributes)))
+        if hooks := private.forward_hooks(module):
+            self.hooks += [(attributes, key, each.copy()) for key, each in hooks.items()]
         bindings = self.bindings
         for key in attributes.keys() - private.MODULE_INTERNALS:
             if type(value := attributes[key]) in _SCALARS:
@@ -138,8 +152,10 @@ class Reach:
             bindings.append((children, key, value))
             self._visit(value, _DEPTH)
 
-    def _function(self, function: Any, owner: Any) -> None:
-        while hasattr(function, "__wrapped__"):  # sees through `torch.compile` and other decorators
+    def _function(self, function: Any, owner: Any, args: tuple[Any, ...] = (), keywords: Any = ()) -> None:
+        while isinstance(function, FunctionType) and hasattr(
+            function, "__wrapped__"
+        ):  # sees through `torch.compile` and other decorators
             function = function.__wrapped__
         if type(function) is not FunctionType or _is_library(function.__module__):
             self._visit(function if owner is None else owner, _DEPTH)
@@ -147,10 +163,10 @@ class Reach:
         code = function.__code__
         names = code.co_varnames[: code.co_argcount]
         given = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
-        given |= (function.__kwdefaults__ or {}) | self._arguments
-        if owner is not None:
-            given |= {name: owner for name in names[:1]}
-            self._visit(None if names else owner, _DEPTH)
+        given |= (function.__kwdefaults__ or {}) | dict(keywords) | self._arguments
+        given |= zip(names, args if owner is None else (owner, *args), strict=False)
+        if not names:
+            self._visit(owner, _DEPTH)
         cells = dict(zip(code.co_freevars, map(_Closure, function.__closure__ or ()), strict=True))
 
         def find(name: str) -> tuple[Any, Any]:
@@ -179,6 +195,8 @@ class Reach:
                 return
             if namespace is not None:
                 self.bindings.append((namespace, key, value))
+            if type(value) is list:
+                self.lists[id(value)] = value, len(value)
             namespace, key, value = inner, step, found
         if namespace is not None and value is not MISSING:
             self._bind(namespace, key, value)
@@ -199,8 +217,8 @@ def _attribute(owner: Any, name: str) -> tuple[Any, Any]:
 
 
 def _item(owner: Any, index: Any) -> tuple[Any, Any]:
-    containers = (list, tuple, dict, nn.ModuleList, nn.ModuleDict, nn.ParameterList)
-    if type(owner) in containers and type(index) in (int, str):
+    containers = (list, tuple, dict, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList)
+    if isinstance(owner, containers) and not isinstance(owner, defaultdict) and type(index) in (int, str):
         with contextlib.suppress(LookupError, TypeError):
             return owner if type(owner) is dict else None, owner[index]
     return None, MISSING

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,7 @@ class Slot:
         self.frame, self.tensor = frame, None
         return True
 
+    @private.never_compiled
     def unpack(self) -> Tensor:
         if self.view is not None:
             cell = self.view.cell
@@ -68,6 +70,12 @@ class Slot:
 
 def _signature(tensor: Tensor) -> Any:
     return None if tensor.is_nested else tensor.shape, tensor.dtype
+
+
+@private.never_compiled
+def _append(saved: list[Tensor], tensor: Tensor) -> int:
+    saved.append(tensor)
+    return len(saved) - 1
 
 
 class Tape:
@@ -93,6 +101,7 @@ class Tape:
         with saved_tensors_hooks(self._pack, Slot.unpack):
             return call()
 
+    @private.never_compiled
     def _pack(self, tensor: Tensor) -> Slot:
         self.count += 1
         if private.is_parameter(tensor):
@@ -105,18 +114,22 @@ class Tape:
         """Makes the call again. With `fill`, what it saves goes into the dropped slots."""
         saved: list[Tensor] = []
 
-        def pack(tensor: Tensor) -> int:
-            saved.append(tensor)
-            return len(saved) - 1
-
         try:
-            with saved_tensors_hooks(pack, lambda index: saved[index]):
+            with saved_tensors_hooks(functools.partial(_append, saved), functools.partial(self._look_up, saved)):
                 result = call()
             if fill:
                 self._fill(saved)
             return result
         finally:
             saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
+
+    def _look_up(self, saved: list[Tensor], index: int) -> Tensor:
+        if not saved:
+            raise InversionError(
+                f"{self.label}: this backward starts from a tensor that the layer's recomputation made, which a "
+                "hook or the layer itself stored over forward's. Take what you need from there before backward."
+            )
+        return saved[index]
 
     def _fill(self, saved: list[Tensor]) -> None:
         if len(saved) != self.count:

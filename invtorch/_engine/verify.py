@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .cell import Layout
 
 WARN_ABOVE, RAISE_ABOVE = 0.01, 0.25
+STRICT = 0.001  # warns, in 32 bits or more, where there is a reason to think that an error is not rounding
 
 INVERSE = (
     "If the inverse is wrong, fix the inverse (`check_inverse` tests it). If rounding has piled up, set "
@@ -50,16 +51,17 @@ class Observer(Protocol):
 class Check(NamedTuple):
     label: Label
     what: str
-    remedies: str
     expected: Fingerprint
     actual: Fingerprint
     sources: Sequence[Fingerprint]  # of what `actual` was computed from
-    suspects: Sequence[str]  # reasons to think that an error is more than rounding
+    advice: str
+    warn_above: float
+    raise_above: float
     observer: Observer | None
 
 
-def is_close(expected: Fingerprint, actual: Fingerprint) -> bool:
-    return expected.error(actual) <= WARN_ABOVE and not expected.differs_in_bits(actual)
+def is_close(expected: Fingerprint, actual: Fingerprint, limit: float) -> bool:
+    return expected.error(actual) <= limit and not expected.differs_in_bits(actual)
 
 
 def judge(checks: Sequence[Check]) -> bool:
@@ -72,23 +74,19 @@ def judge(checks: Sequence[Check]) -> bool:
             continue
         error = check.expected.error(check.actual)
         if check.observer is not None:
-            if check.remedies is not RERUN:
+            if check.sources:  # a rerun rebuilds no input
                 check.observer.rebuilt(check.label.layer, error)
-        elif not is_close(check.expected, check.actual):
+        elif not is_close(check.expected, check.actual, check.warn_above):
             _complain(check, error)
     return False
 
 
 def _complain(check: Check, error: float) -> None:
-    message = " ".join(
-        [
-            f"{check.label}: {check.what} differs from forward's, with a relative error of {error:.3g} "
-            f"({error:.1%}), so gradients are off too.",
-            *check.suspects,
-            EXACT if check.expected.exact else check.remedies,
-        ]
+    message = (
+        f"{check.label}: {check.what} differs from forward's, with a relative error of {error:.3g} ({error:.1%}), "
+        f"so gradients are off too. {check.advice}"
     )
-    if error > RAISE_ABOVE or (check.suspects and error > WARN_ABOVE):
+    if error > check.raise_above:
         raise InversionError(message)
     with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
         if check.label.layer in _warned:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ._coupling import Coupling, Half, Subnetwork
+from ._coupling import Coupling, Half, Subnetwork, Transform
 from ._exact import ExactHalf
 
 
@@ -40,5 +40,9 @@ class AdditiveCoupling(Coupling):
     def _half(self) -> type[Half]:
         return ExactHalf if self.exact else Half
 
-    def _transform(self, stream: Tensor, output: Tensor, reverse: bool) -> tuple[Tensor, None]:
-        return stream - output if reverse else stream + output, None
+    def _transform(self) -> Transform:
+        return _add
+
+
+def _add(stream: Tensor, output: Tensor, reverse: bool) -> tuple[Tensor, None]:
+    return stream - output if reverse else stream + output, None

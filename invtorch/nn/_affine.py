@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._coupling import Coupling, Subnetwork
+from ._coupling import Coupling, Subnetwork, Transform
 
 
 def affine(stream: Tensor, output: Tensor, dim: int, clamp: float, reverse: bool) -> tuple[Tensor, Tensor]:
@@ -44,8 +44,6 @@ class AffineCoupling(Coupling):
         super().__init__(f, g, dim, **options)
         self.clamp = require_clamp(clamp)
 
-    def _transform(self, stream: Tensor, output: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
-        return affine(stream, output, self.dim, self.clamp, reverse)
-
-    def extra_repr(self) -> str:
-        return f"dim={self.dim}, clamp={self.clamp}"
+    def _transform(self) -> Transform:
+        dim, clamp = self.dim, self.clamp
+        return lambda stream, output, reverse: affine(stream, output, dim, clamp, reverse)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import _context, _engine
-from .._module import Composite, InvertibleModule, zero_log_det
+from .._module import Composite, has_stock_forward, zero_log_det
 from .._streams import join
 from ._base import sum_per_sample
 
 Subnetwork = Callable[..., Tensor]
+Transform = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
 class Half:
@@ -23,6 +24,7 @@ class Half:
     def __init__(self, layer: "Coupling", target: int, inputs: tuple[Tensor, ...], logdet: bool, reverse: bool) -> None:
         self.layer, self.target, self.logdet, self.reverse = layer, target, logdet, reverse
         self.subnetwork: Any = layer.g if target else layer.f
+        self.transform, self.dim = layer._transform(), layer.dim  # as they are now, for the replay too
         self.is_joined = len(inputs) == 1
         replaced = inputs[0 if self.is_joined else target]
         self.dtype = replaced.dtype
@@ -32,14 +34,14 @@ class Half:
         """The new stream, and the log-derivative of each element (None for zeros)."""
         output = _engine.reuse(self.subnetwork, other, **context)
         self.require_shape(output, stream, other)
-        return self.layer._transform(stream, output, self.reverse)
+        return self.transform(stream, output, self.reverse)
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
         output = _engine.reuse(self.subnetwork, other, **context)
-        return self.layer._transform(stream, output, not self.reverse)[0]
+        return self.transform(stream, output, not self.reverse)[0]
 
     def function(self, /, *inputs: Tensor, **context: Any) -> Any:
-        streams = list(inputs[0].chunk(2, self.layer.dim) if self.is_joined else inputs)
+        streams = list(inputs[0].chunk(2, self.dim) if self.is_joined else inputs)
         target, other = self.target, 1 - self.target
         if self.is_joined and self.is_released:
             streams[other] = streams[other].clone()  # a view would keep all of the input in memory
@@ -52,12 +54,12 @@ class Half:
         streams = list(outputs)
         stream = self.undo(streams[self.target], streams[1 - self.target], context)
         streams[self.target] = stream if stream.dtype == self.dtype else stream.to(self.dtype)
-        return torch.cat(streams, self.layer.dim) if self.is_joined else streams
+        return torch.cat(streams, self.dim) if self.is_joined else streams
 
     def require_shape(self, output: Any, stream: Tensor, other: Tensor) -> None:
         expected = list(stream.shape)
         if self.layer._outputs_per_channel > 1:
-            expected[self.layer.dim] *= self.layer._outputs_per_channel
+            expected[self.dim] *= self.layer._outputs_per_channel
         if not isinstance(output, Tensor) or list(output.shape) != expected:
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ValueError(
@@ -82,8 +84,8 @@ class Coupling(Composite):
             )
         self.f, self.g, self.dim = f, g, dim
 
-    def _transform(self, stream: Tensor, output: Tensor, reverse: bool) -> tuple[Tensor, Tensor | None]:
-        """Applies a subnetwork's `output` to `stream`. Returns what `Half.update` does."""
+    def _transform(self) -> Transform:
+        """Takes a stream, a subnetwork's output and `reverse`, and returns what `Half.update` does."""
         raise NotImplementedError
 
     def _half(self) -> type[Half]:
@@ -91,10 +93,10 @@ class Coupling(Composite):
 
     def _takes_streams(self) -> bool:
         """Whether a chain may pass the streams in place of one tensor, with nobody there to see it."""
-        return self._is_stock() and type(self).forward is InvertibleModule.forward and not _engine.has_hooks(self)
+        return self._is_stock() and has_stock_forward(self) and not _engine.has_hooks(self)
 
-    def _keywords(self) -> _context.Keywords:
-        return _context.union_of([self.f] if self.g is None else [self.f, self.g])
+    def _parts(self) -> list[Any]:
+        return [self.f] if self.g is None else [self.f, self.g]
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         in_chain = context.pop("_streams", False)

@@ -44,13 +44,13 @@ class ExactHalf(Half):
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
         self.require_shape(output, stream, other)
         step = self._step(stream, output)
-        updated = _snap(self.layer._transform(stream, step, self.reverse)[0])
+        updated = _snap(self.transform(stream, step, self.reverse)[0])
         if self.is_released:
             self._remember_lost(stream.detach(), step.detach(), updated.detach(), output)
         return updated, None
 
     def _remember_lost(self, stream: Tensor, step: Tensor, updated: Tensor, output: Tensor) -> None:
-        rebuilt = self.layer._transform(updated, step, not self.reverse)[0].to(stream.dtype)
+        rebuilt = self.transform(updated, step, not self.reverse)[0].to(stream.dtype)
         if torch.equal(rebuilt, stream):
             return
         if not updated.isfinite().all() and stream.isfinite().all() and output.isfinite().all():
@@ -64,7 +64,7 @@ class ExactHalf(Half):
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
-        rebuilt = self.layer._transform(stream, self._step(stream, output), not self.reverse)[0]
+        rebuilt = self.transform(stream, self._step(stream, output), not self.reverse)[0]
         if self.lost is None:
             return rebuilt
         indices, values = self.lost

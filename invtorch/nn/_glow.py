@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _context, _engine
+from .. import _engine
 from .._module import Composite, InvertibleModule, call_layer
 from .._sequential import InvertibleSequential
 from ._actnorm import ActNorm
@@ -60,8 +60,8 @@ class _OnFirst(Composite):
         super().__init__()
         self.layer = layer
 
-    def _keywords(self) -> _context.Keywords:
-        return _context.keywords_of(self.layer)
+    def _parts(self) -> list[Any]:
+        return [self.layer]
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         result = call_layer(self.layer, inputs[:1], context, logdet, reverse)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 from .. import _engine
-from .._engine.reach import Reach
+from .._engine import Reach
 from .._module import InvertibleModule
 from .._wrapper import InvertibleWrapper
 from ._laws import LAWS, Misshapen, Trial

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _engine
 from .._compare import assert_rebuilt, difference, fresh_leaf
-from .._engine.reach import Reach
+from .._engine import Reach
 from .._module import InvertibleModule, spread
 
 Results = dict[str, Tensor]
