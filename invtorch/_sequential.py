@@ -75,7 +75,7 @@ class InvertibleSequential(Composite):
 
     def __getitem__(self, index: int | slice) -> Any:
         if not isinstance(index, slice):
-            return list(self)[index]
+            return self._parts()[index]
         layers = OrderedDict(list(_engine.children(self).items())[index])
         part = InvertibleSequential(layers, keep_input=self.keep_input, budget=self.budget)
         part.invertible, part.checkpoint, part.check = self.invertible, self.checkpoint, self.check
@@ -86,13 +86,13 @@ class InvertibleSequential(Composite):
         self._add(list(_engine.children(self))[index], layer)
 
     def _parts(self) -> list[Any]:
-        return list(self)
+        return list(_engine.children(self).values())
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         _context.refuse_unused(self, context)
         if logdet or reverse:
             self._refuse_ordinary("log-determinant" if logdet else "inverse")
-        layers = list(enumerate(self))
+        layers = list(enumerate(self._parts()))
         budget = _engine.Budget(self.budget) if self.budget and _engine.is_recording() else None
         total = zero_log_det(inputs[0]) if logdet else None
         relay = Relay(inputs[0] if len(inputs) == 1 else inputs)
@@ -113,7 +113,7 @@ class InvertibleSequential(Composite):
         return (relay.value, total) if logdet else relay.value
 
     def _refuse_ordinary(self, what: str) -> None:
-        for index, layer in enumerate(self):
+        for index, layer in enumerate(self._parts()):
             if not isinstance(_engine.uncompiled(layer), InvertibleModule):
                 raise _engine.InversionError(
                     f"This chain has no {what}: its layer {index}, a {type(layer).__name__}, is not an "

@@ -35,7 +35,7 @@ class Relay:
 
     def prepare(self, layer: Any) -> dict[str, bool]:
         """Brings `value` into the form for `layer`, or for the caller. Returns keywords for the layer."""
-        is_coupling = hasattr(type(layer), "_takes_streams")
+        is_coupling = layer is not None and hasattr(layer, "_takes_streams")
         takes_streams, is_exact = is_coupling and layer._takes_streams(), is_coupling and layer.exact
         continues = takes_streams and self._coupling is not None and self._coupling.dim == layer.dim
         if self._coupling is not None and not (continues and (is_exact or not self._dtypes)):
@@ -46,9 +46,8 @@ class Relay:
         elif self._dtypes and not is_exact:
             dtypes, self._dtypes = iter(self._dtypes), []
             self.value = _engine.map_leaves(lambda tensor: tensor.to(next(dtypes)), self.value)
-        if (
-            not is_coupling and getattr(layer, "inplace", False) and torch.is_grad_enabled()
-        ):  # the layer before needs its output
+        is_in_place = not is_coupling and layer is not None and getattr(layer, "inplace", False)
+        if is_in_place and torch.is_grad_enabled():  # the layer before needs its output
             self.value = _engine.map_leaves(torch.clone, self.value)
         if takes_streams and (self._coupling is not None or isinstance(self.value, Tensor)):
             self._coupling = layer

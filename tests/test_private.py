@@ -88,6 +88,15 @@ def test_never_compiled():
     assert seen == [True, False]
 
 
+def test_is_exporting():
+    class Probe(nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    x = torch.zeros(())
+    assert Probe()(x) == 0 and torch.export.export(Probe(), (x,), strict=False).module()(x) == 1
+
+
 def test_transforms():
     def inside(x):
         assert private.hooks_are_refused()

@@ -298,13 +298,21 @@ class Cached(nn.Linear):
         return (super().forward(x) * self.table[: len(x)] / self.scale).tanh()
 
 
+class BufferedCache(Cached):
+    def __init__(self):
+        super().__init__()
+        del self.scale
+        self.register_buffer("scale", torch.ones(()))
+
+
 @all_forms
-def test_caches(form):
+@pytest.mark.parametrize("subnet", [Cached, BufferedCache])
+def test_caches(form, subnet):
     def program(net):
         for rows in (3, 4, 9, 2):
             loss(net(torch.randn(rows, 8, dtype=torch.float64))).backward()
 
-    assert_same(form, program, subnet=Cached)
+    assert_same(form, program, subnet=subnet)
 
 
 class Switched(nn.Module):

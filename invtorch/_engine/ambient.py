@@ -13,12 +13,15 @@ from torch import Tensor
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
 
 
-def _to_bytes(state: Tensor) -> bytes:
-    return (ctypes.c_char * state.nbytes).from_address(state.data_ptr()).raw  # compares faster than a tensor
-
-
 def _stream(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:
-    return lambda: _to_bytes(get()), lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    """A random stream whose state is bytes, which compare far faster than a tensor does."""
+    array = ctypes.c_char * get().nbytes
+
+    def get_bytes() -> bytes:
+        state = get()
+        return array.from_address(state.data_ptr()).raw
+
+    return get_bytes, lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 @functools.cache

@@ -17,7 +17,7 @@ def must_leave_graph() -> bool:
     """Whether Dynamo is tracing a call that needs a frame."""
     if not (torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()):
         return False
-    return state.checkpoint and not (hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting())
+    return state.checkpoint and not private.is_exporting()
 
 
 def outside_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -102,6 +102,10 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
 
+def is_exporting() -> bool:
+    return getattr(torch.compiler, "_is_exporting_flag", False)  # older Dynamos trace the public function as True
+
+
 def never_compiled(function: F) -> F:
     """For hooks that autograd may call while Dynamo is on. `torch.compiler.disable` would import Dynamo."""
     frames = _C._dynamo.eval_frame

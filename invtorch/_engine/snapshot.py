@@ -68,7 +68,7 @@ class Snapshot:
             self.after = [(index, tensor, tensor.clone()) for index, tensor, _ in self.copies]
             outer.bindings.entries += [(*self.bindings.entries[index][:2], MISSING) for index, _, _ in self.after]
         self.bindings.close()
-        if moved and self.bindings.set_a_flag:
+        if self.bindings.set_a_flag and (moved or not self.buffers.keys().isdisjoint(self.bindings.assigned)):
             self.one_off = "the call initialised the layer"
 
     def _close_tensors(self, moved: set[int | None]) -> None:
@@ -99,7 +99,8 @@ class Snapshot:
                 raise modified(label, f"`{name}`, which the layer uses,")
 
         def replay() -> Any:
-            self._assign(self.copies)
+            if self.copies:
+                self._assign(self.copies)
             return self.ambient.replay(call)
 
         try:

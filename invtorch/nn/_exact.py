@@ -20,9 +20,11 @@ def _snap(tensor: Tensor) -> Tensor:
 
 def _evaluate(subnetwork: Any, stream: Tensor, /, **context: Any) -> Tensor:
     """Gives the same bits whether or not it is checkpointed, and whatever the stream's strides and dtype."""
-    parameters = subnetwork.parameters() if isinstance(subnetwork, nn.Module) else ()
-    dtype = next((each.dtype for each in parameters if each.is_floating_point()), stream.dtype)
-    stream, kind = stream.to(dtype).contiguous(), stream.device.type
+    for parameter in subnetwork.parameters() if isinstance(subnetwork, nn.Module) else ():
+        if parameter.is_floating_point():
+            stream = stream.to(parameter.dtype)
+            break
+    stream, kind = stream.contiguous(), stream.device.type
     if not torch.is_autocast_enabled(kind):
         return subnetwork(stream, **context)
     # With the cache, a shared weight's gradients would be summed in low precision.
