@@ -201,16 +201,7 @@ def test_check_inverse_passes_for_large_layers(build, shape, device):
     assert build().check_inverse(torch.randn(shape))
 
 
-needs_newer_dynamo = pytest.mark.xfail(
-    torch.__version__ < "2.7", reason="PyTorch 2.6 cannot trace a chain in one graph"
-)
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["hint_odd", "linear", "linear_tall", "permute"]
-    + [pytest.param(name, marks=needs_newer_dynamo) for name in ("glow_guided", "chain")],
-)
+@pytest.mark.parametrize("name", ["hint_odd", "linear", "linear_tall", "permute", "glow_guided", "chain"])
 @both_directions
 @torch.no_grad()
 def test_traces_into_one_graph(name, reverse):

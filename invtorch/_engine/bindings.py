@@ -57,8 +57,8 @@ class Bindings:
                     self._put_back(label, space, key, old, new)
             return call()
         finally:
-            for index, ((space, key, old), new) in enumerate(zip(self.entries, now, strict=True)):
-                if (after := space.get(key, MISSING)) is not new and new is not MISSING:
+            for index, (space, key, old) in enumerate(self.entries):
+                if (after := space.get(key, MISSING)) is not (new := now[index]) and new is not MISSING:
                     space[key] = self._restored(index, old, new, after)
             for items, hidden, size in tails:
                 items[size:] = hidden + [item for item in items[size:] if not _has_graph(item)]

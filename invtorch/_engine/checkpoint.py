@@ -65,7 +65,7 @@ def checkpoint(
     function: Callable[..., R], inverse: Any, args: tuple[Any, ...], context: dict[str, Any], **options: Any
 ) -> R:
     """`invertible_checkpoint` for layers. `options` are the fields of `Options`."""
-    if not is_recording(options.get("always", False)) or any(getattr(arg, "is_meta", False) for arg in args):
+    if not is_recording(options.get("always", False)) or (args and getattr(args[0], "is_meta", False)):
         return function(*args, **context)
     recording = Recording(function, inverse, Options(**options))
     result = recording.run(args, context)

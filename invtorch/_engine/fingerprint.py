@@ -54,7 +54,9 @@ def _checksum(flat: Tensor) -> Tensor:
 class Fingerprint:
     """With `exact`, it also tells whether a single bit differs."""
 
-    __slots__ = ("exact", "is_precise", "numbers", "pending", "size")
+    pending: Tensor | None = None  # the numbers, while they are on a device
+    is_ready = False
+    overflowed = False  # whether the tensor is known to have had an inf or a NaN
 
     def __init__(self, tensor: Tensor, exact: bool = False) -> None:
         flat = in_memory_order(tensor).ravel()
@@ -64,17 +66,14 @@ class Fingerprint:
         if exact:
             numbers = torch.cat([numbers, _checksum(flat.contiguous()).to(numbers.dtype)])
         self.exact, self.size, self.is_precise = exact, flat.numel(), tensor.itemsize > 2
-        self.pending = None if reads_are_free(numbers) else numbers
-        self.numbers: list[float] = numbers.tolist() if self.pending is None else []
+        if reads_are_free(numbers):
+            self.take(numbers)
+        else:
+            self.pending = numbers
 
-    @property
-    def is_ready(self) -> bool:
-        return self.pending is None
-
-    @property
-    def overflowed(self) -> bool:
-        """Whether the tensor is known to have had an inf or a NaN."""
-        return not math.isfinite(sum(self.numbers))
+    def take(self, numbers: Tensor) -> None:
+        self.numbers: list[float] = numbers.tolist()
+        self.pending, self.is_ready, self.overflowed = None, True, not math.isfinite(sum(self.numbers))
 
     def error(self, other: Fingerprint) -> float:
         """The size of `other - self` relative to `self`, or per element if `self` was all zeros."""
@@ -94,4 +93,4 @@ def fetch(fingerprints: Iterable[Fingerprint]) -> None:
         parts = list(waiting.values())
         joined = torch.cat([part.to(parts[0].device) for part in parts]).cpu()
         for each, numbers in zip(waiting, joined.split([len(part) for part in parts]), strict=True):
-            each.numbers, each.pending = numbers.tolist(), None
+            each.take(numbers)

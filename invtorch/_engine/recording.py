@@ -182,7 +182,7 @@ class Recording:
         cell, layout, tensor = view.cell, view.layout, original()
         if layout.storage in outputs:  # a later frame can still release it
             return None if self.options.stateless else "an output shares its storage"
-        uses = sum(other.layout.storage == layout.storage for other, _, _ in self.inputs.values())
+        uses = [other.layout.storage for other, _, _ in self.inputs.values()].count(layout.storage)
         if layout.storage in held or uses > 1 or cell.last_use != frame.number:
             return "the call gets it in more than one way"
         if not (layout.dtype.is_floating_point or layout.dtype.is_complex):
@@ -192,8 +192,8 @@ class Recording:
         fingerprint = self._fingerprint(view) if frame.check else None
         if any(each is not None and each.overflowed for each in (fingerprint, *frame.fingerprints)):
             return "it, or an output, is not finite"
-        may_overflow = torch.float16 in {layout.dtype, *frame.snapshot.ambient.autocast}
-        if may_overflow and not is_activation and fingerprint is not None and not fingerprint.is_ready:
+        is_unchecked_data = not is_activation and fingerprint is not None and not fingerprint.is_ready
+        if is_unchecked_data and torch.float16 in {layout.dtype, *frame.snapshot.ambient.autocast}:
             return "float16 may overflow, which on this device shows only in backward"
         reason = None
         if tensor is not None and not self.options.internal:
