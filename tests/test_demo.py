@@ -32,6 +32,11 @@ def test_it_runs_with_no_warning(flags):
     assert child.stdout.endswith("0.0e+00\n") == bool(flags)
 
 
+def test_there_is_no_warning_without_numpy():
+    child = run_python("-c", "import sys; sys.modules['numpy'] = None; import invtorch.demo")
+    assert (child.returncode, child.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
-from helpers import gradients, mlp, relative_error
+from helpers import Counted, gradients, mlp, relative_error
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -268,6 +268,27 @@ class WarmUp(nn.Linear):
 def test_a_counter_that_matters_is_named():
     with pytest.warns(InversionWarning, match="counts `steps` up again: if it matters, make it a buffer"):
         loss(stack(Subclass, 1, WarmUp)(batch())).backward()
+
+
+def test_a_shared_counter_counts_every_evaluation():
+    f = Counted(mlp(4)).double()
+    loss(nn.Sequential(Subclass(f, f), Subclass(f, f))(batch())).backward()
+    assert f.calls == 8
+
+
+class Positioned(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.position = 0
+
+    def forward(self, x):
+        self.position += 100
+        return (super().forward(x) + self.position).sin()
+
+
+@all_forms
+def test_a_position_that_forward_advances(form):
+    assert_same(form, lambda net: [loss(net(batch())).backward() for _ in range(2)], subnet=Positioned)
 
 
 def test_an_index_that_closures_share():

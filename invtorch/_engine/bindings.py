@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from .errors import InversionError, Label
 from .reach import MISSING, Reach
 
+_FEW = 16  # a counter goes up once for each subnetwork that shares it; a position or a length goes up by more
+
 
 class Bindings:
-    counters: Sequence[str] = ()  # a sentence on each number that the call raised by one
+    counters: Sequence[str] = ()  # a sentence on each number that the call counted up
     switches: Sequence[str] = ()  # a sentence on each flag that differed in the latest replay
     set_a_flag = False
 
@@ -35,7 +37,7 @@ class Bindings:
             new = space.get(key, MISSING)
             if type(old) is type(new) is bool:
                 self.set_a_flag = True
-            elif type(old) is type(new) is int and new == old + 1:
+            elif type(old) is type(new) is int and 0 < new - old <= _FEW:
                 self.counters = [*self.counters, f"A replay counts `{key}` up again: if it matters, make it a buffer."]
             else:
                 continue
@@ -57,8 +59,9 @@ class Bindings:
                     self._put_back(label, space, key, old, new)
             return call()
         finally:
-            for index, (space, key, old) in enumerate(self.entries):
-                if (after := space.get(key, MISSING)) is not (new := now[index]) and new is not MISSING:
+            for index, after in enumerate([space.get(key, MISSING) for space, key, _ in self.entries]):
+                if after is not (new := now[index]) and new is not MISSING:
+                    space, key, old = self.entries[index]
                     space[key] = self._restored(index, old, new, after)
             for items, hidden, size in tails:
                 items[size:] = hidden + [item for item in items[size:] if not _has_graph(item)]
