@@ -163,6 +163,7 @@ OWNED = {
     "columns": lambda: torch.randn(6, 20)[:, 2:10],
     "parameter": lambda: nn.Parameter(torch.randn(6, 8)),
     "view of a parameter": lambda: nn.Parameter(torch.randn(48)).view(6, 8),
+    "view made without gradients": lambda: torch.no_grad()(lambda x: x[:])(torch.randn(6, 8, requires_grad=True)),
     "numpy": lambda: torch.from_numpy(np.linspace(0, 1, 48, dtype="float32").reshape(6, 8)),
     "shared": lambda: torch.randn(6, 8).share_memory_(),
     "expanded": lambda: torch.randn(1, 8).expand(6, 8),

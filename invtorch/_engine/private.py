@@ -174,10 +174,11 @@ _storage_count: Callable[[int], int] = getattr(_C, "_storage_Use_Count", _read_c
 
 def _holders(tensor: Tensor) -> tuple[Any, ...]:
     """Reference counts of `tensor`, of its storage and of the base that it views."""
-    edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad and tensor.is_leaf else None
-    base, storage = tensor._base, tensor.untyped_storage()
+    base, storage, is_leaf = tensor._base, tensor.untyped_storage(), tensor.requires_grad and tensor.is_leaf
+    # A leaf's gradient accumulator counts as a holder, so make sure that there is one.
+    _edge = torch.autograd.graph.get_gradient_edge(tensor) if is_leaf and base is None else None
     return (
-        edge is None,  # a leaf's gradient accumulator counts as a holder, so make sure that there is one
+        is_leaf,
         tensor._use_count(),  # type: ignore[attr-defined]
         _storage_count(storage._cdata),
         base is not None and (base._use_count(), sys.getrefcount(base)),  # type: ignore[attr-defined]
