@@ -40,7 +40,7 @@ class _ConditionalSubnetwork(_Subnetwork):
 
 
 class _Step(InvertibleSequential):
-    """Its layers share one checkpoint, which costs a third of the overhead of one each."""
+    """Its layers share one checkpoint, which is faster than one each."""
 
     norm: ActNorm
 
