@@ -23,8 +23,9 @@ def check_gradients(loss, leaves):
     grads = torch.autograd.grad(loss(), leaves)
     with invtorch.disabled():
         assert relative_error(grads, torch.autograd.grad(loss(), leaves)) < 1e-10
-    # Uphill in every element, so that the terms do not cancel down to the rounding of the loss.
-    steps, ends = [1e-8 * torch.randn_like(grad).copysign(grad) for grad in grads], []
+    # Uphill in every element, and far enough that the change stands clear of the loss's own rounding.
+    size = max(1e-8, 1e-8 / sum(grad.abs().sum().item() for grad in grads))
+    steps, ends = [size * torch.randn_like(grad).copysign(grad) for grad in grads], []
     with torch.no_grad():
         for factor in (1, -2):
             for leaf, step in zip(leaves, steps, strict=True):
