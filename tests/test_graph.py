@@ -25,6 +25,13 @@ def leaf_input(net):
     return x, x.grad
 
 
+def view_made_without_gradients(net):
+    x = batch()
+    with torch.no_grad():
+        view = x[:]
+    loss(net(view)).backward()
+
+
 def frozen_layers(net):
     net[0].requires_grad_(False)
     net[2].requires_grad_(False)
@@ -138,6 +145,7 @@ def backward_under_disabled(net):
     [
         no_input_gradient,
         leaf_input,
+        view_made_without_gradients,
         frozen_layers,
         three_backwards,
         autograd_grad,
@@ -219,6 +227,16 @@ def test_torch_func_runs_plain_with_one_warning(form, transform, monkeypatch):
     with pytest.warns(InversionWarning, match="torch.func") as caught:
         assert_same(form, lambda net: transform(net)(batch()))
     assert [each.category for each in caught].count(InversionWarning) == 1
+
+
+@pytest.mark.parametrize("keep_input", [False, True])
+def test_reuse_on_a_view_made_without_gradients(keep_input):
+    f, x = mlp(8).double(), batch()
+    with torch.no_grad():
+        b = x[:]
+    expected = torch.autograd.grad(loss(x + f(b)), list(f.parameters()))
+    y, _ = invtorch.nn.AdditiveCoupling(f, keep_input=keep_input)(x * 1, b)
+    torch.testing.assert_close(torch.autograd.grad(loss(y), list(f.parameters())), expected)
 
 
 def test_a_second_backward_is_refused_as_in_plain_autograd():

@@ -119,6 +119,7 @@ def test_versions_and_parameters():
     assert private.version(torch.ones(1).add_(1)) == 1
     with torch.inference_mode():
         assert private.version(torch.ones(1).add_(1)) == 0
+    assert private.is_cut_off(torch.no_grad()(lambda: weight[1:])()) and not private.is_cut_off(weight[1:])
     assert private.is_parameter(weight) and private.is_parameter(weight[1:]) and not private.is_parameter(weight * 1)
 
 

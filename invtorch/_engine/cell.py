@@ -29,11 +29,11 @@ def storage_id(tensor: Tensor) -> int | None:
 class Layout:
     """Where a tensor lies in its storage. `stride` is None for a tensor with no `storage_id`."""
 
-    __slots__ = ("dtype", "is_whole", "offset", "requires_grad", "shape", "storage", "stride")
+    __slots__ = ("dtype", "is_cut_off", "is_whole", "offset", "requires_grad", "shape", "storage", "stride")
 
     def __init__(self, tensor: Tensor) -> None:
         self.dtype, self.requires_grad = tensor.dtype, tensor.requires_grad
-        self.storage = storage_id(tensor)
+        self.storage, self.is_cut_off = storage_id(tensor), private.is_cut_off(tensor)
         self.stride, self.is_whole = None, False
         if self.storage is not None:
             self.shape, self.stride, self.offset = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -162,6 +162,9 @@ def like_forward(tensor: Tensor, layout: Layout) -> Tensor:
     tensor = tensor.detach()
     if layout.requires_grad:
         tensor.requires_grad = True
+        if layout.is_cut_off:
+            with torch.no_grad():
+                return tensor.view_as(tensor)
     return tensor
 
 

@@ -149,6 +149,11 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def is_cut_off(tensor: Tensor) -> bool:
+    """Whether `tensor` is a view made under `no_grad`, which says it needs a gradient but has no edge for one."""
+    return tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad
+
+
 def is_parameter(tensor: Tensor) -> bool:
     """Whether `tensor` is a parameter or a view of one."""
     return type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter
