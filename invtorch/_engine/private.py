@@ -103,7 +103,8 @@ set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # ret
 
 
 def is_exporting() -> bool:
-    return getattr(torch.compiler, "_is_exporting_flag", False)  # older Dynamos trace the public function as True
+    """Older Dynamos trace the public function as True. Their flag tells the truth."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def never_compiled(function: F) -> F:
