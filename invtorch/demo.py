@@ -103,7 +103,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m invtorch.demo", description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's documentation)")
     parser.add_argument("--depth", type=int, default=12, help="transformer blocks (default: %(default)s)")
-    parser.add_argument("--steps", type=int, default=300, help="training steps (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=240, help="training steps (default: %(default)s)")
     parser.add_argument("--device", default=accelerator, help="(default: %(default)s)")
     parser.add_argument("--exact", action="store_true", help="give plain autograd's gradients bit for bit")
     parser.add_argument("--autocast", action="store_true", help="run the subnetworks in bfloat16")
