@@ -133,13 +133,6 @@ def test_ownership(make, hold):
     assert not private.is_sole_owner(x)
 
 
-def test_the_count_that_is_read_from_memory():
-    x = torch.ones(1)
-    storage = x.untyped_storage()
-    before, aliases = private._read_count(storage._cdata), [x.detach(), x.detach()]
-    assert private._read_count(storage._cdata) == before + len(aliases)
-
-
 def test_the_trap():
     child = run_python(
         "-c",

@@ -1,7 +1,6 @@
 """Every private PyTorch name that the library uses. `tests/test_private.py` has a test for each."""
 
 import contextlib
-import ctypes
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, TypeVar
@@ -170,14 +169,6 @@ def allocations(profile: Any) -> list[int]:
 # Ownership
 
 
-def _read_count(address: int) -> int:
-    """Older CPU builds have no function for it. The count follows the storage's vtable pointer."""
-    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
-
-
-_storage_count: Callable[[int], int] = getattr(_C, "_storage_Use_Count", _read_count)
-
-
 def _holders(tensor: Tensor) -> tuple[Any, ...]:
     """Reference counts of `tensor`, of its storage and of the base that it views."""
     base, storage, is_leaf = tensor._base, tensor.untyped_storage(), tensor.requires_grad and tensor.is_leaf
@@ -186,7 +177,7 @@ def _holders(tensor: Tensor) -> tuple[Any, ...]:
     return (
         is_leaf,
         tensor._use_count(),  # type: ignore[attr-defined]
-        _storage_count(storage._cdata),
+        _C._storage_Use_Count(storage._cdata),
         base is not None and (base._use_count(), sys.getrefcount(base)),  # type: ignore[attr-defined]
     )
 
