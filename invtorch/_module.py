@@ -135,7 +135,7 @@ class InvertibleModule(nn.Module):
         It leaves the inputs, the layer and the random stream as they were.
         """
         try:
-            rebuilt = _engine.round_trip(self.function, self.inverse, inputs, context, layer=self)
+            rebuilt = _engine.round_trip(self.function, self.inverse, inputs, context, _engine.Options(self))
         except _engine.InversionError as error:
             raise AssertionError(str(error)) from None
         assert_rebuilt(type(self).__name__, inputs, rebuilt, atol, rtol)
@@ -166,7 +166,7 @@ class InvertibleModule(nn.Module):
         has_no_inverse = type(self).inverse is InvertibleModule.inverse and "inverse" not in vars(self)
         if has_no_inverse and any(map(_engine.releases, _engine.tensors_in(inputs))):
             self.inverse()  # raises, before an input is lost
-        result = _engine.checkpoint(function, inverse, inputs, context, layer=self, extra=logdet)
+        result = _engine.checkpoint(function, inverse, inputs, context, _engine.Options(self, extra=logdet))
         if logdet and getattr(result[1], "shape", None) != inputs[0].shape[:1]:
             raise ValueError(
                 f"{type(self).__name__} must give one log-determinant per sample: a tensor of shape "

@@ -18,7 +18,8 @@ def join(first: Tensor, second: Tensor, dim: int, layer: nn.Module) -> Tensor:
     def inverse(joined: Tensor) -> list[Tensor]:
         return [part.to(dtype) for part, dtype in zip(joined.split(sizes, dim), dtypes, strict=True)]
 
-    return _engine.checkpoint(function, inverse, (first, second), {}, layer=layer, stateless=True, internal=True)
+    options = _engine.Options(layer, stateless=True, internal=True)
+    return _engine.checkpoint(function, inverse, (first, second), {}, options)
 
 
 class Relay:

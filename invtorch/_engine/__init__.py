@@ -23,6 +23,7 @@ from .calls import reuse
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
 from .errors import InversionError, InversionWarning
+from .frame import Options
 from .private import allocations, children, has_hooks, map_leaves, tensors_in, uncompiled
 from .reach import Reach
 from .sandbox import sandbox
@@ -34,6 +35,7 @@ __all__ = [
     "InversionError",
     "InversionWarning",
     "Observer",
+    "Options",
     "Reach",
     "allocations",
     "checkpoint",

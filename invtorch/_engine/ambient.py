@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ def _switches(devices: frozenset[torch.device]) -> tuple[list[Switch], list[Swit
     """The settings, the random streams and the device types for a call on `devices`."""
     attention = torch.backends.cuda  # its switches pick the attention kernel on every device
     settings: list[Switch] = [
+        (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
         (attention.flash_sdp_enabled, attention.enable_flash_sdp),
@@ -52,35 +53,39 @@ def _switches(devices: frozenset[torch.device]) -> tuple[list[Switch], list[Swit
 class Ambient:
     """`generators` are the caller's own. None leaves every random stream alone."""
 
+    autocast: frozenset[torch.dtype] = frozenset()
+    random: Sequence[tuple[Callable[[], bytes], Callable[[bytes], Any], bytes]] = ()
+    random_after: Sequence[tuple[Callable[[bytes], Any], bytes]] = ()
+
     def __init__(self, devices: Iterable[torch.device], generators: list[torch.Generator] | None) -> None:
-        settings, streams, kinds = _switches(frozenset(devices))
-        self.switches = settings
-        self.settings, self.grad = [get() for get, _ in settings], torch.is_grad_enabled()
-        self.autocast = {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        self.random: list[tuple[Callable[[], bytes], Callable[[bytes], Any], bytes]] = []
-        self.random_after: list[tuple[Callable[[bytes], Any], bytes]] = []
+        self.switches, streams, kinds = _switches(frozenset(devices))
+        self.settings = tuple([get() for get, _ in self.switches])
+        for kind in filter(torch.is_autocast_enabled, kinds):
+            self.autocast |= {torch.get_autocast_dtype(kind)}
         if generators is not None:
-            own = [_stream(each.get_state, each.set_state) for each in generators]
-            self.random = [(get, put, get()) for get, put in streams + own]
+            for each in generators:
+                streams = [*streams, _stream(each.get_state, each.set_state)]
+            self.random = [(get, put, get()) for get, put in streams]
 
     def close(self, skippable: bool) -> None:
         """Forgets the streams that the call did not draw from: a CPU state takes 5 KB."""
-        self.random = [(get, put, state) for get, put, state in self.random if get() != state]
+        self.random = [(get, put, state) for get, put, state in self.random if get() != state] or ()
         if skippable:
             self.random_after = [(put, get()) for get, put, _ in self.random]
 
     def replay(self, call: Callable[[], Any]) -> Any:
-        undo = [(put, get()) for get, put, _ in self.random]
+        undo: list[tuple[Callable[[Any], Any], Any]] = []
         try:
             for (get, put), value in zip(self.switches, self.settings, strict=True):
                 if (now := get()) != value:
                     undo.append((put, now))
                     put(value)
-            self.rewind()
-            with torch.set_grad_enabled(self.grad):
-                return call()
+            for get, put, state in self.random:
+                undo.append((put, get()))
+                put(state)
+            return call()
         finally:
-            for put, now in undo:
+            for put, now in reversed(undo):
                 put(now)
 
     def rewind(self) -> None:

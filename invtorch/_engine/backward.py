@@ -46,7 +46,12 @@ class Pass:
     def replay(self, frame: Frame, fill: bool) -> None:
         """Rebuilds the inputs of `frame` and, with `fill`, its slots. Later frames go first, if need be."""
         self._forget()
-        found = frame.needs()
+        if found := frame.needs():
+            self._rebuild(found)
+        self.latest = frame
+        frame.replay(self, fill)
+
+    def _rebuild(self, found: set[Frame]) -> None:
         unvisited = list(found)
         while unvisited:
             needed = unvisited.pop().needs() - found
@@ -56,8 +61,6 @@ class Pass:
             self.latest = later
             later.replay(self, fill=False)
             self._forget()
-        self.latest = frame
-        frame.replay(self, fill)
 
     def verify(self, now: bool) -> None:
         """Judges the checks so far, unless that would wait for a device and can be put off."""

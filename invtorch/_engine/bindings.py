@@ -6,6 +6,8 @@ exception: like any Python side effect they act on a replay too, and they make i
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from .errors import InversionError, Label
 from .reach import MISSING, Reach
 
 _FEW = 16  # a counter goes up once for each subnetwork that shares it; a position or a length goes up by more
+_DEFAULTS = itertools.repeat(MISSING)
 
 
 class Bindings:
@@ -23,46 +26,56 @@ class Bindings:
     set_a_flag = False
 
     def __init__(self, reach: Reach) -> None:
-        self.entries, self.sizes, self.lists, self.hooks = reach.bindings, reach.sizes, reach.lists, reach.hooks
-        self.assigned: list[int] = []  # the entries that the call itself changed
+        self.spaces, self.keys, self.values = reach.spaces, reach.keys, reach.values
+        self.lists = tuple(reach.lists.values())
+        self.assigned: Sequence[int] = ()  # the names that the call itself changed
 
-    def replace(self, index: int, value: Any) -> None:
-        """With `MISSING`, a replay sees the name as it is by then."""
-        self.entries[index] = (*self.entries[index][:2], value)
+    def add(self, space: Any, key: Any, value: Any = MISSING) -> None:
+        """A replay sees a name whose value is `MISSING` as it is by then."""
+        self.spaces.append(space)
+        self.keys.append(key)
+        self.values.append(value)
 
-    def close(self) -> None:
-        entries = self.entries
-        self.assigned = [index for index, (space, key, old) in enumerate(entries) if space.get(key, MISSING) is not old]
-        for space, key, old in [entries[index] for index in self.assigned]:
-            new = space.get(key, MISSING)
+    def _read(self) -> list[Any]:
+        try:
+            return list(map(dict.get, self.spaces, self.keys, _DEFAULTS))
+        except TypeError:  # a namespace is no dict
+            return [space.get(key, MISSING) for space, key in zip(self.spaces, self.keys, strict=True)]
+
+    def close(self, reach: Reach) -> None:
+        now, before = self._read(), self.values.copy()
+        self.assigned = _differences(before, now)
+        for index in self.assigned:
+            key, old, new = self.keys[index], before[index], now[index]
             if type(old) is type(new) is bool:
                 self.set_a_flag = True
             elif type(old) is type(new) is int and 0 < new - old <= _FEW:
                 self.counters = [*self.counters, f"A replay counts `{key}` up again: if it matters, make it a buffer."]
             else:
                 continue
-            for index in self.assigned:  # what was assigned beside it has to stay in step with it
-                if entries[index][0] is space:
-                    self.replace(index, MISSING)
-        for space, size in self.sizes:
-            if len(space) > size:
-                entries += [(space, key, MISSING) for key in list(space)[size:]]
-        entries += self.hooks
+            for other in self.assigned:  # what was assigned beside it has to stay in step with it
+                if self.spaces[other] is self.spaces[index]:
+                    self.values[other] = MISSING
+        for space, size in reach.sizes:
+            for key in list(space)[size:] if len(space) > size else ():
+                self.add(space, key)
+        for hook in reach.hooks:
+            self.add(*hook)
 
     def replay(self, label: Label, call: Callable[[], Any]) -> Any:
-        now = [space.get(key, MISSING) for space, key, _ in self.entries]
-        tails = [(items, _hide_tensors(items, size), len(items)) for items, size in self.lists.values()]
+        now = self._read()
+        tails = [(items, _hide_tensors(items, size), len(items)) for items, size in self.lists] if self.lists else ()
         self.switches = ()
         try:
-            for (space, key, old), new in zip(self.entries, now, strict=True):
-                if old is not new and old is not MISSING and new is not MISSING:
-                    self._put_back(label, space, key, old, new)
+            for index in _differences(self.values, now):
+                if self.values[index] is not MISSING and now[index] is not MISSING:
+                    self._put_back(label, self.spaces[index], self.keys[index], self.values[index], now[index])
             return call()
         finally:
-            for index, after in enumerate([space.get(key, MISSING) for space, key, _ in self.entries]):
-                if after is not (new := now[index]) and new is not MISSING:
-                    space, key, old = self.entries[index]
-                    space[key] = self._restored(index, old, new, after)
+            after = self._read()
+            for index in _differences(now, after):
+                if now[index] is not MISSING:
+                    self.spaces[index][self.keys[index]] = self._restored(index, now[index], after[index])
             for items, hidden, size in tails:
                 items[size:] = hidden + [item for item in items[size:] if not _has_graph(item)]
 
@@ -77,13 +90,19 @@ class Bindings:
         else:
             space[key] = old
 
-    def _restored(self, index: int, old: Any, new: Any, after: Any) -> Any:
-        """The value of a name that was `old` in forward, `new` before a replay and `after` at its end."""
-        if type(new) not in (int, bool) or type(after) is not type(new) or self.entries[index][1] == "training":
+    def _restored(self, index: int, new: Any, after: Any) -> Any:
+        """The value of a name that was `new` before a replay and `after` at its end."""
+        old = self.values[index]
+        if type(new) not in (int, bool) or type(after) is not type(new) or self.keys[index] == "training":
             return new
         if old is MISSING or type(new) is bool:
             return after
         return new if index in self.assigned or type(old) is not int else new + after - old
+
+
+def _differences(one: list[Any], other: list[Any]) -> Sequence[int]:
+    is_same = all(map(operator.is_, one, other))
+    return () if is_same else [index for index, value in enumerate(one) if value is not other[index]]
 
 
 def _has_graph(item: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import private
-from .cell import Cell, View, like_forward
+from .cell import Cell, View, layout_of, like_forward
 from .compiler import invoke
 from .errors import Label
 from .fingerprint import Fingerprint, fetch
@@ -73,7 +73,7 @@ class Request:
         """Makes the call, perhaps with other tensors in place of its own."""
         args, kwargs = self.args, self.kwargs
         if tensors is not None:
-            others = {id(own): other for own, other in zip(self.tensors, tensors, strict=True)}
+            others = {id(own): tensors[index] for index, own in enumerate(self.tensors)}
             args, kwargs = private.map_leaves(lambda own: others[id(own)], (args, kwargs))
         return invoke(state.compiler, self.fn, args, kwargs)
 
@@ -82,12 +82,13 @@ class Call:
     """One `reuse` call of a frame."""
 
     result: Any = None  # of the inverse's call, for the rerun
-    versions: list[int] | None = None  # of the tensors in `result`, if there is one
+    versions: tuple[int, ...] | None = None  # of the tensors in `result`, if there is one
 
-    def __init__(self, label: Label, request: Request, devices: set[torch.device], rng: bool) -> None:
+    def __init__(self, label: Label, request: Request, devices: set[torch.device], rng: bool, check: bool) -> None:
+        """Without `check`, the inverse is trusted to pass the same values."""
         self.label, self.tape, self.outline = label, Tape(label), request.outline
-        views = list(map(View.of, request.tensors))
-        self.layouts = [view.layout for view in views]
+        views = list(map(View.of, request.tensors)) if check else ()
+        self.layouts = [view.layout for view in views] if check else list(map(layout_of, request.tensors))
         self.arguments: list[View | Fingerprint] = [*views]
         self.snapshot = Snapshot((request.fn, *request.args), request.kwargs, devices, rng)
 
@@ -104,7 +105,7 @@ class Call:
     def compare(self, request: Request) -> list[tuple[Fingerprint, Fingerprint]]:
         """Forward's and the inverse's fingerprints, for each argument that is not plainly the same."""
         pairs = []
-        for tensor, expected, layout in zip(request.tensors, self.arguments, self.layouts, strict=True):
+        for tensor, expected, layout in zip(request.tensors, self.arguments, self.layouts, strict=False):
             if isinstance(expected, View):
                 value = expected.read(self.label, "an argument of `reuse`")
                 if layout.stride is None or value.is_set_to(tensor):
@@ -121,11 +122,11 @@ class Call:
         return self.snapshot.replay(self.label, lambda: self.tape.replay(lambda: request.make(tensors), fill))
 
     def remember(self, result: Any) -> None:
-        self.result, self.versions = result, [private.version(each) for each in private.tensors_in(result)]
+        self.result, self.versions = result, private.versions(private.tensors_in(result))
 
     def forget_if_changed(self) -> None:
         """An inverse may work in place on the result, which then serves neither a slot nor the rerun."""
-        if self.versions not in (None, [private.version(each) for each in private.tensors_in(self.result)]):
+        if self.versions not in (None, private.versions(private.tensors_in(self.result))):
             self.result = self.versions = None
             self.tape.clear()
 

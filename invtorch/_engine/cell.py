@@ -117,6 +117,11 @@ class Cell:
             self.value = None
 
 
+def layout_of(tensor: Tensor) -> Layout:
+    cell = Cell.of_storage(tensor)
+    return cell.layout_of(tensor) if cell is not None and cell.holds(tensor) else Layout(tensor)
+
+
 class View:
     """A tensor, as a place in a cell. A shared cell may be released by a later frame; any other stays."""
 

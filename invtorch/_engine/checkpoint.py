@@ -58,18 +58,18 @@ def invertible_checkpoint(
     if not is_recording():
         return function(*args, **context)
     with scope(keep=args if keep_input else (), check=check and state.check):
-        return checkpoint(function, inverse, args, context, rng=preserve_rng_state)
+        return checkpoint(function, inverse, args, context, Options(rng=preserve_rng_state))
 
 
 def checkpoint(
-    function: Callable[..., R], inverse: Any, args: tuple[Any, ...], context: dict[str, Any], **options: Any
+    function: Callable[..., R], inverse: Any, args: tuple[Any, ...], context: dict[str, Any], options: Options
 ) -> R:
-    """`invertible_checkpoint` for layers. `options` are the fields of `Options`."""
-    if not is_recording(options.get("always", False)) or (args and getattr(args[0], "is_meta", False)):
+    """`invertible_checkpoint` for layers."""
+    if not is_recording(options.always) or (args and getattr(args[0], "is_meta", False)):
         return function(*args, **context)
-    recording = Recording(function, inverse, Options(**options))
+    recording = Recording(function, inverse, options)
     result = recording.run(args, context)
-    if not (recording.needs_grad or recording.options.always):
+    if not (recording.needs_grad or options.always):
         recording.report("no output needs a gradient")
     elif state.budget is None:
         recording.shed()
@@ -79,13 +79,13 @@ def checkpoint(
 
 
 def round_trip(
-    function: Callable[..., Any], inverse: Any, args: tuple[Any, ...], context: dict[str, Any], **options: Any
+    function: Callable[..., Any], inverse: Any, args: tuple[Any, ...], context: dict[str, Any], options: Options
 ) -> tuple[Any, ...]:
     """What backward would rebuild for `args`. It changes no input, buffer or random stream."""
-    roots = options.get("layer"), function, inverse, args, context
+    roots = options.layer, function, inverse, args, context
     with sandbox(*roots), torch.inference_mode(False), torch.no_grad(), scope(invertible=True):
         for _ in range(2):  # a first call may initialise the layer
-            recording = Recording(function, inverse, Options(**options))
+            recording = Recording(function, inverse, options)
             recording.run(*private.map_leaves(torch.clone, (args, context)))
             if recording.why_not_replayable() is None:
                 break

@@ -30,7 +30,7 @@ class Options(NamedTuple):
     rng: bool = True  # replay random numbers
     extra: bool = False  # the function returns `(outputs, extra)`, and the inverse takes the outputs alone
     exact: bool = False  # the inverse restores every bit
-    stateless: bool = False  # only its `reuse` calls depend on anything but the arguments
+    stateless: bool = False  # only its `reuse` calls depend on more than the arguments, and the inverse repeats them
     internal: bool = False  # the inputs are the layer's own temporaries: to drop them is to free them
     always: bool = False  # free the inputs even if nothing needs a gradient
 
@@ -57,14 +57,12 @@ class Frame:
         self.check, self.observer, self.compiler = state.check, state.observer, state.compiler
         self.tape = Tape(label)
         self.calls: list[Call] = []
+        self.tapes = [self.tape]  # with those of the calls
         self.claims: dict[int, Claim] = {}  # by position
         self.sources: list[Cell] = []  # the shared cells that a replay reads
         self.products: list[Cell] = []  # those of them that this call made, which no earlier frame needs
         self.fingerprints: list[Fingerprint | None] = []  # of the outputs
         self.is_spent = False
-
-    def tapes(self) -> list[Tape]:
-        return [self.tape] + [call.tape for call in self.calls]
 
     def needs(self) -> set[Frame]:
         """The later frames that have to be replayed before this one."""
@@ -73,7 +71,7 @@ class Frame:
     def forget(self) -> None:
         """Drops what the last replay needed and made, apart from the inputs."""
         if not self.is_spent:
-            for tape in self.tapes():
+            for tape in self.tapes:
                 tape.clear()
             for cell in self.products:
                 cell.forget()
@@ -88,7 +86,7 @@ class Frame:
         compiler = private.set_compiler(None)
         try:
             inputs = self._rebuild(current, fill) if self.claims else {}
-            if fill and any(map(Tape.has_gaps, self.tapes())):
+            if fill and any(map(Tape.has_gaps, self.tapes)):
                 self._rerun(current, inputs)
         finally:
             private.set_compiler(compiler)
@@ -105,11 +103,12 @@ class Frame:
         self.is_spent = True
 
     def _claimed(self) -> dict[int, Cell]:
-        cells = {index: claim.cell() for index, claim in self.claims.items()}
-        return {index: cell for index, cell in cells.items() if cell is not None and cell.frame is self}
+        return {index: cell for index, claim in self.claims.items() if (cell := claim.cell()) and cell.frame is self}
 
     def _run(self, call: Callable[[], Any], reuse: Callable[..., Any], fill: bool) -> Any:
         def replay() -> Any:
+            if self.options.stateless:
+                return self.snapshot.ambient.replay(lambda: self.tape.replay(call, fill))
             return self.snapshot.replay(self.label, lambda: self.tape.replay(call, fill))
 
         return inside_frame(replay if fill or not self.options.stateless else call, reuse, self.compiler)
@@ -126,7 +125,7 @@ class Frame:
 
         outputs = private.map_leaves(give, self.outputs, View)
         outputs = outputs if isinstance(outputs, (tuple, list)) else (outputs,)
-        versions = list(map(private.version, given))
+        versions = private.versions(given)
         context = resolve(self.context, self.label, "a context tensor")
         unmatched = list(self.calls)
 
@@ -134,18 +133,20 @@ class Frame:
             call = take_match(unmatched, request)
             if call is None:
                 return request.make()
-            if pairs is not None:
+            if pairs is not None and call.arguments:
                 pairs.extend(call.compare(request))
             result = call.replay(request, fill)
             call.remember(result)
             return private.map_leaves(Tensor.detach, result)
 
         def inverse() -> Any:
-            with torch.set_grad_enabled(False):
+            if not torch.is_grad_enabled():
+                return self.inverse(*outputs, **context)
+            with torch.no_grad():
                 return self.inverse(*outputs, **context)
 
         results = self._run(inverse, reuse, fill=False)
-        if versions != list(map(private.version, given)):
+        if versions != private.versions(given):
             raise InversionError(
                 f"{self.label}: the inverse changed its argument in place, and that is the layer's output. "
                 "Use out-of-place operations in the inverse."
@@ -222,7 +223,7 @@ class Frame:
             return result
 
         result = self._run(lambda: self.function(*args, **context), reuse, fill=True)
-        if any(map(Tape.has_gaps, self.tapes())):
+        if any(map(Tape.has_gaps, self.tapes)):
             raise self.tape.diverged("nothing", "the tensors of one more `reuse` call")
         if not self.claims:  # or else the inputs have vouched for the replay
             outputs = private.tensors_in(result[0] if self.options.extra else result)

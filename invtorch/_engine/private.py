@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -89,7 +90,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def uncompiled(module: Any) -> Any:
-    return getattr(module, "_orig_mod", module)
+    return module._orig_mod if "_orig_mod" in getattr(module, "_modules", ()) else module
 
 
 # Autograd
@@ -97,6 +98,8 @@ def uncompiled(module: Any) -> Any:
 backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+push_saving_hooks = _C._autograd._push_saved_tensors_default_hooks  # `saved_tensors_hooks`, at half the cost
+pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
 without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
@@ -141,12 +144,22 @@ def without_autocast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         return fn(tensor)
 
 
+_version = attrgetter("_version")
+
+
 def version(tensor: Tensor) -> int:
     """How often `tensor` was changed in place. Inference tensors do not count."""
     try:
         return tensor._version
     except RuntimeError:
         return 0
+
+
+def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    try:
+        return tuple(map(_version, tensors))
+    except RuntimeError:
+        return tuple(map(version, tensors))
 
 
 def is_cut_off(tensor: Tensor) -> bool:

@@ -76,22 +76,34 @@ class Reach:
     """What `roots` can reach. `arguments` are the keywords that the functions among them will be given."""
 
     def __init__(self, roots: Iterable[Any], arguments: dict[str, Any]) -> None:
-        self.bindings: list[Binding] = []
-        self.buffers: dict[int, bool] = {}  # index into `bindings`: is the module in training mode?
+        # The bindings, in columns: a tuple for each would slow the garbage collector down.
+        self.spaces: list[Any] = []
+        self.keys: list[Any] = []
+        self.values: list[Any] = []
+        self.buffers: dict[int, bool] = {}  # index of a binding: is the module in training mode?
         self.hooks: list[Binding] = []  # copies of modules' forward hooks
         self.sizes: list[tuple[dict[Any, Any], int]] = []  # namespaces, and how many names each had
         self.lists: dict[int, tuple[list[Any], int]] = {}  # likewise, by id
-        self.tensors: list[tuple[Any, Tensor, int | None]] = []  # name, tensor and index into `bindings`
+        self.tensors: list[tuple[Any, Tensor, int | None]] = []  # name, tensor and index of a binding
         self.generators: list[torch.Generator] = []
         self._arguments = arguments
         self._seen: dict[Any, Any] = {}  # holds the objects, so that no id comes twice
         for root in roots:
             self._visit(root, _DEPTH)
 
+    @property
+    def bindings(self) -> list[Binding]:
+        return list(zip(self.spaces, self.keys, self.values, strict=True))
+
+    def _note(self, namespace: Any, key: Any, value: Any) -> None:
+        self.spaces.append(namespace)
+        self.keys.append(key)
+        self.values.append(value)
+
     def _bind(self, namespace: Any, key: Any, value: Any, depth: int = _DEPTH) -> None:
-        self.bindings.append((namespace, key, value))
+        self._note(namespace, key, value)
         if isinstance(value, Tensor):
-            self.tensors.append((key, value, len(self.bindings) - 1))
+            self.tensors.append((key, value, len(self.keys) - 1))
         elif type(value) not in _SCALARS:
             self._visit(value, depth)
 
@@ -135,21 +147,21 @@ class Reach:
         self.sizes.append((attributes, len(attributes)))
         if hooks := private.forward_hooks(module):
             self.hooks += [(attributes, key, each.copy()) for key, each in hooks.items()]
-        bindings = self.bindings
         for key in attributes.keys() - private.MODULE_INTERNALS:
-            if type(value := attributes[key]) in _SCALARS:
-                bindings.append((attributes, key, value))
+            kind = type(value := attributes[key])
+            if kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, value))):
+                self._note(attributes, key, value)
             else:
                 self._bind(attributes, key, value, 1)
         for key, value in buffers.items():
-            self.buffers[len(bindings)] = module.training
+            self.buffers[len(self.keys)] = module.training
             self._bind(buffers, key, value)
         for key, value in parameters.items():
             if value is not None:
-                self.tensors.append((key, value, len(bindings)))
-            bindings.append((parameters, key, value))
+                self.tensors.append((key, value, len(self.keys)))
+            self._note(parameters, key, value)
         for key, value in children.items():
-            bindings.append((children, key, value))
+            self._note(children, key, value)
             self._visit(value, _DEPTH)
 
     def _function(self, function: Any, owner: Any, args: tuple[Any, ...] = (), keywords: Any = ()) -> None:
@@ -194,7 +206,7 @@ class Reach:
             if isinstance(value, ModuleType) and isinstance(found, FunctionType):
                 return
             if namespace is not None:
-                self.bindings.append((namespace, key, value))
+                self._note(namespace, key, value)
             if type(value) is list:
                 self.lists[id(value)] = value, len(value)
             namespace, key, value = inner, step, found

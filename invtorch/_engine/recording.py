@@ -22,6 +22,8 @@ from .scope import inside_frame, state
 from .snapshot import Snapshot
 from .tape import Slot
 
+_CHANGED = "an argument was changed in place"
+
 
 class Recording:
     """Until `shed`, the graph holds all that plain autograd's would, and knows nothing of the frame."""
@@ -88,10 +90,14 @@ class Recording:
         return self.outputs[-1]
 
     def _reuse(self, request: Request) -> Any:
-        call = Call(self.frame.label, request, self.devices, self.options.rng)
+        call = Call(self.frame.label, request, self.devices, self.options.rng, check=not self.options.stateless)
+        versions = private.versions(request.tensors)
         result = call.tape.record(request.make)
         call.snapshot.close(None if self.options.stateless else self.frame.snapshot)
+        if private.versions(request.tensors) != versions:
+            call.snapshot.one_off = _CHANGED
         self.frame.calls.append(call)
+        self.frame.tapes.append(call.tape)
         return result
 
     def report(self, reason: str | None) -> None:
@@ -99,7 +105,7 @@ class Recording:
             self.frame.observer.ran(self.frame.label.layer, reason)
 
     def _slots(self) -> list[Slot]:
-        return [slot for tape in self.frame.tapes() for slot in tape.live()]
+        return [slot for tape in self.frame.tapes for slot in tape.live()]
 
     def _held_storages(self) -> set[int | None]:
         """Those that stay in memory whatever the frame does."""
@@ -127,7 +133,7 @@ class Recording:
         for call in self.frame.calls:
             reason = reason or call.snapshot.one_off
             views += call.arguments
-        return "an argument was changed in place" if any(map(View.is_stale, views)) else reason
+        return _CHANGED if any(map(View.is_stale, views)) else reason
 
     def shed(self) -> None:
         """Drops the saved tensors and releases the inputs, where that is safe."""
@@ -141,7 +147,7 @@ class Recording:
             call.shed(outputs, held)
         cells = inputs | outputs
         slots = [slot for slot in self._slots() if slot.shed(frame, cells, held)]
-        has_gaps = any(slot.view is None for slot in slots)
+        has_gaps = None in [slot.view for slot in slots]
         if frame.check and (has_gaps or self.inputs):
             frame.fingerprints = [self._fingerprint(view) for view in self.outputs]
         for index in self.inputs:
@@ -156,7 +162,7 @@ class Recording:
             return None
         frame.sources += outputs.values()
         frame.products = [cell for storage, cell in outputs.items() if storage not in inputs]
-        if not any(slot.view is None or slot.view.cell.frame is frame for slot in slots):
+        if not (has_gaps or any(slot.view and slot.view.cell.frame is frame for slot in slots)):
             # No slot will ask for a replay, but backward still has to restore the inputs.
             for view, node in zip(self.outputs, self.nodes, strict=True):
                 if node is not None and view.layout.storage not in inputs:

@@ -27,8 +27,7 @@ def sandbox(*roots: Any) -> Iterator[None]:
     try:
         for _, tensor, index in reach.tensors:
             if index is not None and type(tensor) is not Freed and tensor.is_leaf:
-                namespace, key, _ = reach.bindings[index]
-                namespace[key] = clone(tensor)
+                reach.spaces[index][reach.keys[index]] = clone(tensor)
         yield
     finally:
         ambient.rewind()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from .freed import Freed
 from .reach import MISSING, Reach
 
 _SMALL = 4096  # elements
+_needs_grad = attrgetter("requires_grad")
 _is_constant = WeakIdKeyDictionary()  # large buffers that have been through a call in training mode
 
 
@@ -31,45 +34,56 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any], keywords: dict[str, Any], devices: set[torch.device], rng: bool) -> None:
         # The engine has views of the call's own tensors.
         roots = [root for root in (*roots, *keywords.values()) if not isinstance(root, Tensor)]
-        reach = Reach(roots, keywords)
-        self.bindings, self.buffers = Bindings(reach), reach.buffers
-        self.versions: list[tuple[Any, Tensor, int, bool]] = []  # name, tensor, version, `requires_grad`
+        self._reach = reach = Reach(roots, keywords)
+        self.bindings = Bindings(reach)
+        self.names: list[Any] = []
+        self.tensors: list[Tensor] = []  # that must not change
         self.copies: list[tuple[int, Tensor, Tensor]] = []  # binding, tensor and its old values
         self.storages: set[int | None] = set()  # that stay in memory whatever the frame does
         for name, tensor, index in reach.tensors:
-            if type(tensor) is nn.Parameter:
-                self.versions.append((name, tensor, private.version(tensor), tensor.requires_grad))
-            elif nn.parameter.is_lazy(tensor):
-                self.one_off = "the call initialised a lazy module"
-            elif type(tensor) is not Freed:
-                self._watch(name, tensor, index)
-        devices = devices.union([entry[1].device for entry in self.versions if not entry[1].is_cpu])
+            if type(tensor) is not nn.Parameter:
+                if nn.parameter.is_lazy(tensor):
+                    self.one_off = "the call initialised a lazy module"
+                    continue
+                if type(tensor) is Freed:
+                    continue
+                tensor = self._watch(tensor, index)
+            self.names.append(name)
+            self.tensors.append(tensor)
+        self.versions, self.need_grad = private.versions(self.tensors), tuple(map(_needs_grad, self.tensors))
+        devices = devices.union([tensor.device for tensor in self.tensors if not tensor.is_cpu])
         self.ambient = Ambient(devices, reach.generators if rng else None)
 
-    def _watch(self, name: Any, tensor: Tensor, index: int | None) -> None:
+    def _watch(self, tensor: Tensor, index: int | None) -> Tensor:
         alias, storage = tensor.detach(), storage_id(tensor)  # the alias stops later frames from freeing it
-        may_change = tensor.numel() <= _SMALL or (index in self.buffers and not _is_constant.get(tensor))
+        may_change = tensor.numel() <= _SMALL or (index in self._reach.buffers and not _is_constant.get(tensor))
         if index is not None and storage is None and isinstance(tensor, nn.Parameter):
-            self.bindings.replace(index, MISSING)  # sharded: its owner swaps it
+            self.bindings.values[index] = MISSING  # sharded: its owner swaps it
         elif index is not None and tensor.grad_fn is not None:  # a frame must not hold a graph
-            self.bindings.replace(index, alias.requires_grad_())
+            self.bindings.values[index] = alias.requires_grad_()
         elif index is not None and storage is not None and not tensor.requires_grad and may_change:
             self.copies.append((index, tensor, alias.clone()))
         self.storages.add(storage)
-        self.versions.append((name, alias, private.version(tensor), alias.requires_grad))
+        return alias
 
     def close(self, outer: Snapshot | None = None) -> None:
         """Keeps only the copies of what the call changed. A replay of `outer` may `skip` the call."""
         self.ambient.close(skippable=outer is not None)
-        moved = {storage_id(each) for _, each, old, _ in self.versions if private.version(each) != old}
+        moved = {storage_id(self.tensors[index]) for index in self._changed()}
         if self.copies or moved:
             self._close_tensors(moved)
         if outer is not None:
             self.after = [(index, tensor, tensor.clone()) for index, tensor, _ in self.copies]
-            outer.bindings.entries += [(*self.bindings.entries[index][:2], MISSING) for index, _, _ in self.after]
-        self.bindings.close()
-        if self.bindings.set_a_flag and (moved or not self.buffers.keys().isdisjoint(self.bindings.assigned)):
+            for index, _, _ in self.after:
+                outer.bindings.add(self.bindings.spaces[index], self.bindings.keys[index])
+        self.bindings.close(self._reach)
+        if self.bindings.set_a_flag and (moved or not self._reach.buffers.keys().isdisjoint(self.bindings.assigned)):
             self.one_off = "the call initialised the layer"
+        del self._reach
+
+    def _changed(self) -> list[int]:
+        now = private.versions(self.tensors)
+        return [] if now == self.versions else [at for at, old in enumerate(self.versions) if now[at] != old]
 
     def _close_tensors(self, moved: set[int | None]) -> None:
         copies, self.copies = self.copies, []
@@ -80,23 +94,28 @@ class Snapshot:
             # Compare values too, for BatchNorm and `.data` leave the version alone.
             if stays or storage_id(tensor) in moved or not torch.equal(tensor, old):
                 self.copies.append((index, tensor, old))
-            elif not is_small and self.buffers[index]:
+            elif not is_small and self._reach.buffers[index]:
                 _is_constant.setdefault(tensor, True)
         copied = {storage_id(tensor) for _, tensor, _ in self.copies}
         if moved - copied:
             self.one_off = "the call changed a parameter, or a large tensor, in place"
-            for _, _, value in self.bindings.entries:
+            for value in self.bindings.values:
                 if type(value) is Tensor and storage_id(value) in moved:
                     _is_constant[value] = False
-        self.versions = [entry for entry in self.versions if storage_id(entry[1]) not in copied]
+        watched = [storage_id(tensor) not in copied for tensor in self.tensors]
+        self.names, self.tensors = list(compress(self.names, watched)), list(compress(self.tensors, watched))
+        self.versions, self.need_grad = (
+            tuple(compress(self.versions, watched)),
+            tuple(compress(self.need_grad, watched)),
+        )
 
     def replay(self, label: Label, call: Callable[[], Any]) -> Any:
+        for index in self._changed():
+            raise modified(label, f"`{self.names[index]}`, which the layer uses,")
         toggled = []
-        for name, tensor, version, requires_grad in self.versions:
-            if tensor.requires_grad is not requires_grad:
-                toggled.append((tensor, requires_grad))
-            if private.version(tensor) != version:
-                raise modified(label, f"`{name}`, which the layer uses,")
+        if tuple(map(_needs_grad, self.tensors)) != self.need_grad:
+            pairs = zip(self.tensors, self.need_grad, strict=True)
+            toggled = [(tensor, flag) for tensor, flag in pairs if tensor.requires_grad is not flag]
 
         def replay() -> Any:
             if self.copies:
@@ -115,8 +134,7 @@ class Snapshot:
         """Binds fresh copies, one per tensor however many names it has."""
         fresh: dict[int, Tensor] = {}
         for index, tensor, values in copies:
-            namespace, key, _ = self.bindings.entries[index]
-            namespace[key] = fresh.setdefault(id(tensor), values.clone())
+            self.bindings.spaces[index][self.bindings.keys[index]] = fresh.setdefault(id(tensor), values.clone())
 
     def skip(self) -> None:
         """Within a replay, has the effects of the call without making it."""

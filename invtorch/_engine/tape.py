@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from . import private
 from .backward import Pass
@@ -90,7 +89,10 @@ class Tape:
         return [slot for link in self.slots.values() if (slot := link()) is not None]
 
     def has_gaps(self) -> bool:
-        return bool(self.slots) and any([slot.tensor is None and slot.view is None for slot in self.live()])
+        for link in self.slots.values():
+            if (slot := link()) is not None and slot.tensor is None and slot.view is None:
+                return True
+        return False
 
     def clear(self) -> None:
         for slot in self.live():
@@ -98,8 +100,11 @@ class Tape:
                 slot.tensor = None
 
     def record(self, call: Callable[[], Any]) -> Any:
-        with saved_tensors_hooks(self._pack, Slot.unpack):
+        private.push_saving_hooks(self._pack, Slot.unpack)
+        try:
             return call()
+        finally:
+            private.pop_saving_hooks()
 
     @private.never_compiled
     def _pack(self, tensor: Tensor) -> Slot:
@@ -113,14 +118,14 @@ class Tape:
     def replay(self, call: Callable[[], Any], fill: bool) -> Any:
         """Makes the call again. With `fill`, what it saves goes into the dropped slots."""
         saved: list[Tensor] = []
-
+        private.push_saving_hooks(functools.partial(_append, saved), functools.partial(self._look_up, saved))
         try:
-            with saved_tensors_hooks(functools.partial(_append, saved), functools.partial(self._look_up, saved)):
-                result = call()
+            result = call()
             if fill:
                 self._fill(saved)
             return result
         finally:
+            private.pop_saving_hooks()
             saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
 
     def _look_up(self, saved: list[Tensor], index: int) -> Tensor:

@@ -85,7 +85,7 @@ class InvertibleModuleWrapper(nn.Module):
         keep = self.keep_input_inverse if reverse else self.keep_input
         options: dict[str, Any] = {} if self.check else {"check": False}
         with _engine.scope(keep=inputs if keep else (), **options):
-            outputs = _engine.checkpoint(function, inverse, inputs, {}, layer=self._fn, always=not keep)
+            outputs = _engine.checkpoint(function, inverse, inputs, {}, _engine.Options(self._fn, always=not keep))
         if self.strict and _overlap(inputs, spread(outputs)):
             raise RuntimeError(
                 f"`{type(self._fn).__name__}.{'inverse' if reverse else 'forward'}` returned its own input, which "

@@ -65,21 +65,27 @@ class ActNorm(InvertibleModule):
             self.initialized.logical_or_(is_first)
         self._has_looked = x.numel() > 0 if is_compiling else bool(self.initialized)
 
-    def _scale_and_shift(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        require_channels(self, x, self.channels)
+    def _scale_and_shift(self) -> tuple[Tensor, Tensor]:
         scale = self.log_scale.exp() / self.std
-        return per_channel(scale, x), per_channel(self.shift - self.mean * scale, x)
+        return scale, self.shift - self.mean * scale
+
+    def _shaped_for(self, x: Tensor) -> list[Tensor]:
+        require_channels(self, x, self.channels)
+        return [per_channel(each, x) for each in self._scale_and_shift()]
 
     def function(self, x: Tensor) -> Tensor:
-        scale, shift = self._scale_and_shift(x)
+        scale, shift = self._shaped_for(x)
         return torch.addcmul(shift, x, scale)
 
     def inverse(self, y: Tensor) -> Tensor:
-        scale, shift = self._scale_and_shift(y)
+        scale, shift = self._shaped_for(y)
         return (y - shift) / scale
 
+    def _log_det(self) -> Tensor:
+        return (self.log_scale - self.std.log()).sum()
+
     def log_det(self, x: Tensor) -> Tensor:
-        return at_each_position((self.log_scale - self.std.log()).sum(), x, self.channels)
+        return at_each_position(self._log_det(), x, self.channels)
 
     def extra_repr(self) -> str:
         return str(self.channels)

@@ -1,9 +1,23 @@
 """The additive coupling."""
 
+from typing import Any
+
 from torch import Tensor
 
-from ._coupling import Coupling, Half, Subnetwork, Transform
+from .._engine import reuse
+from ._coupling import Coupling, Half, Subnetwork
 from ._exact import ExactHalf
+
+
+class _AdditiveHalf(Half):
+    def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
+        output = reuse(self.subnetwork, other, **context)
+        self.require_shape(output, stream.shape, stream, other)
+        return stream - output if self.reverse else stream + output, None
+
+    def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
+        output = reuse(self.subnetwork, other, **context)
+        return stream + output if self.reverse else stream - output
 
 
 class AdditiveCoupling(Coupling):
@@ -38,11 +52,4 @@ class AdditiveCoupling(Coupling):
         self.exact = exact
 
     def _half(self) -> type[Half]:
-        return ExactHalf if self.exact else Half
-
-    def _transform(self) -> Transform:
-        return _add
-
-
-def _add(stream: Tensor, output: Tensor, reverse: bool) -> tuple[Tensor, None]:
-    return stream - output if reverse else stream + output, None
+        return ExactHalf if self.exact else _AdditiveHalf

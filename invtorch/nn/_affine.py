@@ -1,18 +1,63 @@
 """The affine coupling."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._coupling import Coupling, Subnetwork, Transform
+from .._engine import reuse
+from ._coupling import Coupling, Half, Subnetwork
 
 
-def affine(stream: Tensor, output: Tensor, dim: int, clamp: float, reverse: bool) -> tuple[Tensor, Tensor]:
-    """Scales and shifts `stream` by a subnetwork's `output`. Also returns each element's log-derivative."""
-    log_scale, shift = output.to(torch.promote_types(output.dtype, stream.dtype)).chunk(2, dim)
-    log_scale = torch.tanh(log_scale / clamp) * (-clamp if reverse else clamp)
-    return (stream - shift) * log_scale.exp() if reverse else stream * log_scale.exp() + shift, log_scale
+class Affine(NamedTuple):
+    """The map that a subnetwork's output stands for."""
+
+    log_scale: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    @staticmethod
+    def of(output: Tensor, dim: int, clamp: float) -> "Affine":
+        raw, shift = output.chunk(2, dim)
+        log_scale = torch.tanh((raw if raw.itemsize > 2 else raw.float()) / clamp) * clamp
+        return Affine(log_scale, log_scale.exp(), shift)
+
+    def apply(self, stream: Tensor, reverse: bool) -> Tensor:
+        scale, shift = self.scale, self.shift
+        if scale.dtype != stream.dtype:
+            scale = scale.to(torch.promote_types(shift.dtype, stream.dtype))
+        return (stream - shift) / scale if reverse else stream * scale + shift
+
+    def log_derivative(self, reverse: bool) -> Tensor:
+        return -self.log_scale if reverse else self.log_scale
+
+
+def _evaluate(subnetwork: Any, other: Tensor, shape: Any, dim: int, clamp: float, /, **context: Any) -> Any:
+    """All that the two directions have in common. An output of the wrong shape is returned as it is."""
+    output = subnetwork(other, **context)
+    return Affine.of(output, dim, clamp) if isinstance(output, Tensor) and output.shape == shape else output
+
+
+class AffineHalf(Half):
+    def __init__(self, layer: Any, target: int, inputs: tuple[Tensor, ...], logdet: bool, reverse: bool) -> None:
+        super().__init__(layer, target, inputs, logdet, reverse)
+        self.clamp = layer.clamp
+
+    def _affine(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Affine:
+        shape = list(stream.shape)
+        shape[self.dim] *= 2
+        result = reuse(_evaluate, self.subnetwork, other, tuple(shape), self.dim, self.clamp, **context)
+        if not isinstance(result, Affine):
+            self.require_shape(result, tuple(shape), stream, other)
+        return result
+
+    def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        affine = self._affine(stream, other, context)
+        return affine.apply(stream, self.reverse), affine.log_derivative(self.reverse)
+
+    def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
+        return self._affine(stream, other, context).apply(stream, not self.reverse)
 
 
 def require_clamp(clamp: float) -> float:
@@ -36,14 +81,11 @@ class AffineCoupling(Coupling):
     (torch.Size([5, 6]), torch.Size([5]))
     """
 
-    _outputs_per_channel = 2
-
     def __init__(
         self, f: Subnetwork, g: Subnetwork | None = None, *, dim: int = 1, clamp: float = 2.0, **options: bool
     ) -> None:
         super().__init__(f, g, dim, **options)
         self.clamp = require_clamp(clamp)
 
-    def _transform(self) -> Transform:
-        dim, clamp = self.dim, self.clamp
-        return lambda stream, output, reverse: affine(stream, output, dim, clamp, reverse)
+    def _half(self) -> type[Half]:
+        return AffineHalf

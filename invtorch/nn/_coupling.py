@@ -12,7 +12,6 @@ from .._streams import join
 from ._base import sum_per_sample
 
 Subnetwork = Callable[..., Tensor]
-Transform = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
 class Half:
@@ -24,7 +23,7 @@ class Half:
     def __init__(self, layer: "Coupling", target: int, inputs: tuple[Tensor, ...], logdet: bool, reverse: bool) -> None:
         self.layer, self.target, self.logdet, self.reverse = layer, target, logdet, reverse
         self.subnetwork: Any = layer.g if target else layer.f
-        self.transform, self.dim = layer._transform(), layer.dim  # as they are now, for the replay too
+        self.dim = layer.dim  # as it is now, for the replay too
         self.is_joined = len(inputs) == 1
         replaced = inputs[0 if self.is_joined else target]
         self.dtype = replaced.dtype
@@ -32,13 +31,10 @@ class Half:
 
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
         """The new stream, and the log-derivative of each element (None for zeros)."""
-        output = _engine.reuse(self.subnetwork, other, **context)
-        self.require_shape(output, stream, other)
-        return self.transform(stream, output, self.reverse)
+        raise NotImplementedError
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
-        output = _engine.reuse(self.subnetwork, other, **context)
-        return self.transform(stream, output, not self.reverse)[0]
+        raise NotImplementedError
 
     def function(self, /, *inputs: Tensor, **context: Any) -> Any:
         streams = list(inputs[0].chunk(2, self.dim) if self.is_joined else inputs)
@@ -56,11 +52,8 @@ class Half:
         streams[self.target] = stream if stream.dtype == self.dtype else stream.to(self.dtype)
         return torch.cat(streams, self.dim) if self.is_joined else streams
 
-    def require_shape(self, output: Any, stream: Tensor, other: Tensor) -> None:
-        expected = list(stream.shape)
-        if self.layer._outputs_per_channel > 1:
-            expected[self.dim] *= self.layer._outputs_per_channel
-        if not isinstance(output, Tensor) or list(output.shape) != expected:
+    def require_shape(self, output: Any, expected: tuple[int, ...], stream: Tensor, other: Tensor) -> None:
+        if not isinstance(output, Tensor) or output.shape != expected:
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ValueError(
                 f"{type(self.layer).__name__}: given a stream of shape {tuple(other.shape)}, `{'fg'[self.target]}` "
@@ -72,7 +65,6 @@ class Half:
 class Coupling(Composite):
     """`f` updates the first stream from the second, then `g` the second from the first."""
 
-    _outputs_per_channel = 1
     exact = False
 
     def __init__(self, f: Subnetwork, g: Subnetwork | None, dim: int, **options: bool) -> None:
@@ -84,12 +76,8 @@ class Coupling(Composite):
             )
         self.f, self.g, self.dim = f, g, dim
 
-    def _transform(self) -> Transform:
-        """Takes a stream, a subnetwork's output and `reverse`, and returns what `Half.update` does."""
-        raise NotImplementedError
-
     def _half(self) -> type[Half]:
-        return Half
+        raise NotImplementedError
 
     def _takes_streams(self) -> bool:
         """Whether a chain may pass the streams in place of one tensor, with nobody there to see it."""
@@ -106,15 +94,9 @@ class Coupling(Composite):
         streams, total, internal = inputs, 0, in_chain and len(inputs) == 2
         for target in targets:
             half = self._half()(self, target, streams, logdet, reverse)
-            options = {
-                "layer": self,
-                "stateless": True,
-                "internal": internal,
-                "extra": logdet,
-                "exact": self.exact,
-            }
+            options = _engine.Options(self, extra=logdet, exact=self.exact, stateless=True, internal=internal)
             keywords = _context.select(half.subnetwork, context)
-            streams = _engine.checkpoint(half.function, half.inverse, streams, keywords, **options)
+            streams = _engine.checkpoint(half.function, half.inverse, streams, keywords, options)
             if logdet:
                 streams, total = streams[0], total + streams[1]
             internal = internal or len(inputs) == 1

@@ -40,19 +40,22 @@ class ExactHalf(Half):
     def _step(self, stream: Tensor, output: Tensor) -> Tensor:
         return _snap(output.to(torch.promote_types(stream.dtype, torch.float32), copy=True))
 
+    def _take_back(self, stream: Tensor, step: Tensor) -> Tensor:
+        return stream + step if self.reverse else stream - step
+
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         if not stream.is_floating_point():
             raise TypeError(f"`exact=True` needs real floating-point streams, not {stream.dtype}.")
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
-        self.require_shape(output, stream, other)
+        self.require_shape(output, stream.shape, stream, other)
         step = self._step(stream, output)
-        updated = _snap(self.transform(stream, step, self.reverse)[0])
+        updated = _snap(stream - step if self.reverse else stream + step)
         if self.is_released:
             self._remember_lost(stream.detach(), step.detach(), updated.detach(), output)
         return updated, None
 
     def _remember_lost(self, stream: Tensor, step: Tensor, updated: Tensor, output: Tensor) -> None:
-        rebuilt = self.transform(updated, step, not self.reverse)[0].to(stream.dtype)
+        rebuilt = self._take_back(updated, step).to(stream.dtype)
         if torch.equal(rebuilt, stream):
             return
         if not updated.isfinite().all() and stream.isfinite().all() and output.isfinite().all():
@@ -66,7 +69,7 @@ class ExactHalf(Half):
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
-        rebuilt = self.transform(stream, self._step(stream, output), not self.reverse)[0]
+        rebuilt = self._take_back(stream, self._step(stream, output))
         if self.lost is None:
             return rebuilt
         indices, values = self.lost

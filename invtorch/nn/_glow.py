@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _engine
-from .._module import Composite, InvertibleModule, call_layer
+from .._module import Composite, call_layer
 from .._sequential import InvertibleSequential
 from ._actnorm import ActNorm
 from ._affine import AffineCoupling
 from ._base import require_positive
+from ._glow_step import _Step
 from ._linear import Conv1x1
 from ._reshape import Concat, Split, Squeeze
 
@@ -37,20 +37,6 @@ class _ConditionalSubnetwork(_Subnetwork):
         else:
             cond = nn.functional.interpolate(cond, x.shape[2:], mode="area")
         return super().forward(torch.cat([x, cond], 1))
-
-
-class _Step(InvertibleSequential):
-    """Its layers share one checkpoint, which is faster than one each."""
-
-    norm: ActNorm
-
-    def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
-        super().__init__(OrderedDict(norm=norm, mix=mix, coupling=coupling), keep_input=False)
-
-    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        if self.norm._is_due() or not _engine.is_recording():  # a call that sets `norm` cannot be replayed
-            return self._steps(inputs, context, logdet, reverse)
-        return InvertibleModule._run(self, inputs, context, logdet, reverse)
 
 
 class _OnFirst(Composite):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import _context
 from .._engine import reuse
 from .._module import InvertibleModule
-from ._affine import affine, require_clamp
+from ._affine import Affine, require_clamp
 from ._base import require_channels, require_positive, sum_per_sample
 
 
@@ -66,8 +66,8 @@ class HINTCoupling(InvertibleModule):
                 f"HINTCoupling: given shape {tuple(x1.shape)}, a subnetwork must return shape {expected}, but it "
                 f"returned {found}."
             )
-        x2, log_derivative = affine(x2, output, 1, self.clamp / self.depth, reverse)
-        return x2, sum_per_sample(log_derivative)
+        affine = Affine.of(output, 1, self.clamp / self.depth)
+        return affine.apply(x2, reverse), sum_per_sample(affine.log_derivative(reverse))
 
     def _map(self, x: Tensor, context: dict[str, Any], reverse: bool) -> tuple[Tensor, Tensor]:
         x1, x2 = x.split(self.sizes, 1)

@@ -7,24 +7,33 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._module import InvertibleModule, zero_log_det
+from .._module import InvertibleModule
 from ._base import at_each_position, require_channels, require_positive, widen
 
 
-def _without_autocast(x: Tensor) -> Any:
+def without_autocast(x: Tensor) -> Any:
     kind = x.device.type
     is_on = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def _under_autocast_as(x: Tensor, weight: Tensor) -> Tensor:
+def under_autocast_as(x: Tensor, weight: Tensor) -> Tensor:
     return x.to(weight.dtype) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
+
+
+def _eye_like(matrix: Tensor) -> Tensor:
+    return torch.eye(matrix.size(0), dtype=matrix.dtype, device=matrix.device)
 
 
 def _refined(inverse: Tensor, matrix: Tensor) -> Tensor:
     """One Newton step, which removes most of the rounding error that a solver leaves in a wide matrix."""
-    eye = torch.eye(len(inverse), dtype=inverse.dtype, device=inverse.device)
-    return torch.addmm(inverse, eye - inverse @ matrix, inverse)
+    return inverse.addmm(_eye_like(inverse).addmm(inverse, matrix, alpha=-1), inverse)
+
+
+def invert(matrix: Tensor) -> Tensor:
+    """The inverse, or for a tall matrix the left inverse."""
+    is_square = matrix.size(0) == matrix.size(1)
+    return _refined(torch.linalg.inv_ex(matrix).inverse if is_square else torch.linalg.pinv(matrix), matrix)
 
 
 class InvertibleLinear(InvertibleModule):
@@ -65,17 +74,15 @@ class InvertibleLinear(InvertibleModule):
 
     def function(self, x: Tensor) -> Tensor:
         self._require_features(x, self.in_features)
-        x = _under_autocast_as(x, self.weight)
-        with _without_autocast(x):
+        x = under_autocast_as(x, self.weight)
+        with without_autocast(x):
             return nn.functional.linear(x, self.weight, self.bias)
 
     def inverse(self, y: Tensor) -> Tensor:
         self._require_features(y, self.out_features)
-        y, weight = _under_autocast_as(y, self.weight), widen(self.weight)
-        with _without_autocast(y):
-            is_square = self.in_features == self.out_features
-            matrix = torch.linalg.inv_ex(weight).inverse if is_square else torch.linalg.pinv(weight)
-            matrix = _refined(matrix, weight).to(self.weight.dtype)
+        y, weight = under_autocast_as(y, self.weight), widen(self.weight)
+        with without_autocast(y):
+            matrix = invert(weight).to(self.weight.dtype)
             return nn.functional.linear(y if self.bias is None else y - self.bias, matrix)
 
     def log_det(self, x: Tensor) -> Tensor:
@@ -133,23 +140,23 @@ class Conv1x1(InvertibleModule):
     def _matrix(self, inverse: bool) -> Tensor:
         solve = torch.linalg.solve_triangular
         parameter = widen(self.reflections if self.orthogonal else self.triangles)
-        eye = torch.eye(self.channels, dtype=parameter.dtype, device=parameter.device)
         if self.orthogonal:  # the product of the reflections, in one solve
+            eye = _eye_like(parameter)
             gram = parameter @ parameter.T
             squares = gram.diagonal().clamp_min(1e-30)  # a vector that decays to zero stops reflecting
             matrix = eye - parameter.T @ solve(gram.triu(1) + eye * squares / 2, parameter, upper=True)
             return matrix.T if inverse else matrix
-        lower = parameter.tril(-1) + eye
-        upper = parameter.triu(1) + eye * (self.sign * self.log_scale.exp())
-        matrix = lower @ upper
+        below, upper = parameter.tril(-1), parameter.triu(1) + (self.sign * self.log_scale.exp()).diag()
+        matrix = upper.addmm(below, upper)
         if inverse:
-            matrix = _refined(solve(upper, solve(lower, eye, upper=False), upper=True), matrix)
+            lower_inverse = solve(below, _eye_like(below), upper=False, unitriangular=True)
+            matrix = _refined(solve(upper, lower_inverse, upper=True), matrix)
         return matrix.index_select(1 if inverse else 0, self.permutation)
 
     def _mix(self, x: Tensor, inverse: bool) -> Tensor:
         require_channels(self, x, self.channels)
-        x = _under_autocast_as(x, self.reflections if self.orthogonal else self.triangles)
-        with _without_autocast(x):
+        x = under_autocast_as(x, self.reflections if self.orthogonal else self.triangles)
+        with without_autocast(x):
             matrix = self._matrix(inverse).to(x.dtype)
             if x.ndim == 2:
                 return x @ matrix.T
@@ -161,8 +168,11 @@ class Conv1x1(InvertibleModule):
     def inverse(self, y: Tensor) -> Tensor:
         return self._mix(y, inverse=True)
 
+    def _log_det(self) -> Tensor:
+        return self.reflections.new_zeros(()) if self.orthogonal else self.log_scale.sum()
+
     def log_det(self, x: Tensor) -> Tensor:
-        return zero_log_det(x) if self.orthogonal else at_each_position(self.log_scale.sum(), x, self.channels)
+        return at_each_position(self._log_det(), x, self.channels)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, orthogonal={self.orthogonal}"

@@ -104,7 +104,7 @@ LAWS = {"round-trip": round_trip, "log-determinant": log_determinant, "gradient"
 
 def _require_inverse(trial: Trial, inverse: Callable[..., Any]) -> None:
     layer, inputs = trial.layer, trial.inputs
-    rebuilt = _engine.round_trip(layer.function, inverse, inputs, trial.context, layer=layer)
+    rebuilt = _engine.round_trip(layer.function, inverse, inputs, trial.context, _engine.Options(layer))
     blank_inputs, blank_rebuilt = _engine.map_leaves(torch.zeros_like, (inputs, rebuilt))
     try:
         assert_rebuilt(trial.name, blank_inputs, blank_rebuilt, 0, 0)

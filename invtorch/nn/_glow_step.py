@@ -1,0 +1,87 @@
+"""A step of Glow as one function, which has few operations besides its subnetwork to repeat in backward."""
+
+import math
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _context, _engine
+from .._sequential import InvertibleSequential
+from ._actnorm import ActNorm
+from ._affine import AffineCoupling, AffineHalf
+from ._base import sum_per_sample, widen
+from ._linear import Conv1x1, invert, under_autocast_as, without_autocast
+
+
+class _Step(InvertibleSequential):
+    """Its layers are fused, unless one has been replaced, has a hook, or still has to be initialised."""
+
+    def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
+        super().__init__(OrderedDict(norm=norm, mix=mix, coupling=coupling), keep_input=False)
+
+    def _can_fuse(self, x: Any) -> bool:
+        layers = self._parts()
+        if [type(layer) for layer in layers] != [ActNorm, Conv1x1, AffineCoupling]:
+            return False
+        norm, mix, coupling = layers
+        if norm._is_due() or coupling.g is not None or coupling.dim != 1:
+            return False
+        fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
+        return fits and not any(_engine.has_hooks(layer) or "forward" in vars(layer) for layer in layers)
+
+    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+        if len(inputs) != 1 or not self._can_fuse(inputs[0]):
+            return super()._steps(inputs, context, logdet, reverse)
+        _context.refuse_unused(self, context)
+        fused = _Fused(self, inputs[0], logdet, reverse)
+        options = _engine.Options(self, extra=logdet, stateless=True)
+        return _engine.checkpoint(fused.function, fused.inverse, inputs, context, options)
+
+
+def _fold(norm: ActNorm, mix: Conv1x1) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix, the bias and the log-determinant of the map that the two layers apply at each position."""
+    scale, shift = norm._scale_and_shift()
+    with without_autocast(scale):
+        matrix = mix._matrix(inverse=False)
+        return matrix * scale, matrix.mm(shift.to(matrix.dtype)[:, None]), norm._log_det() + mix._log_det()
+
+
+class _Fused:
+    """One call of a step."""
+
+    def __init__(self, step: _Step, x: Tensor, logdet: bool, reverse: bool) -> None:
+        self.norm, self.mix, coupling = step._parts()
+        self.half = AffineHalf(coupling, 0, (x, x), logdet, reverse)
+        self.logdet, self.reverse = logdet, reverse
+
+    def _apply(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        """`norm` and `mix`, or their inverse, and their log-determinant at one position."""
+        with _engine.scope(compiler=None):  # it would take the subnetworks' places in Dynamo's cache
+            matrix, bias, log_det = _engine.reuse(_fold, self.norm, self.mix)
+        x = under_autocast_as(x, self.norm.shift)
+        with without_autocast(x):
+            matrix = (invert(matrix) if inverse else matrix).to(x.dtype).expand(x.size(0), -1, -1)
+            bias, flat = bias.to(x.dtype), x.flatten(2)
+            return (matrix.bmm(flat - bias) if inverse else bias.baddbmm(matrix, flat)).view(x.shape), log_det
+
+    def function(self, x: Tensor, /, **context: Any) -> Any:
+        if not self.reverse:
+            x, log_det = self._apply(x, inverse=False)
+        first, second = x.chunk(2, 1)
+        first, log_derivative = self.half.update(first, second, context)
+        y = torch.cat([first, second], 1)
+        if self.reverse:
+            y, log_det = self._apply(y, inverse=True)
+        if not self.logdet:
+            return y
+        positions = math.prod(y.shape[2:])
+        return y, sum_per_sample(log_derivative) + widen(log_det) * (-positions if self.reverse else positions)
+
+    def inverse(self, y: Tensor, /, **context: Any) -> Tensor:
+        if self.reverse:
+            y, _ = self._apply(y, inverse=False)
+        first, second = y.chunk(2, 1)
+        x = torch.cat([self.half.undo(first, second, context), second], 1)
+        return x if self.reverse else self._apply(x, inverse=True)[0]
