@@ -13,7 +13,7 @@ It knows nothing of layers. The code refers to these rules by number.
 5. Resize only a storage that nobody else holds, and rebuild it as soon as anything touches it (`freed`).
 6. A replay sees what forward saw, and leaves no trace (`reach`, `snapshot`, `bindings`, `ambient`).
 7. Verify. Hooks switch off autograd's version check, so it is done here, and every replay is compared with
-   a fingerprint taken in forward (`fingerprint`, `verify`).
+   a fingerprint taken in forward (`fingerprint`, `sample`, `verify`).
 
 Every private PyTorch name is in `private`.
 """

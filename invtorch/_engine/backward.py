@@ -7,13 +7,13 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, ClassVar
 
 from . import private
-from .verify import Check, judge
+from .verify import Check, Judge
 
 if TYPE_CHECKING:
     from .frame import Frame
 
 
-class Pass:
+class Pass(Judge):
     """One backward pass, or one read of a freed tensor outside any."""
 
     _running: ClassVar[weakref.WeakValueDictionary[int, Pass]] = weakref.WeakValueDictionary()
@@ -23,7 +23,6 @@ class Pass:
         self.is_last = in_backward and not private.graph_is_retained()
         self.latest: Frame | None = None
         self.checks: list[Check] = []
-        self.overflowed = False
 
     @staticmethod
     def current() -> Pass:
@@ -66,7 +65,7 @@ class Pass:
         """Judges the checks so far, unless that would wait for a device and can be put off."""
         if now or all(check.actual.is_ready for check in self.checks):
             checks, self.checks = self.checks, []
-            self.overflowed = self.overflowed or judge(checks)
+            self.judge(checks)
 
     def _forget(self) -> None:
         if self.latest is not None:

@@ -88,6 +88,9 @@ class Frame:
             inputs = self._rebuild(current, fill) if self.claims else {}
             if fill and any(map(Tape.has_gaps, self.tapes)):
                 self._rerun(current, inputs)
+            for tape in self.tapes:
+                if tape.samples and fill and self.observer is None:
+                    self._check_samples(current, tape)
         finally:
             private.set_compiler(compiler)
             for call in self.calls:
@@ -203,6 +206,13 @@ class Frame:
             observer=self.observer,
         )
         current.checks.append(check)
+
+    def _check_samples(self, current: Pass, tape: Tape) -> None:
+        for expected, actual in tape.compare():
+            if not expected.is_plainly(actual):
+                is_precise = actual.is_precise and not self.snapshot.ambient.autocast
+                current.checks.append(verify.sample_check(self.label, expected, actual, is_precise))
+                current.verify(now=False)
 
     # The rerun
 

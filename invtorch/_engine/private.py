@@ -144,7 +144,7 @@ def without_autocast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         return fn(tensor)
 
 
-_version = attrgetter("_version")
+saved_version = attrgetter("_version")  # quicker, for a tensor that autograd has agreed to save
 
 
 def version(tensor: Tensor) -> int:
@@ -157,7 +157,7 @@ def version(tensor: Tensor) -> int:
 
 def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     try:
-        return tuple(map(_version, tensors))
+        return tuple(map(saved_version, tensors))
     except RuntimeError:
         return tuple(map(version, tensors))
 

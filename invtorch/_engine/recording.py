@@ -20,7 +20,6 @@ from .frame import Claim, Frame, Options
 from .freed import Vacancy, why_not_free
 from .scope import inside_frame, state
 from .snapshot import Snapshot
-from .tape import Slot
 
 _CHANGED = "an argument was changed in place"
 
@@ -104,9 +103,6 @@ class Recording:
         if self.frame.observer is not None:
             self.frame.observer.ran(self.frame.label.layer, reason)
 
-    def _slots(self) -> list[Slot]:
-        return [slot for tape in self.frame.tapes for slot in tape.live()]
-
     def _held_storages(self) -> set[int | None]:
         """Those that stay in memory whatever the frame does."""
         held = self.frame.snapshot.storages.union([view.layout.storage for view in self.held])
@@ -125,7 +121,8 @@ class Recording:
 
         views: list[Any] = [view for view, _, _ in self.inputs.values()]
         views += [view for call in self.frame.calls for view in call.arguments]
-        return measure([slot.tensor for slot in self._slots()]), measure([view.cell.peek() for view in views])
+        saved = [slot.tensor for tape in self.frame.tapes for slot in tape.live()]
+        return measure(saved), measure([view.cell.peek() for view in views])
 
     def why_not_replayable(self) -> str | None:
         reason = self.frame.snapshot.one_off
@@ -146,7 +143,7 @@ class Recording:
         for call in frame.calls:
             call.shed(outputs, held)
         cells = inputs | outputs
-        slots = [slot for slot in self._slots() if slot.shed(frame, cells, held)]
+        slots = [slot for tape in frame.tapes if tape.slots for slot in tape.shed(frame, cells, held)]
         has_gaps = None in [slot.view for slot in slots]
         if frame.check and (has_gaps or self.inputs):
             frame.fingerprints = [self._fingerprint(view) for view in self.outputs]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from . import private
 from .backward import Pass
 from .cell import Cell, Layout, View, storage_id
 from .errors import InversionError, Label, modified
+from .sample import Sample, can_sample
 from .verify import RERUN
 
 if TYPE_CHECKING:
@@ -27,17 +28,18 @@ class Slot:
     frame: Frame | None = None
     view: View | None = None
     signature: Any = None  # of a dropped tensor
+    is_activation = False
 
     def __init__(self, tensor: Tensor, label: Label) -> None:
         self.tensor: Tensor | None = tensor
-        self.version, self.label = private.version(tensor), label
+        self.version, self.label = private.saved_version(tensor), label
 
     def shed(self, frame: Frame, cells: dict[Any, Cell], held: set[int | None]) -> bool:
         """Lets go of the tensor, unless it stays in memory anyway or `unpack` has a change to report."""
         tensor = self.tensor
         assert tensor is not None
         storage = storage_id(tensor)
-        if storage in held or private.version(tensor) != self.version:
+        if storage in held or private.saved_version(tensor) != self.version:
             return False
         cell = cells.get(storage)
         if cell is not None and cell.holds(tensor):
@@ -62,7 +64,7 @@ class Slot:
                 current.replay(self.frame, fill=True)
                 tensor = self.tensor
             assert tensor is not None
-        if private.version(tensor) != self.version:
+        if private.saved_version(tensor) != self.version:
             raise modified(self.label, _SAVED)
         return tensor
 
@@ -80,6 +82,8 @@ def _append(saved: list[Tensor], tensor: Tensor) -> int:
 class Tape:
     """Holds its slots weakly, so that each goes when autograd is done with it."""
 
+    samples: tuple[tuple[weakref.ref[Slot], Sample], ...] = ()
+
     def __init__(self, label: Label) -> None:
         self.label = label
         self.count = 0
@@ -93,6 +97,27 @@ class Tape:
             if (slot := link()) is not None and slot.tensor is None and slot.view is None:
                 return True
         return False
+
+    def shed(self, frame: Frame, cells: dict[Any, Cell], held: set[int | None]) -> list[Slot]:
+        """Returns the slots that let go of their tensors.
+
+        It samples the last one dropped, which may be a mask, and the last activation, which depends on the rest.
+        """
+        emptied, is_sampling = [], frame.check
+        for link in reversed(self.slots.values()):
+            if (slot := link()) is None or (tensor := slot.tensor) is None or not slot.shed(frame, cells, held):
+                continue
+            emptied.append(slot)
+            if is_sampling and slot.view is None and (slot.is_activation or not self.samples) and can_sample(tensor):
+                self.samples += ((link, Sample(tensor)),)
+                is_sampling = not slot.is_activation
+        return emptied
+
+    def compare(self) -> Iterator[tuple[Sample, Sample]]:
+        """Forward's samples, and those of the replay that has just filled the slots."""
+        for link, sample in self.samples:
+            if (slot := link()) and slot.tensor is not None and slot.tensor.stride() == sample.stride:
+                yield sample, Sample(slot.tensor)
 
     def clear(self) -> None:
         for slot in self.live():
@@ -112,6 +137,7 @@ class Tape:
         if private.is_parameter(tensor):
             return Slot(tensor, self.label)
         slot = Slot(tensor.detach(), self.label)
+        slot.is_activation = tensor.requires_grad
         self.slots[self.count - 1] = weakref.ref(slot)
         return slot
 
@@ -144,7 +170,7 @@ class Tape:
             if slot is not None and slot.signature is not None:
                 if _signature(tensor) != slot.signature:
                     raise self.diverged(_signature(tensor), slot.signature)
-                slot.tensor, slot.version = tensor.detach(), private.version(tensor)
+                slot.tensor, slot.version = tensor.detach(), private.saved_version(tensor)
 
     def diverged(self, found: Any, expected: Any) -> InversionError:
         return InversionError(
