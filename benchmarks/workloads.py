@@ -59,9 +59,11 @@ def couplings(
     return Case(title, nn.ModuleList(map(nn.ModuleList, pairs)), steps, is_slow=is_slow)
 
 
-def transformer() -> Case:
-    pairs, x = [(Attention(256), feed_forward(256)) for _ in range(6)], torch.randn(8, 128, 512)
-    case = couplings("Transformer: 6 blocks, streams of 256, batch 8 x 128", pairs, x, 2)
+def transformer(width: int, with_options: bool = False) -> Case:
+    pairs, x = [(Attention(width), feed_forward(width)) for _ in range(6)], torch.randn(8, 128, 2 * width)
+    case = couplings(f"Transformer: 6 blocks, streams of {width}, batch 8 x 128", pairs, x, 2)
+    if not with_options:
+        return case
     case.steps["invtorch, exact"] = step_of(with_invtorch(pairs, 2, exact=True), x)
     plain = step_of(METHODS["plain"](pairs, 2), x)
     plain()
@@ -71,11 +73,10 @@ def transformer() -> Case:
     return case
 
 
-def revnet() -> Case:
-    pairs = [(residual(64), residual(64)) for _ in range(6)]
-    return couplings(
-        "RevNet: 6 blocks, streams of 64 channels, batch 8 x 32 x 32", pairs, torch.randn(8, 128, 32, 32), 1
-    )
+def revnet(channels: int) -> Case:
+    pairs = [(residual(channels), residual(channels)) for _ in range(6)]
+    x = torch.randn(8, 2 * channels, 32, 32)
+    return couplings(f"RevNet: 6 blocks, streams of {channels} channels, batch 8 x 32 x 32", pairs, x, 1)
 
 
 def tiny() -> Case:
@@ -119,8 +120,9 @@ class FreeInverse(nn.Linear):
         return y
 
 
-def free_inverse() -> Case:
-    layers, x = nn.Sequential(*(FreeInverse(1024, 1024) for _ in range(16))), torch.randn(256, 1024, requires_grad=True)
+def free_inverse(width: int) -> Case:
+    layers = nn.Sequential(*(FreeInverse(width, width) for _ in range(16)))
+    x = torch.randn(256, width, requires_grad=True)
 
     def with_memcnn() -> nn.Module:
         import memcnn
@@ -134,15 +136,18 @@ def free_inverse() -> Case:
         "invtorch": step_of(ours, x),
     }
     return Case(
-        "x + linear(x) with a free inverse: 16 layers of 1024, batch 256", layers, steps, compare_gradients=False
+        f"x + linear(x) with a free inverse: 16 layers of {width}, batch 256", layers, steps, compare_gradients=False
     )
 
 
 WORKLOADS: dict[str, Callable[[], Case]] = {
-    "transformer": transformer,
-    "revnet": revnet,
+    "transformer": functools.partial(transformer, 256, with_options=True),
+    "revnet": functools.partial(revnet, 64),
     "glow": functools.partial(glow, 512),
-    "narrow-glow": functools.partial(glow, 128),
-    "free-inverse": free_inverse,
+    "free-inverse": functools.partial(free_inverse, 1024),
     "tiny": tiny,
+    "narrow-transformer": functools.partial(transformer, 128),
+    "narrow-revnet": functools.partial(revnet, 32),
+    "narrow-glow": functools.partial(glow, 128),
+    "narrow-free-inverse": functools.partial(free_inverse, 512),
 }
