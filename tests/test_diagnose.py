@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -47,6 +48,27 @@ def test_it_leaves_everything_as_it_was():
     diagnose(net, x, loss=lambda y: head(y).sum())
     assert not is_freed(x) and all(a is b for a, b in zip(net.parameters(), parameters, strict=True))
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+class Listed(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.listed = [self.weight]
+
+    def forward(self, x, batch):
+        return super().forward(x) + x @ self.listed[0] + batch.label
+
+
+@pytest.mark.parametrize("grad", [None, torch.ones(8, 8)])
+def test_it_leaves_listed_parameters_and_the_graph_of_the_context_alone(grad):
+    layer, encoder = AdditiveCoupling(Listed()), nn.Linear(3, 8)
+    batch = SimpleNamespace(label=encoder(torch.randn(4, 3)).tanh())
+    layer.f.weight.grad = copy.deepcopy(grad)
+    assert diagnose(layer, torch.randn(4, 16), batch=batch).gradient_error < 1e-5
+    torch.testing.assert_close(layer.f.weight.grad, grad, rtol=0, atol=0)
+    assert encoder.weight.grad is None
+    batch.label.sum().backward()
+    assert encoder.weight.grad.any()
 
 
 class Wrong(InvertibleModule):

@@ -2,11 +2,10 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from . import private
 from .ambient import Ambient
@@ -23,14 +22,24 @@ def sandbox(*roots: Any) -> Iterator[None]:
         raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
     ambient = Ambient({tensor.device for tensor in tensors}, reach.generators)
     memo: dict[int, Any] = {}
-    clone = functools.partial(copy.deepcopy, memo=memo)
+    copies: dict[int, Tensor] = {}
+    reached = [(tensor, index) for _, tensor, index in reach.tensors if type(tensor) is not Freed]
+    # A tensor in a list has no name to bind a copy to.
+    grads = [(tensor, tensor.grad) for tensor, index in reached if index is None and tensor.is_leaf]
     try:
-        for _, tensor, index in reach.tensors:
-            if index is not None and type(tensor) is not Freed and tensor.is_leaf:
-                reach.spaces[index][reach.keys[index]] = clone(tensor)
+        for tensor, index in reached:
+            if index is not None:
+                if id(tensor) not in copies:  # a copy of an activation ends the graph there
+                    original = tensor if tensor.is_leaf else tensor.detach().requires_grad_()
+                    copies[id(tensor)] = copy.deepcopy(original, memo)
+                reach.spaces[index][reach.keys[index]] = copies[id(tensor)]
+        for tensor, _ in grads:
+            tensor.grad = None
         yield
     finally:
         ambient.rewind()
+        for tensor, grad in grads:
+            tensor.grad = grad
         for namespace, key, value in reach.bindings:
             is_tally = type(value) is int and namespace.get("training", None) is None  # and no module's
             if namespace.get(key, MISSING) is not value and not is_tally:
