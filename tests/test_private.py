@@ -109,6 +109,14 @@ def test_transforms():
     assert not private.hooks_are_refused()
 
 
+def test_saving_hooks():
+    x = torch.ones((), requires_grad=True)
+    private.push_saving_hooks(lambda tensor: 0.0, torch.tensor)
+    inside = x.sin()
+    private.pop_saving_hooks()
+    assert [torch.autograd.grad(y, x)[0] for y in (inside, x.sin())] == [1, x.cos()]
+
+
 def test_without_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert private.without_autocast(lambda x: x @ x, torch.eye(2)).dtype == torch.float32
@@ -117,8 +125,11 @@ def test_without_autocast():
 def test_versions_and_parameters():
     weight = nn.Parameter(torch.ones(2))
     assert private.version(torch.ones(1).add_(1)) == 1
+    assert private.saved_version(torch.ones(1).add_(1)) == 1
     with torch.inference_mode():
         assert private.version(torch.ones(1).add_(1)) == 0
+        uncounted = torch.ones(1)
+    assert private.versions([uncounted, torch.ones(1).add_(1)]) == (0, 1)
     assert private.is_cut_off(torch.no_grad()(lambda: weight[1:])()) and not private.is_cut_off(weight[1:])
     assert private.is_parameter(weight) and private.is_parameter(weight[1:]) and not private.is_parameter(weight * 1)
 

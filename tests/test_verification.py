@@ -91,6 +91,22 @@ def test_fingerprints_estimate_the_relative_error(size, error):
     assert 0.6 < pair[0].error(pair[1]) / (difference.norm() / x.norm()) < 1.6
 
 
+@pytest.mark.parametrize("size", [1004, 1005, 1254, 1255, 3000])
+def test_a_fingerprint_covers_each_element_of_a_view_and_no_other(size):
+    x = torch.ones(size + 2, dtype=torch.float64)
+    prints = [Fingerprint((x + change)[1:-1]) for change in torch.eye(size + 2)] + [Fingerprint(x[1:-1])]
+    fingerprint.fetch(prints)
+    before, *errors, after = (prints[-1].error(each) * size**0.5 for each in prints[:-1])
+    assert before == after == 0 and 0.4 < min(errors) < max(errors) < 2.5
+
+
+def test_an_inverse_that_returns_a_lazy_conjugate():
+    x = torch.randn(5, dtype=torch.cfloat, requires_grad=True)
+    values = x.detach().clone()
+    invertible_checkpoint(lambda x: x.conj_physical() * 2, lambda y: (y / 2).conj(), x).abs().sum().backward()
+    torch.testing.assert_close((x.detach(), x.grad), (values, 2 * values.sgn()))
+
+
 @pytest.mark.parametrize("check", [True, False])
 @pytest.mark.parametrize(
     ("skew", "message"),
