@@ -75,6 +75,13 @@ def test_condition_is_kept_and_trains_its_encoder(name, reverse, device):
     check_gradients(loss, [encoder.weight])
 
 
+def test_the_log_determinant_is_as_precise_as_the_streams():
+    f, x = nn.Linear(4, 8), torch.randn(3, 8).double()
+    _, logdet = AffineCoupling(lambda half: f(half.float()))(x.clone(), logdet=True)
+    expected = (2 * torch.tanh(f(x[:, 4:].float())[:, :4].double() / 2)).sum(1)
+    torch.testing.assert_close(logdet, expected, rtol=1e-12, atol=0)
+
+
 def test_conditional_glow_asks_for_its_condition():
     with pytest.raises(TypeError, match="pass `cond=`, with 3 channels"):
         Glow(1, 1, 1, 2, cond_channels=3)(torch.randn(2, 1, 4, 4))

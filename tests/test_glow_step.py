@@ -34,6 +34,7 @@ CHANGES = {
     "two subnetworks": lambda step: setattr(step.coupling, "g", nn.Conv2d(2, 4, 1)),
     "other dim": lambda step: setattr(step, "coupling", AffineCoupling(nn.Linear(1, 2), dim=3)),
     "hook": lambda step: step.mix.register_forward_pre_hook(lambda _, args: args[0] + 1),
+    "patched": lambda step: vars(step.mix).update(function=torch.neg, inverse=torch.neg),
     "frozen": lambda step: step.norm.requires_grad_(False),
 }
 

@@ -8,9 +8,9 @@ from blocks import Plain, all_forms, assert_same, batch, freeing_forms, loss, st
 from helpers import gradients, mlp, relative_error
 from torch import nn
 
-from invtorch import InversionError, InversionWarning, InvertibleSequential
+from invtorch import InversionError, InversionWarning, InvertibleSequential, invertible_checkpoint
 from invtorch._engine import fingerprint
-from invtorch.nn import AdditiveCoupling
+from invtorch.nn import AdditiveCoupling, AffineCoupling, Glow
 
 SETTINGS = {"gain": 1.0}
 
@@ -50,7 +50,7 @@ def coins(x):
     "subnet",
     [
         lambda: faint(mlp(4, Apply(lambda x: x * coins(x)))),
-        lambda: faint(mlp(4), Apply(lambda x: x * coins(x).double())),
+        lambda: faint(mlp(4), Apply(lambda x: x * coins(x))),
         lambda: faint(mlp(4), Apply(lambda x: x.masked_fill(coins(x), 0))),
         lambda: faint(mlp(4, Apply(lambda x: x + random.gauss(0, 5)), nn.Tanh())),
     ],
@@ -80,13 +80,42 @@ def test_a_global_that_changed_a_little_warns(form):
         loss(y).backward()
 
 
-def test_a_subnetwork_that_starts_at_zero():
-    f = mlp(4, Gain())
+@pytest.mark.parametrize(("form", "outputs"), [(AdditiveCoupling, 4), (AffineCoupling, 8)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_subnetwork_that_starts_at_zero(form, outputs, autocast):
+    f = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), Gain(), nn.Linear(8, outputs))
     nn.init.zeros_(f[-1].weight)
-    y = AdditiveCoupling(f)(torch.randn(6, 8))
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        y = form(f)(torch.randn(6, 8))
     SETTINGS["gain"] = 2.0
-    with pytest.raises(InversionError, match="recomputed for backward"):
+    report = pytest.warns(InversionWarning, match="a global") if autocast else pytest.raises(InversionError)
+    with report:
         loss(y).backward()
+
+
+def test_a_fresh_glow():
+    flow, x = Glow(2, 1, 2, 8), torch.randn(4, 2, 8, 8)
+    flow(x)
+    z = flow(x)
+    flow.step0.coupling.f[0].weight.data.normal_()
+    with pytest.raises(InversionError, match="recomputed for backward"):
+        loss(z).backward()
+
+
+def test_scratch_space_is_no_false_alarm():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.full_like(x, random.gauss(0, 9)))  # as `RReLU` and `ctc_loss` leave theirs
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return torch.mul(grad, 2, out=ctx.saved_tensors[0])
+
+    x = torch.randn(64, requires_grad=True)
+    invertible_checkpoint(Double.apply, lambda y: y / 2, x).sum().backward()
+    assert x.grad.tolist() == [2] * 64
 
 
 def test_check_false_takes_no_samples():

@@ -100,6 +100,16 @@ def test_a_fingerprint_covers_each_element_of_a_view_and_no_other(size):
     assert before == after == 0 and 0.4 < min(errors) < max(errors) < 2.5
 
 
+@pytest.mark.parametrize("rest", [0, 1, 125])
+def test_an_error_at_the_very_end_shows_at_every_size(rest):
+    for rows in range(5, 150):
+        x = torch.ones(251 * rows + rest)
+        wrong = torch.cat([x[:-251], 2 * x[-251:]])
+        pair = Fingerprint(x), Fingerprint(wrong)
+        fingerprint.fetch(pair)
+        assert 0.5 < pair[0].error(pair[1]) / ((wrong - x).norm() / x.norm()) < 2
+
+
 def test_an_inverse_that_returns_a_lazy_conjugate():
     x = torch.randn(5, dtype=torch.cfloat, requires_grad=True)
     values = x.detach().clone()

@@ -29,6 +29,7 @@ def reads_are_free(tensor: Tensor) -> bool:
 def _signs(rows: int, columns: int) -> Tensor:
     generator = torch.Generator().manual_seed(columns)
     matrix = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu").sign()
+    matrix[::2, -1:], matrix[1::2, -1:] = 1, -1  # what `_project` adds to the last row must not cancel it
     # A constant error is common, so give it its expected length exactly.
     return matrix + (max(columns, 1) ** -0.5 - matrix.mean(1, keepdim=True))
 

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from . import fingerprint
-from .cell import in_memory_order, storage_id
+from .cell import in_memory_order
 from .fingerprint import Fingerprint
 
 _SIZE = 32
 _SMALL = 0.1  # smaller elements are measured against this, for they may be nothing but rounding
 
 
-def can_sample(tensor: Tensor) -> bool:
-    is_plain = storage_id(tensor) is not None and (tensor.is_floating_point() or tensor.dtype is torch.bool)
-    return is_plain and tensor.numel() > 0 and in_memory_order(tensor).is_contiguous()
+def can_sample(tensor: Tensor, needs_grad: bool) -> bool:
+    """True for dense activations and masks. Other saved tensors may be scratch space that was never written."""
+    is_defined = tensor.is_floating_point() if needs_grad else tensor.dtype is torch.bool
+    return is_defined and tensor.numel() > 0 and in_memory_order(tensor).is_contiguous()
 
 
 class Sample(Fingerprint):

@@ -36,10 +36,9 @@ class Snapshot:
         roots = [root for root in (*roots, *keywords.values()) if not isinstance(root, Tensor)]
         self._reach = reach = Reach(roots, keywords)
         self.bindings = Bindings(reach)
-        self.names: list[Any] = []
-        self.tensors: list[Tensor] = []  # that must not change
         self.copies: list[tuple[int, Tensor, Tensor]] = []  # binding, tensor and its old values
         self.storages: set[int | None] = set()  # that stay in memory whatever the frame does
+        names, tensors = [], []  # that must not change
         for name, tensor, index in reach.tensors:
             if type(tensor) is not nn.Parameter:
                 if nn.parameter.is_lazy(tensor):
@@ -48,8 +47,9 @@ class Snapshot:
                 if type(tensor) is Freed:
                     continue
                 tensor = self._watch(tensor, index)
-            self.names.append(name)
-            self.tensors.append(tensor)
+            names.append(name)
+            tensors.append(tensor)
+        self.names, self.tensors = tuple(names), tuple(tensors)
         self.versions, self.need_grad = private.versions(self.tensors), tuple(map(_needs_grad, self.tensors))
         devices = devices.union([tensor.device for tensor in self.tensors if not tensor.is_cpu])
         self.ambient = Ambient(devices, reach.generators if rng else None)
@@ -103,15 +103,12 @@ class Snapshot:
                 if type(value) is Tensor and storage_id(value) in moved:
                     _is_constant[value] = False
         watched = [storage_id(tensor) not in copied for tensor in self.tensors]
-        self.names, self.tensors = list(compress(self.names, watched)), list(compress(self.tensors, watched))
-        self.versions, self.need_grad = (
-            tuple(compress(self.versions, watched)),
-            tuple(compress(self.need_grad, watched)),
-        )
+        columns: Any = self.names, self.tensors, self.versions, self.need_grad
+        self.names, self.tensors, self.versions, self.need_grad = (tuple(compress(each, watched)) for each in columns)
 
     def replay(self, label: Label, call: Callable[[], Any]) -> Any:
-        for index in self._changed():
-            raise modified(label, f"`{self.names[index]}`, which the layer uses,")
+        if changed := self._changed():
+            raise modified(label, f"`{self.names[changed[0]]}`, which the layer uses,")
         toggled = []
         if tuple(map(_needs_grad, self.tensors)) != self.need_grad:
             pairs = zip(self.tensors, self.need_grad, strict=True)

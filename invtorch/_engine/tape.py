@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .frame import Frame
 
 _SAVED = "a tensor that backward needs"
+_SAMPLES = 4  # per tape
 
 
 class Slot:
@@ -34,14 +35,12 @@ class Slot:
         self.tensor: Tensor | None = tensor
         self.version, self.label = private.saved_version(tensor), label
 
-    def shed(self, frame: Frame, cells: dict[Any, Cell], held: set[int | None]) -> bool:
-        """Lets go of the tensor, unless it stays in memory anyway or `unpack` has a change to report."""
+    def shed(self, frame: Frame, cell: Cell | None) -> bool:
+        """Lets go of the tensor, which may lie in `cell`, unless `unpack` has a change to report."""
         tensor = self.tensor
         assert tensor is not None
-        storage = storage_id(tensor)
-        if storage in held or private.saved_version(tensor) != self.version:
+        if private.saved_version(tensor) != self.version:
             return False
-        cell = cells.get(storage)
         if cell is not None and cell.holds(tensor):
             self.view = View(cell, cell.layout if cell.layout.describes(tensor) else Layout(tensor))
         else:
@@ -99,18 +98,19 @@ class Tape:
         return False
 
     def shed(self, frame: Frame, cells: dict[Any, Cell], held: set[int | None]) -> list[Slot]:
-        """Returns the slots that let go of their tensors.
-
-        It samples the last one dropped, which may be a mask, and the last activation, which depends on the rest.
-        """
-        emptied, is_sampling = [], frame.check
+        """Returns the slots that let go of their tensors, and samples the last few, which depend on the rest."""
+        emptied: list[Slot] = []
+        sampled: dict[int, Tensor] = {}  # by storage, which it holds so that no id comes twice
         for link in reversed(self.slots.values()):
-            if (slot := link()) is None or (tensor := slot.tensor) is None or not slot.shed(frame, cells, held):
+            if (slot := link()) is None or (tensor := slot.tensor) is None:
+                continue
+            if (storage := storage_id(tensor)) in held or not slot.shed(frame, cells.get(storage)):
                 continue
             emptied.append(slot)
-            if is_sampling and slot.view is None and (slot.is_activation or not self.samples) and can_sample(tensor):
+            is_wanted = frame.check and len(self.samples) < _SAMPLES and slot.view is None and storage not in sampled
+            if is_wanted and storage and can_sample(tensor, slot.is_activation):
                 self.samples += ((link, Sample(tensor)),)
-                is_sampling = not slot.is_activation
+                sampled[storage] = tensor
         return emptied
 
     def compare(self) -> Iterator[tuple[Sample, Sample]]:

@@ -18,8 +18,9 @@ class Affine(NamedTuple):
     shift: Tensor
 
     @staticmethod
-    def of(output: Tensor, dim: int, clamp: float) -> "Affine":
+    def of(output: Tensor, dtype: torch.dtype, dim: int, clamp: float) -> "Affine":
         raw, shift = output.chunk(2, dim)
+        raw = raw if raw.dtype == dtype else raw.to(torch.promote_types(raw.dtype, dtype))
         log_scale = torch.tanh((raw if raw.itemsize > 2 else raw.float()) / clamp) * clamp
         return Affine(log_scale, log_scale.exp(), shift)
 
@@ -36,7 +37,8 @@ class Affine(NamedTuple):
 def _evaluate(subnetwork: Any, other: Tensor, shape: Any, dim: int, clamp: float, /, **context: Any) -> Any:
     """All that the two directions have in common. An output of the wrong shape is returned as it is."""
     output = subnetwork(other, **context)
-    return Affine.of(output, dim, clamp) if isinstance(output, Tensor) and output.shape == shape else output
+    is_right = isinstance(output, Tensor) and output.shape == shape
+    return Affine.of(output, other.dtype, dim, clamp) if is_right else output
 
 
 class AffineHalf(Half):

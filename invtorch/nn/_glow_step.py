@@ -14,9 +14,11 @@ from ._affine import AffineCoupling, AffineHalf
 from ._base import sum_per_sample, widen
 from ._linear import Conv1x1, invert, under_autocast_as, without_autocast
 
+_METHODS = "forward", "function", "inverse", "log_det", "function_and_log_det", "inverse_and_log_det"
+
 
 class _Step(InvertibleSequential):
-    """Its layers are fused, unless one has been replaced, has a hook, or still has to be initialised."""
+    """Its layers are fused, unless one has been replaced or patched, has a hook, or still has to be initialised."""
 
     def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
         super().__init__(OrderedDict(norm=norm, mix=mix, coupling=coupling), keep_input=False)
@@ -29,7 +31,8 @@ class _Step(InvertibleSequential):
         if norm._is_due() or coupling.g is not None or coupling.dim != 1:
             return False
         fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
-        return fits and not any(_engine.has_hooks(layer) or "forward" in vars(layer) for layer in layers)
+        is_patched = any(name in vars(layer) for layer in layers for name in _METHODS)
+        return fits and not is_patched and not any(map(_engine.has_hooks, layers))
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         if len(inputs) != 1 or not self._can_fuse(inputs[0]):

@@ -66,7 +66,7 @@ class HINTCoupling(InvertibleModule):
                 f"HINTCoupling: given shape {tuple(x1.shape)}, a subnetwork must return shape {expected}, but it "
                 f"returned {found}."
             )
-        affine = Affine.of(output, 1, self.clamp / self.depth)
+        affine = Affine.of(output, x2.dtype, 1, self.clamp / self.depth)
         return affine.apply(x2, reverse), sum_per_sample(affine.log_derivative(reverse))
 
     def _map(self, x: Tensor, context: dict[str, Any], reverse: bool) -> tuple[Tensor, Tensor]:
