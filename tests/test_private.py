@@ -109,6 +109,17 @@ def test_transforms():
     assert not private.hooks_are_refused()
 
 
+@pytest.mark.parametrize("chosen", range(4))
+def test_attention_switches(chosen):
+    kinds = torch.nn.attention.SDPBackend
+    kernels = [kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.CUDNN_ATTENTION, kinds.MATH]
+    with torch.nn.attention.sdpa_kernel(kernels[chosen]):
+        assert [get() for get, _ in private.ATTENTION_SWITCHES] == [index == chosen for index in range(4)]
+        get, put = private.ATTENTION_SWITCHES[chosen]
+        put(False)
+        assert not get()
+
+
 def test_saving_hooks():
     x = torch.ones((), requires_grad=True)
     private.push_saving_hooks(lambda tensor: 0.0, torch.tensor)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import private
+
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
 
 
@@ -27,15 +29,11 @@ def _stream(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:
 @functools.cache
 def _switches(devices: frozenset[torch.device]) -> tuple[list[Switch], list[Switch], list[str]]:
     """The settings, the random streams and the device types for a call on `devices`."""
-    attention = torch.backends.cuda  # its switches pick the attention kernel on every device
     settings: list[Switch] = [
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
-        (attention.flash_sdp_enabled, attention.enable_flash_sdp),
-        (attention.mem_efficient_sdp_enabled, attention.enable_mem_efficient_sdp),
-        (attention.cudnn_sdp_enabled, attention.enable_cudnn_sdp),
-        (attention.math_sdp_enabled, attention.enable_math_sdp),
+        *private.ATTENTION_SWITCHES,
     ]
     streams = [_stream(torch.default_generator.get_state, torch.default_generator.set_state)]
     bind = functools.partial

@@ -74,7 +74,8 @@ class Request:
         args, kwargs = self.args, self.kwargs
         if tensors is not None:
             others = {id(own): tensors[index] for index, own in enumerate(self.tensors)}
-            args, kwargs = private.map_leaves(lambda own: others[id(own)], (args, kwargs))
+            args = private.map_leaves(lambda own: others[id(own)], args)
+            kwargs = kwargs and private.map_leaves(lambda own: others[id(own)], kwargs)
         return invoke(state.compiler, self.fn, args, kwargs)
 
 

@@ -53,11 +53,15 @@ class Layout:
 
 def fills_storage(tensor: Tensor) -> bool:
     """Whether `tensor` has each element of its storage exactly once."""
-    return tensor.nbytes == tensor.untyped_storage().nbytes() > 0 and in_memory_order(tensor).is_contiguous()
+    return tensor.nbytes == tensor.untyped_storage().nbytes() > 0 and is_dense(tensor)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() or 0 in tensor.stride():
+    if 0 in tensor.stride():
         return tensor
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 

@@ -104,6 +104,14 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
 
+# What `torch.backends.cuda.flash_sdp_enabled` and its like wrap, for every call reads them all. They pick the
+# attention kernel on every device.
+ATTENTION_SWITCHES = [
+    (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}"))
+    for kernel in ("flash", "mem_efficient", "cudnn", "math")
+]
+
+
 def is_exporting() -> bool:
     """Older Dynamos trace the public function as True. Their flag tells the truth."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)

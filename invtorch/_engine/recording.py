@@ -37,7 +37,7 @@ class Recording:
         self.outputs: list[View] = []
         self.nodes: list[Any] = []  # of the outputs
         self.needs_grad = False
-        self.devices: set[torch.device] = set()
+        self.devices: set[torch.device] = set()  # besides the CPU
 
     def run(self, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
         frame, options = self.frame, self.options
@@ -64,7 +64,8 @@ class Recording:
 
     def _hold(self, tensor: Tensor) -> View:
         self.held.append(View.of(tensor))
-        self.devices.add(tensor.device)
+        if not tensor.is_cpu:
+            self.devices.add(tensor.device)
         return self.held[-1]
 
     def _take(self, index: int, arg: Any) -> Any:
@@ -78,7 +79,8 @@ class Recording:
         else:
             view.cell.last_use = self.frame.number
             self.inputs[index] = view, weakref.ref(arg), arg.grad_fn is not None
-            self.devices.add(arg.device)
+            if not arg.is_cpu:
+                self.devices.add(arg.device)
             return view
         return self._hold(arg)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import fingerprint
-from .cell import in_memory_order
+from .cell import is_dense
 from .fingerprint import Fingerprint
 
 _SIZE = 32
@@ -18,7 +18,7 @@ _SMALL = 0.1  # smaller elements are measured against this, for they may be noth
 def can_sample(tensor: Tensor, needs_grad: bool) -> bool:
     """True for dense activations and masks. Other saved tensors may be scratch space that was never written."""
     is_defined = tensor.is_floating_point() if needs_grad else tensor.dtype is torch.bool
-    return is_defined and tensor.numel() > 0 and in_memory_order(tensor).is_contiguous()
+    return is_defined and tensor.numel() > 0 and is_dense(tensor)
 
 
 class Sample(Fingerprint):
