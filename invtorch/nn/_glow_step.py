@@ -31,7 +31,7 @@ class _Step(InvertibleSequential):
         if norm._is_due() or coupling.g is not None or coupling.dim != 1:
             return False
         fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
-        is_patched = any(name in vars(layer) for layer in layers for name in _METHODS)
+        is_patched = any(name in layer.__dict__ for layer in layers for name in _METHODS)  # older Dynamos lack `vars`
         return fits and not is_patched and not any(map(_engine.has_hooks, layers))
 
     def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
