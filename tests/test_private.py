@@ -120,6 +120,12 @@ def test_attention_switches(chosen):
         assert not get()
 
 
+def test_set_grad_enabled():
+    with torch.no_grad():
+        private.set_grad_enabled(True)
+        assert torch.is_grad_enabled()
+
+
 def test_saving_hooks():
     x = torch.ones((), requires_grad=True)
     private.push_saving_hooks(lambda tensor: 0.0, torch.tensor)

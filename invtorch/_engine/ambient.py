@@ -30,7 +30,7 @@ def _stream(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:
 def _switches(devices: frozenset[torch.device]) -> tuple[list[Switch], list[Switch], list[str]]:
     """The settings, the random streams and the device types for a call on `devices`."""
     settings: list[Switch] = [
-        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_grad_enabled, private.set_grad_enabled),
         (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
         *private.ATTENTION_SWITCHES,

@@ -85,11 +85,11 @@ class Call:
     result: Any = None  # of the inverse's call, for the rerun
     versions: tuple[int, ...] | None = None  # of the tensors in `result`, if there is one
 
-    def __init__(self, label: Label, request: Request, devices: set[torch.device], rng: bool, check: bool) -> None:
-        """Without `check`, the inverse is trusted to pass the same values."""
-        self.label, self.tape, self.outline = label, Tape(label), request.outline
-        views = list(map(View.of, request.tensors)) if check else ()
-        self.layouts = [view.layout for view in views] if check else list(map(layout_of, request.tensors))
+    def __init__(self, label: Label, request: Request, devices: set[torch.device], rng: bool, trust: bool) -> None:
+        """With `trust`, the inverse is known to pass the same values, and to leave the result alone."""
+        self.label, self.tape, self.outline, self.trust = label, Tape(label), request.outline, trust
+        views = () if trust else list(map(View.of, request.tensors))
+        self.layouts = list(map(layout_of, request.tensors)) if trust else [view.layout for view in views]
         self.arguments: list[View | Fingerprint] = [*views]
         self.snapshot = Snapshot((request.fn, *request.args), request.kwargs, devices, rng)
 
@@ -106,7 +106,7 @@ class Call:
     def compare(self, request: Request) -> list[tuple[Fingerprint, Fingerprint]]:
         """Forward's and the inverse's fingerprints, for each argument that is not plainly the same."""
         pairs = []
-        for tensor, expected, layout in zip(request.tensors, self.arguments, self.layouts, strict=False):
+        for tensor, expected, layout in zip(request.tensors, self.arguments, self.layouts, strict=not self.trust):
             if isinstance(expected, View):
                 value = expected.read(self.label, "an argument of `reuse`")
                 if layout.stride is None or value.is_set_to(tensor):
@@ -122,12 +122,14 @@ class Call:
         ]
         return self.snapshot.replay(self.label, lambda: self.tape.replay(lambda: request.make(tensors), fill))
 
-    def remember(self, result: Any) -> None:
-        self.result, self.versions = result, private.versions(private.tensors_in(result))
+    def remember(self, result: Any) -> Any:
+        """Returns what the inverse gets."""
+        self.result, self.versions = result, () if self.trust else private.versions(private.tensors_in(result))
+        return result if self.trust else private.map_leaves(Tensor.detach, result)
 
     def forget_if_changed(self) -> None:
         """An inverse may work in place on the result, which then serves neither a slot nor the rerun."""
-        if self.versions not in (None, private.versions(private.tensors_in(self.result))):
+        if self.versions and self.versions != private.versions(private.tensors_in(self.result)):
             self.result = self.versions = None
             self.tape.clear()
 

@@ -30,7 +30,8 @@ class Options(NamedTuple):
     rng: bool = True  # replay random numbers
     extra: bool = False  # the function returns `(outputs, extra)`, and the inverse takes the outputs alone
     exact: bool = False  # the inverse restores every bit
-    stateless: bool = False  # only its `reuse` calls depend on more than the arguments, and the inverse repeats them
+    # Only its `reuse` calls depend on more than the arguments. The inverse repeats them, and changes nothing in place.
+    stateless: bool = False
     internal: bool = False  # the inputs are the layer's own temporaries: to drop them is to free them
     always: bool = False  # free the inputs even if nothing needs a gradient
 
@@ -120,15 +121,17 @@ class Frame:
 
     def invert(self, fill: bool, pairs: list[tuple[Fingerprint, Fingerprint]] | None) -> tuple[Any, ...]:
         """The inverse's results. `pairs` collects the fingerprints of its `reuse` calls' arguments."""
-        given: list[Tensor] = []
+        given: list[Tensor] = []  # to be watched for changes
 
         def give(view: View) -> Tensor:
-            given.append(view.read(self.label, "an output").detach())
-            return given[-1]
+            output = view.read(self.label, "an output")
+            if not self.options.stateless:
+                given.append(output := output.detach())
+            return output
 
         outputs = private.map_leaves(give, self.outputs, View)
         outputs = outputs if isinstance(outputs, (tuple, list)) else (outputs,)
-        versions = private.versions(given)
+        versions = given and private.versions(given)
         context = resolve(self.context, self.label, "a context tensor")
         unmatched = list(self.calls)
 
@@ -138,9 +141,7 @@ class Frame:
                 return request.make()
             if pairs is not None and call.arguments:
                 pairs.extend(call.compare(request))
-            result = call.replay(request, fill)
-            call.remember(result)
-            return private.map_leaves(Tensor.detach, result)
+            return call.remember(call.replay(request, fill))
 
         def inverse() -> Any:
             if not torch.is_grad_enabled():
@@ -149,7 +150,7 @@ class Frame:
                 return self.inverse(*outputs, **context)
 
         results = self._run(inverse, reuse, fill=False)
-        if versions != private.versions(given):
+        if given and versions != private.versions(given):
             raise InversionError(
                 f"{self.label}: the inverse changed its argument in place, and that is the layer's output. "
                 "Use out-of-place operations in the inverse."

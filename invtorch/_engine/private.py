@@ -100,6 +100,7 @@ graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_kee
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 push_saving_hooks = _C._autograd._push_saved_tensors_default_hooks  # `saved_tensors_hooks`, at half the cost
 pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled  # the public one is a class
 without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 

@@ -91,7 +91,7 @@ class Recording:
         return self.outputs[-1]
 
     def _reuse(self, request: Request) -> Any:
-        call = Call(self.frame.label, request, self.devices, self.options.rng, check=not self.options.stateless)
+        call = Call(self.frame.label, request, self.devices, self.options.rng, trust=self.options.stateless)
         versions = private.versions(request.tensors)
         result = call.tape.record(request.make)
         call.snapshot.close(None if self.options.stateless else self.frame.snapshot)
