@@ -22,7 +22,7 @@ class Case:
     weights: nn.Module
     steps: dict[str, Step | None]  # None: not installed
     compare_gradients: bool = True
-    is_slow: bool = False  # it gets a quarter of the rounds
+    pace: float = 1  # multiplies the number of rounds, for steps that are long or short
 
 
 @dataclass
@@ -53,13 +53,15 @@ def show_progress(text: str) -> None:
 
 def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Result]:
     steps = {name: step for name, step in case.steps.items() if step is not None}
-    expected = gradient(case.weights, steps["plain"])
+    expected = gradient(case.weights, steps["plain"]) if case.compare_gradients else None
     results = {}
     for name, step in steps.items():
         show_progress(f"{case.title}: memory of {name}")
-        error = relative_error(gradient(case.weights, step), expected)
-        results[name] = Result(peak_bytes(step, device), error if case.compare_gradients else None)
-    order, rounds = random.Random(0), max(rounds // 4, 2) if case.is_slow else rounds
+        error = None if expected is None else relative_error(gradient(case.weights, step), expected)
+        if expected is None:
+            step()  # so that the parameters' gradients exist
+        results[name] = Result(peak_bytes(step, device), error)
+    order, rounds = random.Random(0), max(int(rounds * case.pace), 2)
     for done in range(rounds):
         show_progress(f"{case.title}: round {done + 1} of {rounds}")
         for name in order.sample(list(steps), len(steps)):

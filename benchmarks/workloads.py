@@ -50,13 +50,13 @@ def step_of(model: nn.Module, x: Tensor, forward: Any = contextlib.nullcontext) 
 
 
 def couplings(
-    title: str, pairs: Pairs, x: Tensor, dim: int, forward: Any = contextlib.nullcontext, is_slow: bool = False
+    title: str, pairs: Pairs, x: Tensor, dim: int, forward: Any = contextlib.nullcontext, pace: float = 1
 ) -> Case:
     x.requires_grad_()  # or MemCNN, RevTorch and revlib train nothing
     steps = {
         name: None if is_missing(name) else step_of(make(pairs, dim), x, forward) for name, make in METHODS.items()
     }
-    return Case(title, nn.ModuleList(map(nn.ModuleList, pairs)), steps, is_slow=is_slow)
+    return Case(title, nn.ModuleList(map(nn.ModuleList, pairs)), steps, pace=pace)
 
 
 def transformer(width: int, with_options: bool = False) -> Case:
@@ -81,16 +81,30 @@ def revnet(channels: int) -> Case:
 
 def tiny() -> Case:
     pairs = [(mlp(16), mlp(16)) for _ in range(16)]
-    return couplings("Tiny layers: 16 blocks, streams of 16, batch 16", pairs, torch.randn(16, 32), 1)
+    return couplings("Tiny layers: 16 blocks, streams of 16, batch 16", pairs, torch.randn(16, 32), 1, pace=10)
 
 
 def deep(depth: int) -> Case:
     pairs = [(feed_forward(32), feed_forward(32)) for _ in range(depth)]
-    return couplings(f"{depth} blocks", pairs, torch.randn(256, 64), 1, is_slow=True)
+    return couplings(f"{depth} blocks", pairs, torch.randn(256, 64), 1, pace=1 / 4)
+
+
+def scaling() -> Case:
+    """Two depths in the same rounds, since the machine's speed drifts between runs."""
+    shallow, case = deep(100).steps, deep(1000)
+
+    def ten_times(step: Any) -> None:
+        for _ in range(10):
+            step()
+
+    steps = {name: case.steps[name] for name in ("plain", "invtorch")}
+    steps |= {f"{name}, 100 blocks": functools.partial(ten_times, shallow[name]) for name in steps}
+    return Case("One step of 1,000 blocks against ten of 100", case.weights, steps, compare_gradients=False, pace=1 / 4)
 
 
 def glow(hidden: int) -> Case:
     flow, x = invtorch.nn.Glow(3, levels=3, steps=32, hidden=hidden), torch.rand(16, 3, 32, 32)
+    flow(x)  # sets each ActNorm
     for parameter in flow.parameters():  # the couplings start as the identity
         parameter.data += 1e-3 * torch.randn_like(parameter)
 
@@ -106,7 +120,7 @@ def glow(hidden: int) -> Case:
         "invtorch": functools.partial(step, invertible=True),
     }
     return Case(
-        f"Glow: 3 levels of 32 steps, {hidden} hidden channels, batch 16 x 3 x 32 x 32", flow, steps, is_slow=True
+        f"Glow: 3 levels of 32 steps, {hidden} hidden channels, batch 16 x 3 x 32 x 32", flow, steps, pace=1 / 4
     )
 
 
@@ -146,6 +160,7 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
     "glow": functools.partial(glow, 512),
     "free-inverse": functools.partial(free_inverse, 1024),
     "tiny": tiny,
+    "scaling": scaling,
     "narrow-transformer": functools.partial(transformer, 128),
     "narrow-revnet": functools.partial(revnet, 32),
     "narrow-glow": functools.partial(glow, 128),
