@@ -57,9 +57,11 @@ def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Result]:
     results = {}
     for name, step in steps.items():
         show_progress(f"{case.title}: memory of {name}")
-        error = None if expected is None else relative_error(gradient(case.weights, step), expected)
         if expected is None:
             step()  # so that the parameters' gradients exist
+            error = None
+        else:
+            error = relative_error(gradient(case.weights, step), expected)
         results[name] = Result(peak_bytes(step, device), error)
     order, rounds = random.Random(0), max(int(rounds * case.pace), 2)
     for done in range(rounds):

@@ -61,9 +61,8 @@ class Ambient:
         for kind in filter(torch.is_autocast_enabled, kinds):
             self.autocast |= {torch.get_autocast_dtype(kind)}
         if generators is not None:
-            for each in generators:
-                streams = [*streams, _stream(each.get_state, each.set_state)]
-            self.random = [(get, put, get()) for get, put in streams]
+            own = [_stream(each.get_state, each.set_state) for each in generators]
+            self.random = [(get, put, get()) for get, put in streams + own]
 
     def close(self, skippable: bool) -> None:
         """Forgets the streams that the call did not draw from: a CPU state takes 5 KB."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._engine import reuse
-from ._coupling import Coupling, Half, Subnetwork
+from ._coupling import Coupling, Half, Subnetwork, add
 from ._exact import ExactHalf
 
 
@@ -13,11 +13,10 @@ class _AdditiveHalf(Half):
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         output = reuse(self.subnetwork, other, **context)
         self.require_shape(output, stream.shape, stream, other)
-        return stream - output if self.reverse else stream + output, None
+        return add(stream, output, self.reverse), None
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
-        output = reuse(self.subnetwork, other, **context)
-        return stream + output if self.reverse else stream - output
+        return add(stream, reuse(self.subnetwork, other, **context), not self.reverse)
 
 
 class AdditiveCoupling(Coupling):

@@ -14,6 +14,10 @@ from ._base import sum_per_sample
 Subnetwork = Callable[..., Tensor]
 
 
+def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
+    return stream - step if reverse else stream + step
+
+
 class Half:
     """One call of one half-step. It gets a frame of its own, so one subnetwork's activations live at a time.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from ._coupling import Half
+from ._coupling import Half, add
 
 _STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
 
@@ -40,22 +40,19 @@ class ExactHalf(Half):
     def _step(self, stream: Tensor, output: Tensor) -> Tensor:
         return _snap(output.to(torch.promote_types(stream.dtype, torch.float32), copy=True))
 
-    def _take_back(self, stream: Tensor, step: Tensor) -> Tensor:
-        return stream + step if self.reverse else stream - step
-
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         if not stream.is_floating_point():
             raise TypeError(f"`exact=True` needs real floating-point streams, not {stream.dtype}.")
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
         self.require_shape(output, stream.shape, stream, other)
         step = self._step(stream, output)
-        updated = _snap(stream - step if self.reverse else stream + step)
+        updated = _snap(add(stream, step, self.reverse))
         if self.is_released:
             self._remember_lost(stream.detach(), step.detach(), updated.detach(), output)
         return updated, None
 
     def _remember_lost(self, stream: Tensor, step: Tensor, updated: Tensor, output: Tensor) -> None:
-        rebuilt = self._take_back(updated, step).to(stream.dtype)
+        rebuilt = add(updated, step, not self.reverse).to(stream.dtype)
         if torch.equal(rebuilt, stream):
             return
         if not updated.isfinite().all() and stream.isfinite().all() and output.isfinite().all():
@@ -69,7 +66,7 @@ class ExactHalf(Half):
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
-        rebuilt = self._take_back(stream, self._step(stream, output))
+        rebuilt = add(stream, self._step(stream, output), not self.reverse)
         if self.lost is None:
             return rebuilt
         indices, values = self.lost
