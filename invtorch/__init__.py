@@ -7,7 +7,7 @@ warnings.filterwarnings("ignore", "Failed to initialize NumPy", UserWarning)
 
 from . import nn as nn  # not in `__all__`, or `import *` would hide `torch.nn`
 from ._diagnose import diagnose
-from ._engine import InversionError, InversionWarning, disabled, invertible_checkpoint, reuse
+from ._engine import InversionError, InversionWarning, disabled, invertible_checkpoint, remember, replaying, reuse
 from ._module import InvertibleModule
 from ._sequential import InvertibleSequential
 from ._wrapper import InvertibleWrapper
@@ -23,5 +23,7 @@ __all__ = [
     "diagnose",
     "disabled",
     "invertible_checkpoint",
+    "remember",
+    "replaying",
     "reuse",
 ]

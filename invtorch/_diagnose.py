@@ -16,7 +16,7 @@ from ._compare import fresh_leaf
 from ._module import InvertibleModule
 
 _MODES: dict[str, dict[str, bool]] = {
-    "plain": {"checkpoint": False},
+    "plain": {"is_disabled": True},
     "checkpoint": {"invertible": False},
     "invertible": {},
 }
@@ -66,7 +66,7 @@ class _Observer:
         self.reports = reports
 
     def _report(self, layer: Any) -> LayerReport:
-        kind = getattr(layer, "__qualname__", type(layer).__name__)
+        kind = _engine.public_name(layer)
         return self.reports.setdefault(f"{self.names.get(id(layer), '')} {kind}".strip(), LayerReport())
 
     def ran(self, layer: Any, kept: str | None) -> None:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import _context, _engine
 from ._compare import assert_rebuilt
+from ._engine import spread
+from ._route import Route
 
 
-def spread(outputs: Any) -> tuple[Any, ...]:
-    """A layer's outputs, as the positional arguments of the next layer or of its inverse."""
-    return tuple(outputs) if isinstance(outputs, (tuple, list)) else (outputs,)
+class _Request(threading.local):
+    """How a layer is to run that has to be called as a module, so that its hooks fire. Its `forward` reads this."""
+
+    def __init__(self) -> None:
+        self.pending: tuple[nn.Module, bool, bool] | None = None  # the layer, `reverse` and `in_chain`
 
 
-def zero_log_det(like: Tensor) -> Tensor:
-    return like.new_zeros(like.shape[:1])
+_request = _Request()
 
 
 class InvertibleModule(nn.Module):
@@ -111,19 +116,17 @@ class InvertibleModule(nn.Module):
 
     # What users call
 
-    def forward(self, *inputs: Any, logdet: bool = False, _reverse: bool = False, **context: Any) -> Any:
+    def forward(self, *inputs: Any, logdet: bool = False, **context: Any) -> Any:
         """Returns `function(*inputs, **context)`; with `logdet=True`, the pair of that and log |det J|."""
         if self._checkpoint and _engine.must_leave_graph():
-            call = InvertibleModule.forward
-            return _engine.outside_graph(call, self, *inputs, logdet=logdet, _reverse=_reverse, **context)
-        # A chain keeps its caller's input, unless that caller is a chain and so has no more use for it.
-        keep_input = not context.pop("_owned", False) and self.keep_input
-        if self._invertible and self.check and not keep_input:
-            return self._run(inputs, context, logdet, _reverse)
-        flags = {"invertible": self._invertible, "checkpoint": self._checkpoint, "check": self.check}
-        cleared = {name: False for name, flag in flags.items() if not flag}  # for the layers inside, too
-        with _engine.scope(keep=inputs if keep_input else (), **cleared):
-            return self._run(inputs, context, logdet, _reverse)
+            return _engine.outside_graph(InvertibleModule.forward, self, *inputs, logdet=logdet, **context)
+        reverse = in_chain = False
+        if _request.pending is not None and _request.pending[0] is self:
+            (_, reverse, in_chain), _request.pending = _request.pending, None
+        route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording()), inputs, logdet, reverse)
+        self._enter(route, context, in_chain)
+        route.join()
+        return route.finish(inputs)
 
     def reversed(self) -> InvertibleModule:
         """A layer on the same parameters that runs the other way, and saves memory just the same."""
@@ -135,7 +138,7 @@ class InvertibleModule(nn.Module):
         It leaves the inputs, the layer and the random stream as they were.
         """
         try:
-            rebuilt = _engine.round_trip(self.function, self.inverse, inputs, context, _engine.Options(self))
+            rebuilt = _engine.round_trip(_engine.Bijection(self.function, self.inverse, self), inputs, context)
         except _engine.InversionError as error:
             raise AssertionError(str(error)) from None
         assert_rebuilt(type(self).__name__, inputs, rebuilt, atol, rtol)
@@ -155,30 +158,56 @@ class InvertibleModule(nn.Module):
 
     # What the library's own layers override
 
+    _widens_streams: Any = False  # whether a chain has to give the outputs their dtypes back
+
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)
 
-    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        if reverse:
-            function, inverse = self.inverse_and_log_det if logdet else self.inverse, self.function
+    def _keeps_input(self, in_chain: bool) -> bool:
+        return self.keep_input
+
+    def _takes_halves(self, coupling: Any) -> bool:
+        """Whether it can take the two halves of its input as `coupling` left them, without their being joined."""
+        return False
+
+    def _enter(self, route: Route, context: dict[str, Any], in_chain: bool) -> None:
+        """Applies the layer's options around its steps. One that is cleared is cleared for the layers inside, too."""
+        if route.split_by is not None and not self._takes_halves(route.split_by):
+            route.join()
+        if self._keeps_input(in_chain):
+            route.recorder.keep(route.args)
+        if self._invertible and self.check:
+            return self._add_steps(route, context)
+        cleared = {name: False for name, flag in (("invertible", self._invertible), ("check", self.check)) if not flag}
+        with _engine.scope(**cleared) if self._checkpoint else _engine.disabled():
+            self._add_steps(route, context)
+            if not in_chain:
+                route.join()
+        return None
+
+    def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
+        inputs, logdet = route.args, route.wants_log_det
+        if route.reverse:
+            bijection = _engine.Bijection(self.inverse_and_log_det if logdet else self.inverse, self.function, self)
         else:
-            function, inverse = self.function_and_log_det if logdet else self.function, self.inverse
-        has_no_inverse = type(self).inverse is InvertibleModule.inverse and "inverse" not in vars(self)
-        if has_no_inverse and any(map(_engine.releases, _engine.tensors_in(inputs))):
+            bijection = _engine.Bijection(self.function_and_log_det if logdet else self.function, self.inverse, self)
+        has_no_inverse = type(self).inverse is InvertibleModule.inverse and "inverse" not in self.__dict__
+        if has_no_inverse and any(route.recorder.may_drop(each) for each in _engine.tensors_in(inputs)):
             self.inverse()  # raises, before an input is lost
-        result = _engine.checkpoint(function, inverse, inputs, context, _engine.Options(self, extra=logdet))
+        bijection.has_side_output = logdet
+        result = route.recorder.step(bijection, inputs, context)
         if logdet and getattr(result[1], "shape", None) != inputs[0].shape[:1]:
             raise ValueError(
                 f"{type(self).__name__} must give one log-determinant per sample: a tensor of shape "
                 f"{tuple(inputs[0].shape[:1])}, not {tuple(getattr(result[1], 'shape', ()))}."
             )
-        return result
+        route.advance(result, logdet)
 
 
 class Composite(InvertibleModule):
-    """A layer made of steps that are checkpointed one by one. It writes `_steps` and `_parts`."""
+    """A layer made of steps that are checkpointed one by one. It writes `_add_parts` and `_parts`."""
 
-    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+    def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def _parts(self) -> list[Any]:
@@ -192,12 +221,15 @@ class Composite(InvertibleModule):
         """False for a subclass with a map of its own, which the steps know nothing of."""
         return type(self).function is Composite.function and type(self).inverse is Composite.inverse
 
-    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        return (self._steps if self._is_stock() else super()._run)(inputs, context, logdet, reverse)
+    def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
+        (self._add_parts if self._is_stock() else super()._add_steps)(route, context)
 
     def _plain(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         with _engine.disabled():
-            return self._steps(inputs, context, logdet, reverse)
+            route = Route(_engine.Recorder(is_recording=False), inputs, logdet, reverse)
+            self._add_parts(route, context)
+            route.join()
+            return route.finish(inputs)
 
     def function(self, *inputs: Any, **context: Any) -> Any:
         return self._plain(inputs, context, False, False)
@@ -224,7 +256,7 @@ def _of_module(name: str) -> Any:
 
 
 class Reversed(Composite):
-    """`module`, run the other way. It goes through `module(...)`, so hooks fire, and shares its options."""
+    """`module`, run the other way. It shares the module's options, and the module's hooks fire."""
 
     _invertible, _checkpoint = _of_module("_invertible"), _of_module("_checkpoint")
     keep_input, check = _of_module("keep_input"), _of_module("check")
@@ -240,20 +272,33 @@ class Reversed(Composite):
     def _parts(self) -> list[Any]:
         return [self.module]
 
-    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        return call_layer(self.module, inputs, context, logdet, not reverse)
+    def _enter(self, route: Route, context: dict[str, Any], in_chain: bool) -> None:
+        self._add_parts(route, context, in_chain)  # the module applies the options
+
+    def _add_parts(self, route: Route, context: dict[str, Any], in_chain: bool = False) -> None:
+        route.reverse = not route.reverse
+        pass_through(self.module, route, context, in_chain)
+        route.reverse = not route.reverse
 
 
-def call_layer(layer: Any, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-    """Calls `layer` as a module, so that its hooks fire. A `forward` of its own knows only one direction."""
-    if reverse and not has_stock_forward(layer):
-        return InvertibleModule.forward(_engine.uncompiled(layer), *inputs, logdet=logdet, _reverse=True, **context)
-    flags = {name: True for name, flag in (("logdet", logdet), ("_reverse", reverse)) if flag}
-    result = layer(*inputs, **flags, **context)
-    if logdet and not (isinstance(result, tuple) and len(result) == 2):
+def pass_through(layer: Any, route: Route, context: dict[str, Any], in_chain: bool) -> None:
+    """Takes `route` through any module. An invertible layer joins the run, unless someone would see its call."""
+    if type(layer).forward is InvertibleModule.forward and _engine.is_bare_call(layer):
+        return layer._enter(route, context, in_chain)
+    inner = _engine.uncompiled(layer)
+    if route.reverse and type(inner).forward is not InvertibleModule.forward:
+        return inner._enter(route, context, in_chain)  # a `forward` of its own knows only one direction
+    route.join()
+    route.recorder.end_run()
+    keywords = {**context, "logdet": True} if route.wants_log_det else context
+    if isinstance(inner, InvertibleModule) and (route.reverse or torch.is_grad_enabled()):
+        outer, _request.pending = _request.pending, (inner, route.reverse, in_chain)
+        try:
+            result = layer(*route.args, **keywords)
+        finally:
+            _request.pending = outer
+    else:
+        result = layer(*route.args, **keywords)
+    if route.wants_log_det and not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(f"The `forward` of {type(layer).__name__} must pass `logdet` on, and return the pair it gets.")
-    return result
-
-
-def has_stock_forward(layer: nn.Module) -> bool:
-    return type(_engine.uncompiled(layer)).forward is InvertibleModule.forward
+    return route.advance(result, route.wants_log_det)

@@ -6,11 +6,12 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import _context, _engine
-from ._module import Composite, InvertibleModule, call_layer, has_stock_forward, spread, zero_log_det
-from ._streams import Relay
+from ._module import Composite, InvertibleModule, pass_through
+from ._route import Route, zero_log_det
 
 
 class InvertibleSequential(Composite):
@@ -88,29 +89,43 @@ class InvertibleSequential(Composite):
     def _parts(self) -> list[Any]:
         return list(_engine.children(self).values())
 
-    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+    def _keeps_input(self, in_chain: bool) -> bool:
+        return self.keep_input and not in_chain  # a chain around this one has no more use for the input
+
+    def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
         _context.refuse_unused(self, context)
-        if logdet or reverse:
-            self._refuse_ordinary("log-determinant" if logdet else "inverse")
-        layers = list(enumerate(self._parts()))
-        budget = _engine.Budget(self.budget) if self.budget and _engine.is_recording() else None
-        total = zero_log_det(inputs[0]) if logdet else None
-        relay = Relay(inputs[0] if len(inputs) == 1 else inputs)
-        for done, (index, layer) in enumerate(layers[::-1] if reverse else layers, 1):
+        if route.wants_log_det or route.reverse:
+            self._refuse_ordinary("log-determinant" if route.wants_log_det else "inverse")
+        if route.wants_log_det and route.log_det is None:
+            route.log_det = zero_log_det(route.args[0])
+        route.advance(route.args[0] if len(route.args) == 1 else route.args)
+        if not (self.budget and route.recorder.is_recording):
+            return self._add_layers(route, context, None)
+        budget = _engine.Budget(self.budget)
+        try:
+            with _engine.scope(budget=budget):
+                return self._add_layers(route, context, budget)
+        finally:
+            budget.settle()
+
+    def _add_layers(self, route: Route, context: dict[str, Any], budget: _engine.Budget | None) -> None:
+        layers = self._parts()
+        dtypes: list[torch.dtype] = []  # from before a row of exact couplings, which may widen their streams
+        for done, layer in enumerate(layers[::-1] if route.reverse else layers, 1):
             if budget is not None:
                 budget.progress = done / len(layers)
-            with _engine.scope(index=index, **({} if budget is None else {"budget": budget})):
-                keywords = {**_context.select(layer, context), **relay.prepare(layer)}
-                if isinstance(layer, InvertibleSequential) and has_stock_forward(layer):
-                    keywords["_owned"] = True
-                relay.value = call_layer(layer, spread(relay.value), keywords, logdet, reverse)
-                if logdet:
-                    relay.value, total = relay.value[0], total + relay.value[1]
-                if done == len(layers):
-                    relay.prepare(None)
-        if budget is not None:
-            budget.keep_waiting()
-        return (relay.value, total) if logdet else relay.value
+            is_invertible = isinstance(layer, InvertibleModule)
+            if is_invertible and layer._widens_streams:
+                dtypes = dtypes or [tensor.dtype for tensor in _engine.tensors_in(route.value)]
+            elif dtypes:
+                dtypes = _narrow(route, dtypes)
+            if not is_invertible and getattr(layer, "inplace", False) and torch.is_grad_enabled():
+                route.join()
+                route.advance(_engine.map_leaves(torch.clone, route.value))  # the layer before needs its output
+            pass_through(layer, route, context and _context.select(layer, context), in_chain=True)
+        route.join()
+        if dtypes:
+            _narrow(route, dtypes)
 
     def _refuse_ordinary(self, what: str) -> None:
         for index, layer in enumerate(self._parts()):
@@ -119,3 +134,11 @@ class InvertibleSequential(Composite):
                     f"This chain has no {what}: its layer {index}, a {type(layer).__name__}, is not an "
                     "InvertibleModule. Take a slice without it, or wrap it in `InvertibleWrapper`."
                 )
+
+
+def _narrow(route: Route, dtypes: list[torch.dtype]) -> list[torch.dtype]:
+    """Gives the streams their `dtypes` back."""
+    route.join()
+    remaining = iter(dtypes)
+    route.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining)), route.value))
+    return []

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import textwrap
+import weakref
 from pathlib import Path
 
 import torch
@@ -16,14 +17,20 @@ def mlp(width, *middle):
 
 
 class Counted(nn.Module):
-    """Counts its evaluations."""
+    """Counts its evaluations, replays included. A replay leaves no trace on a module, so the counts lie outside."""
+
+    counts = weakref.WeakKeyDictionary()
 
     def __init__(self, inner):
         super().__init__()
-        self.inner, self.calls = inner, 0
+        self.inner = inner
+
+    @property
+    def calls(self):
+        return self.counts.get(self, 0)
 
     def forward(self, x):
-        self.calls += 1
+        self.counts[self] = self.calls + 1
         return self.inner(x)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import invtorch
 from invtorch import InvertibleLinear, InvertibleSequential, invertible_checkpoint
 from invtorch._engine import allocations
-from invtorch._engine.frame import Frame
+from invtorch._engine.step import Step as Frame
 from invtorch.nn import AdditiveCoupling, AffineCoupling
 
 

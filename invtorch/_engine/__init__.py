@@ -1,57 +1,61 @@
 """The engine: autograd's own graph, with the saved tensors taken out and put back on demand.
 
-It knows nothing of layers. The code refers to these rules by number.
+It knows nothing of layers. A *step* is one call of a function that has an inverse. A *run* is a list of steps
+that feed each other, and a lone call is a run of one. A *stream* is a tensor on its way from one step to the next.
 
-1. Keep the real graph. A call runs once, with gradients on, and autograd saves into slots (`tape`). What is
-   needed to replay the call lives in one frame (`frame`), never on a module.
-2. Drop only when the call is over. Until then every slot holds its tensor, so a call that cannot be
-   replayed, or that fits the budget (`budget`), is simply left as plain autograd.
-3. Recompute only what is missing. A saved view of an input or output is recorded as that view (`cell`).
-   Slots inside `reuse` are filled by the inverse's matching call (`calls`). Any others, by a rerun.
-4. Links run one way: from a released input to the frame that can rebuild it, and on to that frame's
-   outputs. Reference counting frees everything, and chains are walked with a loop (`backward`).
-5. Resize only a storage that nobody else holds, and rebuild it as soon as anything touches it (`freed`).
-6. A replay sees what forward saw, and leaves no trace (`reach`, `snapshot`, `bindings`, `ambient`).
-7. Verify. Hooks switch off autograd's version check, so it is done here, and every replay is compared with
-   a fingerprint taken in forward (`fingerprint`, `sample`, `verify`).
+1. Keep the real graph. A step runs once, with gradients on, and autograd saves its tensors into slots (`tape`).
+2. Drop only when the step is over. A step that cannot be replayed, or that fits the budget, keeps its slots and
+   is plain autograd (`recording`, `budget`).
+3. Inside a run, a stream is dropped by letting go of it (`run`, `stream`). Only the caller's own tensors, at the
+   edge of a run, are resized and guarded (`freed`).
+4. Links point forwards only: from a dropped stream to the step that rebuilds it, and on to that step's outputs.
+   So reference counting frees everything, and backward follows the links with a loop (`backward`).
+5. Recompute only what is missing. The inverse's `reuse` calls fill the slots of the same calls in forward. The
+   function runs again only if slots are still empty after that (`step`, `reuse`).
+6. A replay sees what forward saw, and leaves no trace (`calls`, `search`, `snapshot`, `settings`).
+7. Check every replay against a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
 
 Every private PyTorch name is in `private`.
 """
 
 from .budget import Budget
-from .calls import reuse
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
-from .errors import InversionError, InversionWarning
-from .frame import Options
-from .private import allocations, children, has_hooks, map_leaves, tensors_in, uncompiled
-from .reach import Reach
-from .sandbox import sandbox
-from .scope import disabled, is_recording, releases, scope
-from .verify import Observer
+from .errors import InversionError, InversionWarning, public_name
+from .memory import remember, replaying
+from .private import allocations, children, is_bare_call, uncompiled
+from .recorder import Recorder
+from .reuse import reuse
+from .run import Bijection
+from .sandbox import held_tensors, sandbox
+from .scope import disabled, is_recording, scope
+from .trees import map_leaves, spread, tensors_in
 
 __all__ = [
+    "Bijection",
     "Budget",
     "InversionError",
     "InversionWarning",
-    "Observer",
-    "Options",
-    "Reach",
+    "Recorder",
     "allocations",
     "checkpoint",
     "children",
     "disabled",
-    "has_hooks",
+    "held_tensors",
     "invertible_checkpoint",
+    "is_bare_call",
     "is_recording",
     "map_leaves",
     "must_leave_graph",
     "outside_graph",
-    "releases",
+    "public_name",
+    "remember",
+    "replaying",
     "reuse",
     "round_trip",
     "sandbox",
     "scope",
+    "spread",
     "tensors_in",
     "uncompiled",
 ]

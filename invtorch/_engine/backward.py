@@ -1,77 +1,81 @@
-"""Orders the replays of one backward pass, and keeps one frame's worth of them in memory (rule 4)."""
+"""Orders the replays of one backward pass, and keeps one step's worth of them in memory (rule 4)."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from . import private
-from .verify import Check, Judge
+from .verify import Judge
 
-if TYPE_CHECKING:
-    from .frame import Frame
+
+class Replayable(Protocol):
+    """What a pass needs of a `Step`."""
+
+    number: int  # later steps have higher numbers
+
+    def needs(self) -> Sequence[Replayable]: ...
+
+    def rewind(self, current: Pass, fill: bool) -> None: ...
+
+    def empty(self) -> None: ...
+
+    def reads(self) -> list[Tensor]: ...
 
 
 class Pass(Judge):
     """One backward pass, or one read of a freed tensor outside any."""
 
-    _running: ClassVar[weakref.WeakValueDictionary[int, Pass]] = weakref.WeakValueDictionary()
+    filled: Replayable | None = None  # the step whose slots are full, while the graph is retained
+    settings: Any = None  # a run's, if they have been found to be in force in this pass anyway
 
     def __init__(self, in_backward: bool) -> None:
+        super().__init__()
         self.in_backward = in_backward
-        self.is_last = in_backward and not private.graph_is_retained()
-        self.latest: Frame | None = None
-        self.checks: list[Check] = []
+        self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
 
-    @staticmethod
-    def current() -> Pass:
-        number = private.backward_id()
-        if number < 0:
-            return Pass(in_backward=False)
-        current = Pass._running.get(number)
-        if current is None:
-            current = Pass._running[number] = Pass(in_backward=True)
-            private.after_backward(current._finish)  # which also keeps it alive
-        return current
+    def finish(self) -> None:
+        if self.filled is not None:
+            self.filled.empty()
+            self.filled = None
+        if self.checks:
+            self.judge(may_wait=True)
+        self.warn()
 
-    def __enter__(self) -> Pass:
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        if not self.in_backward:
-            self._finish()
+_passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autograd's number for them
 
-    def replay(self, frame: Frame, fill: bool) -> None:
-        """Rebuilds the inputs of `frame` and, with `fill`, its slots. Later frames go first, if need be."""
-        self._forget()
-        if found := frame.needs():
-            self._rebuild(found)
-        self.latest = frame
-        frame.replay(self, fill)
 
-    def _rebuild(self, found: set[Frame]) -> None:
-        unvisited = list(found)
-        while unvisited:
-            needed = unvisited.pop().needs() - found
-            found |= needed
-            unvisited += needed
-        for later in sorted(found, key=attrgetter("number"), reverse=True):
-            self.latest = later
-            later.replay(self, fill=False)
-            self._forget()
+def replay(step: Replayable, fill: bool) -> None:
+    """Rebuilds the inputs of `step` and, with `fill`, its slots. Later steps go first, if need be."""
+    number = private.backward_id()
+    if (link := _passes.get(number)) is None or (current := link()) is None:
+        current = Pass(in_backward=number >= 0)
+        if current.in_backward:
+            _passes[number] = weakref.ref(current, lambda _: _passes.pop(number, None))
+            private.after_backward(current.finish)  # which also keeps it alive
+    if current.filled is not None and fill:
+        current.filled.empty()
+    if step.needs():
+        for later in later_steps(step):
+            later.rewind(current, fill=False)
+    step.rewind(current, fill)
+    if not current.in_backward:
+        current.finish()
+    elif fill and not current.is_last:
+        current.filled = step
 
-    def verify(self, now: bool) -> None:
-        """Judges the checks so far, unless that would wait for a device and can be put off."""
-        if now or all(check.actual.is_ready for check in self.checks):
-            checks, self.checks = self.checks, []
-            self.judge(checks)
 
-    def _forget(self) -> None:
-        if self.latest is not None:
-            self.latest.forget()
-            self.latest = None
-
-    def _finish(self) -> None:
-        self._forget()
-        self.verify(now=True)
+def later_steps(step: Replayable) -> list[Replayable]:
+    """The steps that have to be replayed before `step` can be, last first."""
+    found: set[Replayable] = set()
+    unvisited = [step]
+    while unvisited:
+        needed = set(unvisited.pop().needs()) - found
+        found |= needed
+        unvisited += needed
+    return sorted(found, key=attrgetter("number"), reverse=True)

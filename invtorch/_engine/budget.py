@@ -1,21 +1,18 @@
-"""Leaves the latest frames as plain autograd, as far as a number of bytes allows (rule 2)."""
+"""Leaves the latest steps as plain autograd, as far as a number of bytes allows (rule 2)."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .recording import Recording
-
-Sizes = dict[int | None, int]  # bytes, by storage
+from .edge import OpenRun
+from .recording import Sizes
 
 
 class _Tally:
-    """The total size of storages, each counted once however many frames hold it."""
+    """The total size of storages, each counted once however many steps hold it."""
 
     def __init__(self) -> None:
-        self.holders: Counter[int | None] = Counter()
+        self.holders: Counter[int] = Counter()
         self.total = 0
 
     def missing(self, sizes: Sizes) -> int:
@@ -33,47 +30,49 @@ class _Tally:
 
 
 class Budget:
-    """Frames wait here, whole. The oldest are shed when they exceed `limit`; those left at the end never are.
+    """Runs of one step wait here with all their tensors. The oldest are dropped when the total exceeds `limit`.
 
-    A waiting frame also holds what it would need for shedding, which plain autograd may not hold. So once the
-    rest of the chain looks sure to fit without that, the frames stop waiting.
+    While a step waits it also holds its arguments, in case it is dropped, and plain autograd may not hold those.
+    So once the rest of the chain looks sure to fit, the waiting steps are settled as plain autograd.
     """
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.progress = 1.0  # the share of the chain that will have run after the current layer
-        self._waiting: deque[tuple[Recording, Sizes, Sizes]] = deque()
+        self._waiting: deque[tuple[OpenRun, Sizes, Sizes]] = deque()  # with saved tensors and arguments
         self._held, self._saved = _Tally(), _Tally()  # everything, and the saved tensors among it
-        self._seen = 0  # bytes that were saved, shed or not
-        self._follows_shed = False  # of the oldest waiting frame
+        self._saved_so_far = 0  # in bytes, whether they have been dropped since or not
+        self._has_just_dropped = False  # the step before the oldest that waits
 
-    def admit(self, recording: Recording) -> None:
-        saved, extra = recording.sizes()
-        self._waiting.append((recording, saved, extra))
-        self._seen += (latest := self._saved.add(saved))
+    def admit(self, run: OpenRun) -> None:
+        saved, arguments = run.last.sizes(run.kept_tensors())
+        self._waiting.append((run, saved, arguments))
+        self._saved_so_far += (latest := self._saved.add(saved))
         self._held.add(saved)
-        self._held.add(extra)
-        to_come = self._seen * (1 / self.progress - 1)
+        self._held.add(arguments)
+        to_come = self._saved_so_far * (1 / self.progress - 1)
         while self._waiting and self._held.total > self.limit:
-            oldest, saved, extra = self._waiting[0]
-            # A shed frame needs the next one's inputs, and the current layer may have another frame.
-            boundary, margin = (extra, latest) if self._follows_shed else ({}, 0)
+            oldest, saved, arguments = self._waiting[0]
+            # A dropped step is rebuilt from the next one's arguments, so those have to stay. The estimate also
+            # leaves room for one more step like the latest, since a layer may have two.
+            boundary, margin = (arguments, latest) if self._has_just_dropped else ({}, 0)
             if self._saved.total + self._saved.missing(boundary) + to_come + margin <= self.limit:
                 self._saved.add(boundary)
                 self._held.add(boundary)
-                self.keep_waiting()
+                self.settle()
             else:
                 self._waiting.popleft()
                 self._saved.remove(saved)
                 self._held.remove(saved)
-                self._held.remove(extra)
-                self._follows_shed = True
-                oldest.shed()
+                self._held.remove(arguments)
+                self._has_just_dropped = True
+                oldest.last.drop()
+                oldest.drop_inputs()
 
-    def keep_waiting(self) -> None:
-        """Leaves the frames that wait now as plain autograd, for good."""
+    def settle(self) -> None:
+        """Leaves the steps that wait now as plain autograd, for good."""
         while self._waiting:
-            recording, _, extra = self._waiting.popleft()
-            self._held.remove(extra)
-            recording.report("it fits the budget")
-        self._follows_shed = False
+            run, _, arguments = self._waiting.popleft()
+            self._held.remove(arguments)
+            run.last.keep("it fits the budget")
+        self._has_just_dropped = False

@@ -1,150 +1,169 @@
-"""`reuse`: calls that the inverse repeats, and so recomputes for backward (rule 3)."""
+"""A call of the user's code that can be made again, just as it was made in forward (rule 6)."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import private
-from .cell import Cell, View, layout_of, like_forward
-from .compiler import invoke
-from .errors import Label
-from .fingerprint import Fingerprint, fetch
+from .errors import InversionError, describe, modified
 from .scope import state
+from .settings import Settings, Switch, Undo, roll_back
 from .snapshot import Snapshot
 from .tape import Tape
 
-P = ParamSpec("P")
 R = TypeVar("R")
+RandomStates = Sequence[tuple[Switch, bytes]]
+_form = attrgetter("requires_grad", "dtype", "device")
 
 
-def reuse(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Calls `fn`, and marks the call as one that `function` and `inverse` both make on the same values.
+class Call(Tape):
+    """A step's function, or one of its `reuse` calls. Without a snapshot, it depends on its arguments alone."""
 
-    Backward then evaluates it once instead of twice, with the random numbers that it drew in forward.
-    Give the same `fn` in both directions: a module or a method, not a new lambda each time.
+    snapshot: Snapshot | None = None
+    versions: list[int]  # of the tensors that the snapshot watches
+    forms: list[Any]  # likewise
+    settings: Settings | None = None  # None if they are the run's
+    generators: Sequence[Switch] = ()  # whose random numbers are to be drawn again
+    random: RandomStates = ()  # those of them that it drew from, as they were before
+    memories: Sequence[Any] = ()  # what `remember` keeps
+    not_replayable_because: str | None = None
+    # While its code runs
+    on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
+    saver: Any = None  # whose method is the saved-tensor hook
+    to_recall: list[Any] | None = None  # in a replay, the memories that have not been handed out
 
-    >>> import torch, invtorch
-    >>> f = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
-    >>> a, b = invtorch.invertible_checkpoint(
-    ...     lambda a, b: (b, a + reuse(f, b)),
-    ...     lambda b, y: (y - reuse(f, b), b),
-    ...     torch.randn(2, 4), torch.randn(2, 4),
-    ... )
-    >>> b.sum().backward()
-    """
-    if torch.compiler.is_compiling():
-        return fn(*args, **kwargs)
-    handler = state.reuse
-    if handler is None:
-        return invoke(state.compiler, fn, args, kwargs)
-    state.reuse = None  # calls inside this one belong to it
-    try:
-        return handler(Request(fn, args, kwargs))
-    finally:
-        state.reuse = handler
+    # Forward
+
+    def record(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
+        snapshot, outer, is_watched = self.snapshot, state.call, False
+        if snapshot is not None:
+            self.versions = list(map(private.saved_version, snapshot.watched))
+            self.forms = list(map(_form, snapshot.watched))
+            # Compiled code is not watched, or Dynamo would compile it once with the hook and once without.
+            is_watched = snapshot.has_user_code and not (snapshot.has_compiled_code or state.options.compiler)
+        before = []
+        for generator in self.generators:
+            before.append((generator, generator[0]()))
+        if is_switched := is_watched is not state.is_watching:
+            _watch_modules(is_watched)
+        self.has_grad, self.saver = torch.is_grad_enabled(), self
+        private.push_saving_hooks(self.pack, unpack)
+        try:
+            state.call = self
+            result = code(*args, **kwargs)
+        finally:
+            state.call, self.saver, self.on_reuse = outer, None, None
+            private.pop_saving_hooks()
+            if is_switched:
+                _watch_modules(not is_watched)
+        for generator, old in before:
+            if generator[0]() != old:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
+                self.random = [*self.random, (generator, old)]
+        if (snapshot := self.snapshot) is not None:
+            if list(map(private.saved_version, snapshot.watched)) != self.versions:
+                self.not_replayable_because = "the call changed a parameter, or a tensor that is no buffer, in place"
+            if not snapshot.is_shared:
+                self._close(snapshot)
+        return result
+
+    def _close(self, snapshot: Snapshot) -> None:
+        snapshot.close()
+        self.note_new_tensors()
+        if snapshot.has_lazy_module:
+            self.not_replayable_because = "the call initialised a lazy module"
+
+    def note_new_tensors(self) -> None:
+        """Those that the snapshot has come to watch since the call began."""
+        new = self.snapshot.watched[len(self.versions) :]  # type: ignore[union-attr]
+        self.versions += map(private.saved_version, new)
+        self.forms += map(_form, new)
+
+    # Backward
+
+    def replay(self, code: Callable[..., R], args: Any, kwargs: Any, has_grad: bool, fill: bool, undo: Undo) -> R:
+        """Runs `code` in place of the call. With `fill`, what it saves goes into the slots.
+
+        It puts back what the call saw in forward, and at the end rolls back `undo`, which `code` may add to.
+        """
+        outer, had_grad, snapshot = state.call, torch.is_grad_enabled(), self.snapshot
+        self.saver = saved = []
+        # Only code that takes gradients itself unpacks what it has saved, and needs positions to do so.
+        pack = functools.partial(_append, saved) if self.is_read_inside or not has_grad else saved.append
+        private.push_saving_hooks(pack, functools.partial(_look_up, saved, self.layer))
+        try:
+            if self.settings is not None:
+                self.settings.apply(undo)
+            if snapshot is not None:
+                watched = snapshot.watched
+                if (
+                    list(map(private.saved_version, watched)) != self.versions
+                    or list(map(_form, watched)) != self.forms
+                ):
+                    self._put_tensors_back(snapshot, undo)
+                snapshot.apply(undo, self.layer, bool(self.generators))
+            for (get, put), old in self.random:
+                undo.append((put, get()))
+                put(old)
+            state.call, self.to_recall = self, [*self.memories]
+            private.set_grad_enabled(has_grad)
+            result = code(*args, **kwargs)
+            if fill:
+                self.fill_gaps(saved)
+            return result
+        finally:
+            state.call, self.saver, self.on_reuse = outer, None, None
+            private.set_grad_enabled(had_grad)
+            private.pop_saving_hooks()
+            saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
+            if undo:
+                roll_back(undo)
+
+    def _put_tensors_back(self, snapshot: Snapshot, undo: Undo) -> None:
+        """Undoes `requires_grad_` and `to` for the replay. A change of values cannot be undone."""
+        for tensor, version, form in zip(snapshot.watched, self.versions, self.forms, strict=True):
+            requires_grad, dtype, device = form
+            if private.saved_version(tensor) != version:
+                raise modified(self.layer, f"{snapshot.name_of(tensor)}, which the layer uses,")
+            if (tensor.dtype, tensor.device) != (dtype, device):
+                undo.append((functools.partial(setattr, tensor, "data"), tensor.data))
+                tensor.data = tensor.data.to(device, dtype)
+            if tensor.requires_grad is not requires_grad:
+                undo.append((tensor.requires_grad_, tensor.requires_grad))
+                tensor.requires_grad_(requires_grad)
 
 
-def _outline(value: Any, tensors: list[Tensor]) -> Any:
-    """Equal for arguments that differ in nothing but the values of their tensors, which it collects."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return None if value.is_nested else value.shape
-    if isinstance(value, (tuple, list)):
-        return [_outline(item, tensors) for item in value]
-    if isinstance(value, dict):
-        return [(key, _outline(item, tensors)) for key, item in value.items()]
-    return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
+@private.never_compiled
+def _append(saved: list[Tensor], tensor: Tensor) -> int:
+    saved.append(tensor)
+    return len(saved) - 1
 
 
-class Request:
-    """The arguments of `reuse`."""
-
-    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.fn, self.args, self.kwargs = fn, args, kwargs
-        self.tensors: list[Tensor] = []
-        keywords = kwargs and _outline(sorted(kwargs.items()), self.tensors)
-        self.outline = fn, keywords, _outline(args, self.tensors)
-
-    def make(self, tensors: list[Tensor] | None = None) -> Any:
-        """Makes the call, perhaps with other tensors in place of its own."""
-        args, kwargs = self.args, self.kwargs
-        if tensors is not None:
-            others = {id(own): tensors[index] for index, own in enumerate(self.tensors)}
-            args = private.map_leaves(lambda own: others[id(own)], args)
-            kwargs = kwargs and private.map_leaves(lambda own: others[id(own)], kwargs)
-        return invoke(state.compiler, self.fn, args, kwargs)
+@private.never_compiled
+def _look_up(saved: list[Tensor], layer: Any, position: int | None) -> Tensor:
+    if position is None or not saved:
+        raise InversionError(
+            f"{describe(layer)}: this backward starts from a tensor that the layer's recomputation made, which a "
+            "hook or the layer itself stored over forward's. Store nothing while `invtorch.replaying()` is true."
+        )
+    return saved[position]
 
 
-class Call:
-    """One `reuse` call of a frame."""
-
-    result: Any = None  # of the inverse's call, for the rerun
-    versions: tuple[int, ...] | None = None  # of the tensors in `result`, if there is one
-
-    def __init__(self, label: Label, request: Request, devices: set[torch.device], rng: bool, trust: bool) -> None:
-        """With `trust`, the inverse is known to pass the same values, and to leave the result alone."""
-        self.label, self.tape, self.outline, self.trust = label, Tape(label), request.outline, trust
-        views = () if trust else list(map(View.of, request.tensors))
-        self.layouts = list(map(layout_of, request.tensors)) if trust else [view.layout for view in views]
-        self.arguments: list[View | Fingerprint] = [*views]
-        self.snapshot = Snapshot((request.fn, *request.args), request.kwargs, devices, rng)
-
-    def shed(self, outputs: dict[Any, Cell], held: set[int | None]) -> None:
-        """Lets go of the arguments. One that lies in an output needs no fingerprint."""
-        for index, view in enumerate(self.arguments):
-            assert isinstance(view, View) and view.cell.value is not None
-            storage, tensor = view.layout.storage, view.cell.value
-            if storage in outputs and outputs[storage].holds(tensor):
-                view.cell = outputs[storage]
-            elif storage is not None and storage not in held:
-                self.arguments[index] = Fingerprint(tensor)
-
-    def compare(self, request: Request) -> list[tuple[Fingerprint, Fingerprint]]:
-        """Forward's and the inverse's fingerprints, for each argument that is not plainly the same."""
-        pairs = []
-        for tensor, expected, layout in zip(request.tensors, self.arguments, self.layouts, strict=not self.trust):
-            if isinstance(expected, View):
-                value = expected.read(self.label, "an argument of `reuse`")
-                if layout.stride is None or value.is_set_to(tensor):
-                    continue
-                expected = Fingerprint(value)
-            pairs.append((expected, Fingerprint(layout.arrange(tensor.detach()))))
-        return pairs
-
-    def replay(self, request: Request, fill: bool) -> Any:
-        tensors = [
-            like_forward(layout.arrange(tensor if tensor.dtype == layout.dtype else tensor.to(layout.dtype)), layout)
-            for tensor, layout in zip(request.tensors, self.layouts, strict=True)
-        ]
-        return self.snapshot.replay(self.label, lambda: self.tape.replay(lambda: request.make(tensors), fill))
-
-    def remember(self, result: Any) -> Any:
-        """Returns what the inverse gets."""
-        self.result, self.versions = result, () if self.trust else private.versions(private.tensors_in(result))
-        return result if self.trust else private.map_leaves(Tensor.detach, result)
-
-    def forget_if_changed(self) -> None:
-        """An inverse may work in place on the result, which then serves neither a slot nor the rerun."""
-        if self.versions and self.versions != private.versions(private.tensors_in(self.result)):
-            self.result = self.versions = None
-            self.tape.clear()
+def _watch_modules(is_on: bool) -> None:
+    state.is_watching = is_on
+    private.watch_module_calls(_on_module_call if is_on else None)
 
 
-def take_match(calls: list[Call], request: Request) -> Call | None:
-    """Removes and returns the one of `calls` that the inverse is repeating."""
-    candidates = [call for call in reversed(calls) if call.outline == request.outline]
-    if not candidates:
-        return None
-
-    def distance(call: Call) -> float:
-        pairs = call.compare(request)
-        fetch(each for pair in pairs for each in pair)
-        return sum(expected.error(actual) for expected, actual in pairs)
-
-    match = min(candidates, key=distance) if len(candidates) > 1 else candidates[0]
-    calls.remove(match)
-    return match
+def _on_module_call(module: nn.Module, args: Any) -> None:
+    """Adds a module that the search did not find to the snapshot, just before it runs."""
+    if not torch.compiler.is_dynamo_compiling() and state.is_watching:
+        call = state.call
+        if call.to_recall is None and id(module) not in call.snapshot.module_ids:
+            call.snapshot = call.snapshot.unshared()
+            call.snapshot.add((module,))
+            call.note_new_tensors()

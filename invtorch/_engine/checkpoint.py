@@ -4,13 +4,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 
-from . import private
 from .compiler import must_leave_graph, outside_graph
-from .frame import Options
+from .layout import Layout
+from .recorder import Recorder
 from .recording import Recording
+from .run import Bijection, Run
 from .sandbox import sandbox
 from .scope import is_recording, scope, state
+from .trees import map_leaves
 
 R = TypeVar("R")
 
@@ -57,36 +60,40 @@ def invertible_checkpoint(
         return outside_graph(invertible_checkpoint, function, inverse, *args, **flags, **context)
     if not is_recording():
         return function(*args, **context)
-    with scope(keep=args if keep_input else (), check=check and state.check):
-        return checkpoint(function, inverse, args, context, Options(rng=preserve_rng_state))
+    owner = getattr(function, "__self__", None)
+    bijection = Bijection(function, inverse, owner if isinstance(owner, nn.Module) else function)
+    bijection.replays_random = preserve_rng_state
+    return checkpoint(Recorder(is_recording=True), bijection, args, context, keep_input, check)
 
 
 def checkpoint(
-    function: Callable[..., R], inverse: Any, args: tuple[Any, ...], context: dict[str, Any], options: Options
-) -> R:
-    """`invertible_checkpoint` for layers."""
-    if not is_recording(options.always) or (args and getattr(args[0], "is_meta", False)):
-        return function(*args, **context)
-    recording = Recording(function, inverse, options)
-    result = recording.run(args, context)
-    if not (recording.needs_grad or options.always):
-        recording.report("no output needs a gradient")
-    elif state.budget is None:
-        recording.shed()
-    else:
-        state.budget.admit(recording)
+    recorder: Recorder,
+    bijection: Bijection,
+    args: tuple[Any, ...],
+    context: dict[str, Any],
+    keep_input: bool,
+    check: bool,
+) -> Any:
+    """A run of one step."""
+    if not (check or state.options.check is False):
+        with scope(check=False):
+            return checkpoint(recorder, bijection, args, context, keep_input, check)
+    if keep_input:
+        recorder.keep(args)
+    result = recorder.step(bijection, args, context)
+    recorder.end_run()
     return result
 
 
-def round_trip(
-    function: Callable[..., Any], inverse: Any, args: tuple[Any, ...], context: dict[str, Any], options: Options
-) -> tuple[Any, ...]:
+def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> tuple[Any, ...]:
     """What backward would rebuild for `args`. It changes no input, buffer or random stream."""
-    roots = options.layer, function, inverse, args, context
-    with sandbox(*roots), torch.inference_mode(False), torch.no_grad(), scope(invertible=True):
+    roots = bijection.layer, bijection.function, bijection.inverse, args, context
+    with sandbox(*roots), torch.inference_mode(False), torch.no_grad():
         for _ in range(2):  # a first call may initialise the layer
-            recording = Recording(function, inverse, options)
-            recording.run(*private.map_leaves(torch.clone, (args, context)))
-            if recording.why_not_replayable() is None:
+            inputs, keywords = map_leaves(torch.clone, (args, context))
+            layouts = [Layout(each) if isinstance(each, Tensor) else None for each in inputs]
+            recording = Recording(bijection, Run(state.options, inputs, None), inputs, keywords, layouts)
+            if recording.step.not_replayable_because is None:
                 break
-        return recording.frame.invert(fill=False, pairs=None)
+        recording.note_reuse_arguments()
+        return recording.step.invert(recording.outputs, fill=False, pairs=None)

@@ -1,4 +1,4 @@
-"""Under `torch.compile`, frames run in Python and their `reuse` calls are compiled one by one.
+"""Under `torch.compile`, steps run in Python and their `reuse` calls are compiled one by one.
 
 A replay has to save the same tensors as forward did, so it runs the same compiled code, although backward
 is outside the `torch.compile` call.
@@ -14,10 +14,10 @@ from .scope import scope, state
 
 
 def must_leave_graph() -> bool:
-    """Whether Dynamo is tracing a call that needs a frame."""
+    """Whether Dynamo is tracing a call that would be a step."""
     if not (torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()):
         return False
-    return state.checkpoint and not private.is_exporting()
+    return not state.options.is_disabled and state.call is None and not private.is_exporting()
 
 
 def outside_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

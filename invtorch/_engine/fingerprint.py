@@ -1,57 +1,135 @@
-"""A few numbers that tell how far a tensor is from one that is gone (rule 7).
-
-They are a random linear projection, so the distance between two fingerprints estimates the distance between
-the tensors, wherever in them the difference lies.
-"""
+"""A few numbers that tell how far a tensor is from one that is gone (rule 7)."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
-import operator
+import sys
 from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import private
-from .cell import in_memory_order
+from .layout import in_memory_order
 
 _SIZE = 32
-_ROWS, _COLUMNS = 4, 251  # a large tensor is first folded to this shape; a prime spreads each channel out
+_ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prime width spreads each channel out.
 
 
-def reads_are_free(tensor: Tensor) -> bool:
-    """Whether Python can read `tensor` without waiting for a device."""
-    return tensor.is_cpu
+reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor without waiting for a device
+# Array types of any length, which read a few elements in a fraction of the time that PyTorch's operations take
+_ARRAYS = {torch.float32: ctypes.c_float * (sys.maxsize // 8), torch.float64: ctypes.c_double * (sys.maxsize // 8)}
+
+
+class Summary:
+    """Numbers that stand for a tensor. On an accelerator they stay `pending` there, until `fetch` reads them."""
+
+    __slots__ = ("length", "numbers", "pending")
+
+    pending: Tensor | None
+
+    def take(self, numbers: list[float]) -> None:
+        self.numbers, self.length, self.pending = numbers, math.hypot(*numbers), None
+
+    def agrees_with(self, other: Any, limit: float) -> bool:
+        """A quick test that nearly every replay passes. What fails it, or is still pending, goes to `verify`."""
+        return other.pending is None and math.dist(self.numbers, other.numbers) <= limit * self.length
+
+
+def fetch(summaries: Iterable[Summary]) -> None:
+    """Reads all that are pending, with one wait for the device."""
+    waiting = {each: each.pending for each in summaries if each.pending is not None}
+    if waiting:
+        parts = list(waiting.values())
+        joined = torch.cat([part.to(parts[0].device) for part in parts]).cpu()
+        for each, numbers in zip(waiting, joined.split([len(part) for part in parts]), strict=True):
+            each.take(numbers.tolist())
+
+
+class Fingerprint(Summary):
+    """A fixed random projection of a whole tensor.
+
+    The distance between two fingerprints estimates the distance between the tensors, wherever in them the
+    difference lies. With `exact`, a checksum also tells whether a single bit differs.
+    """
+
+    __slots__ = ("checksum", "count", "is_exact", "size")
+
+    def __init__(self, tensor: Tensor, exact: bool = False) -> None:
+        dense = tensor if tensor.is_contiguous() else in_memory_order(tensor).contiguous()
+        if dense.dtype is not torch.float32 and dense.dtype is not torch.float64:
+            dense = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).float()
+        if private.is_any_autocast_enabled() or dense.is_mps:
+            with private.without_autocast():
+                numbers = _project(dense)
+        else:
+            numbers = _project(dense)
+        self.is_exact, self.size, self.count = exact, dense.numel(), numbers.numel()
+        if exact:
+            numbers = torch.cat([numbers, _checksum(dense).to(numbers.dtype)])
+        if reads_are_free(numbers):
+            self.take(numbers.tolist())
+        else:
+            self.pending = numbers
+
+    def take(self, numbers: list[float]) -> None:
+        if self.is_exact:
+            numbers, self.checksum = numbers[: self.count], numbers[self.count :]
+        self.numbers, self.length, self.pending = numbers, math.hypot(*numbers), None
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether the tensor is known to have had an inf or a NaN."""
+        return self.pending is None and not math.isfinite(self.length)
+
+    def magnitude(self) -> float:
+        """The root mean square of the tensor's elements."""
+        return self.length / (math.sqrt(self.count * self.size) or 1)
+
+    def error(self, other: Fingerprint, scale: float = 0) -> float:
+        """The size of `other - self`, relative to `self` or to elements of size `scale`, whichever is larger."""
+        distance = math.dist(self.numbers, other.numbers) / (math.sqrt(self.count * self.size) or 1)
+        error = distance / (max(self.magnitude(), scale) or 1)
+        return error if math.isfinite(error) else math.inf
+
+    def agrees_with(self, other: Any, limit: float) -> bool:
+        is_close = other.pending is None and math.dist(self.numbers, other.numbers) <= limit * self.length
+        return is_close and not (other.is_exact and self.differs_in_bits(other))
+
+    def differs_in_bits(self, other: Fingerprint) -> bool:
+        return self.is_exact and other.is_exact and self.checksum != other.checksum
 
 
 def _signs(rows: int, columns: int) -> Tensor:
     generator = torch.Generator().manual_seed(columns)
     matrix = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu").sign()
-    matrix[::2, -1:], matrix[1::2, -1:] = 1, -1  # what `_project` adds to the last row must not cancel it
-    # A constant error is common, so give it its expected length exactly.
+    # `_project` adds the tensor's end to every row, which would cancel a last column that was all -1.
+    matrix[::2, -1:], matrix[1::2, -1:] = 1, -1
+    # A constant error is common, so each row is shifted to give it exactly its expected length.
     return matrix + (max(columns, 1) ** -0.5 - matrix.mean(1, keepdim=True))
 
 
 @functools.lru_cache(maxsize=64)
-def _projections(size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor | None, Tensor]:
-    """The matrices that multiply `size` elements from the left, if they are many, and from the right."""
+def _projections(size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """The matrices that multiply `size` elements from the left and, if they are many, from the right."""
     if size <= _ROWS * _COLUMNS:
-        return None, _signs(_SIZE, size).T.contiguous().to(device, dtype)
+        return _signs(_SIZE, size).to(device, dtype), None
     left, right = _signs(_ROWS, size // _COLUMNS), _signs(_SIZE // 2, _COLUMNS).T.contiguous()
     return left.to(device, dtype), right.to(device, dtype)
 
 
 def _project(dense: Tensor) -> Tensor:
-    """It follows large operations, so the cost lies in how many kinds of operation it has to page in."""
     size = dense.numel()
     left, right = _projections(size, dense.dtype, dense.device)
-    if left is None:
-        return dense.as_strided((1, size), (size, 1)).mm(right)
+    if right is None:
+        return left.mv(dense.ravel())
     rows = dense.as_strided((size // _COLUMNS, _COLUMNS), (_COLUMNS, 1))
     end = dense.as_strided((_COLUMNS,), (1,), dense.storage_offset() + size - _COLUMNS)  # has what `rows` leaves out
-    return end.addmm(left, rows).mm(right)
+    return end.addmm(left, rows).mm(right).ravel()
 
 
 def _checksum(dense: Tensor) -> Tensor:
@@ -61,48 +139,39 @@ def _checksum(dense: Tensor) -> Tensor:
     return hashes.view(-1, math.gcd(bits.numel(), _SIZE)).sum(0, dtype=bits.dtype).view(torch.int16)
 
 
-class Fingerprint:
-    """With `exact`, it also tells whether a single bit differs."""
+def sample(tensor: Tensor) -> list[float] | Tensor:
+    """A few elements of a dense activation. Unlike a fingerprint, it costs the same at any size.
 
-    pending: Tensor | None = None  # the numbers, while they are on a device
-    is_ready = False
-    overflowed = False  # whether the tensor is known to have had an inf or a NaN
-    checksum: list[float] | None = None
+    A subnetwork that adds little to its stream could replay wrongly and still give the input back. Its
+    activations show that.
+    """
+    size = tensor.numel()
+    step = (size // _SIZE - 1) | 1 if size > _SIZE else 1  # odd, so that it meets many channels
+    if (array := _ARRAYS.get(tensor.dtype)) and reads_are_free(tensor) and (address := tensor.data_ptr()):
+        return array.from_address(address)[: min(size, _SIZE) * step : step]
+    numbers = tensor.detach().as_strided((min(size, _SIZE),), (step,))
+    if reads_are_free(numbers):
+        return numbers.tolist()
+    return numbers.to(numbers.dtype if tensor.itemsize > 2 else torch.float32, copy=True)
 
-    def __init__(self, tensor: Tensor, exact: bool = False) -> None:
-        dense = tensor if tensor.is_contiguous() else in_memory_order(tensor).contiguous()
-        if dense.dtype not in (torch.float32, torch.float64):
-            dense = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).float()
-        numbers = private.without_autocast(_project, dense)
-        self.exact, self.size, self.count = exact, dense.numel(), numbers.numel()
-        self.is_precise = tensor.itemsize > 2
-        if exact:
-            numbers = torch.cat([numbers.view(-1), _checksum(dense).to(numbers.dtype)])[None]
-        if reads_are_free(numbers):
-            self.take(functools.reduce(operator.iadd, numbers.tolist()))
+
+class Sample(Summary):
+    """The result of `sample`, for `verify` to judge."""
+
+    __slots__ = ()
+
+    SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
+
+    def __init__(self, numbers: list[float] | Tensor) -> None:
+        if isinstance(numbers, Tensor):
+            self.pending = numbers
         else:
-            self.pending = numbers.view(-1)
+            self.take(numbers)
 
-    def take(self, numbers: list[float]) -> None:
-        if self.exact:
-            numbers, self.checksum = numbers[: self.count], numbers[self.count :]
-        self.numbers, self.length = numbers, math.hypot(*numbers)
-        self.pending, self.is_ready, self.overflowed = None, True, not math.isfinite(self.length)
-
-    def error(self, other: Fingerprint) -> float:
-        """The size of `other - self` relative to `self`, or per element if `self` was all zeros."""
-        error = math.dist(self.numbers, other.numbers) / (self.length or math.sqrt(self.count * self.size) or 1)
-        return error if math.isfinite(error) else math.inf
-
-    def differs_in_bits(self, other: Fingerprint) -> bool:
-        return self.exact and other.exact and self.checksum != other.checksum
-
-
-def fetch(fingerprints: Iterable[Fingerprint]) -> None:
-    """Makes `fingerprints` ready, with one wait for the device."""
-    waiting = {each: each.pending for each in fingerprints if each.pending is not None}
-    if waiting:
-        parts = list(waiting.values())
-        joined = torch.cat([part.to(parts[0].device) for part in parts]).cpu()
-        for each, numbers in zip(waiting, joined.split([len(part) for part in parts]), strict=True):
-            each.take(numbers.tolist())
+    def error(self, other: Sample) -> float:
+        """It leaves out the worst eighth, since rounding can put a few elements across a kink or a threshold."""
+        if not math.isfinite(other.length):
+            return math.inf
+        distances = sorted(abs(mine - theirs) for mine, theirs in zip(self.numbers, other.numbers, strict=True))
+        kept = distances[: len(distances) - len(distances) // 8]
+        return math.hypot(*kept) / max(self.length, self.SMALLEST * math.sqrt(len(distances)))

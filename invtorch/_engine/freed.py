@@ -1,4 +1,4 @@
-"""Frees the storage of a tensor that the caller still holds, and keeps it safe to touch (rule 5)."""
+"""Frees the storage of a tensor that the caller still holds, and keeps it safe to touch (rule 3)."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import private
-from .backward import Pass
-from .cell import Cell
+from .backward import later_steps, replay
 from .errors import InversionError
+from .stream import Stream
+from .trees import map_leaves, tensors_in
 
 _PROPERTIES = "shape ndim dtype device layout is_cpu is_cuda requires_grad is_leaf grad grad_fn output_nr"
 _METHODS = (
@@ -24,10 +25,11 @@ _METHODS = (
 _NEEDS_NO_DATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 _NEEDS_NO_DATA |= {getattr(Tensor, name) for name in _METHODS.split()}
 
-_vacancies: weakref.WeakValueDictionary[int, Vacancy] = weakref.WeakValueDictionary()
+_vacancies: set[weakref.ref[Vacancy]] = set()
 
 
 def why_not_free(tensor: Tensor) -> str | None:
+    """The caller must hold one detached alias of `tensor`."""
     storage = tensor.untyped_storage()
     if not private.CAN_FREE:
         return "this version of PyTorch cannot tell who holds its storage"
@@ -41,51 +43,64 @@ def why_not_free(tensor: Tensor) -> str | None:
 
 
 class Vacancy:
-    """An emptied storage. The freed tensor holds this, and so the frame that can refill it."""
+    """An emptied storage. The freed tensor holds this, and so the step that can refill it.
 
-    def __init__(self, tensor: Tensor, cell: Cell) -> None:
-        self.cell: Cell | None = cell
-        self.tensor, self.data = weakref.ref(tensor), tensor.detach()
+    Ctrl-C can strike between any two lines here. So the guards go up before the storage is emptied, and come down
+    only after it is full again.
+    """
+
+    def __init__(self, tensor: Tensor, data: Tensor, stream: Stream) -> None:
+        """`data` is a detached alias of `tensor`."""
+        self.stream: Stream | None = stream  # None once there is nothing more to wait for
+        self.tensor, self.data, self.is_lost = weakref.ref(tensor), data, False
+        stream.vacancy = weakref.ref(self, _vacancies.discard)
+        _vacancies.add(stream.vacancy)
+        _watch_optimizers()
         decoy = private.decoy(tensor)
         decoy.untyped_storage().invtorch_vacancy = self  # type: ignore[attr-defined]
         private.set_data(tensor, decoy)
         tensor.__class__ = Freed
-        self.data.untyped_storage().resize_(0)
-        cell.vacancy = weakref.ref(self)
-        _vacancies[id(self)] = self
-        _watch_optimizers()
+        data.untyped_storage().resize_(0)
 
     def refill(self, values: Tensor | None) -> None:
         """None: the values are lost, which a read will report."""
-        self.cell = None
-        if values is None:
-            return
-        storage = self.data.untyped_storage()
-        storage.resize_(self.data.nbytes)
-        storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
-        self.data.data.copy_(values)  # through `.data`, which leaves the version alone
-        tensor = self.tensor()
-        if tensor is not None:
+        if values is not None:
+            storage = self.data.untyped_storage()
+            storage.resize_(self.data.nbytes)
+            storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
+            self.data.data.copy_(values)  # through `.data`, which leaves the version alone
+        self.stream, self.is_lost = None, values is None
+        if values is not None and (tensor := self.tensor()) is not None:
+            self.restore(tensor)
+
+    def restore(self, tensor: Tensor) -> None:
+        if type(tensor) is Freed:
             tensor.__class__ = Tensor
-            private.set_data(tensor, self.data)
+        private.set_data(tensor, self.data)
 
     @private.never_compiled
     def rebuild(self) -> None:
-        if self.cell is not None:
-            assert self.cell.frame is not None
+        if (stream := self.stream) is not None:
             try:
-                with private.outside_transforms(), torch.inference_mode(False), Pass.current() as current:
-                    current.replay(self.cell.frame, fill=False)
+                with private.outside_transforms(), torch.inference_mode(False):
+                    replay(stream.rebuilder, fill=False)
             except InversionError as error:
                 raise InversionError(
                     "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "
                     f"`keep_input=True`, or evaluate under `torch.no_grad()`. The cause: {error}"
                 ) from None
-        if not self.data.untyped_storage().nbytes():
+            stream.forget()  # the caller may now change the tensor, or drop it
+        if self.is_lost:
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "
                 "overflowed to inf or NaN. To read it after such a step, set `keep_input=True` on the layer."
             )
+
+    def depends_on(self, parameters: set[int]) -> bool:
+        """Whether rebuilding the tensor reads one of the tensors with these identities."""
+        if (stream := self.stream) is None or (step := stream.rebuilder) is None:
+            return False
+        return any(_identity(tensor) in parameters for each in (step, *later_steps(step)) for tensor in each.reads())
 
 
 def _vacancy_of(tensor: Tensor) -> Vacancy | None:
@@ -95,11 +110,11 @@ def _vacancy_of(tensor: Tensor) -> Vacancy | None:
 
 
 def _rebuild_all(tree: Any) -> None:
-    for tensor in private.tensors_in(tree):
+    for tensor in tensors_in(tree):
         vacancy = _vacancy_of(tensor)
         if vacancy is not None:
             vacancy.rebuild()
-            private.set_data(tensor, vacancy.data)  # it may be a shallow copy of the freed tensor
+            vacancy.restore(tensor)  # it may be a shallow copy of the freed tensor
 
 
 class Freed(Tensor):
@@ -111,7 +126,7 @@ class Freed(Tensor):
         if func is Tensor.untyped_storage:
             return _vacancy_of(args[0]).data.untyped_storage()  # type: ignore[union-attr]
         if func is torch.autograd.grad and not kwargs.get("materialize_grads"):
-            args = (args[0], private.map_leaves(_edge, args[1], Freed))
+            args = (args[0], map_leaves(_edge, args[1], Freed))
         elif func in _NEEDS_NO_DATA:
             with private.without_subclasses():
                 return func(*args, **kwargs)
@@ -133,11 +148,40 @@ def _trapped(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator(*args, **kwargs)
 
 
-def _before_step(*_: Any) -> None:
-    """Rebuilds what is still freed while the weights are those of forward."""
-    for vacancy in list(_vacancies.values()):
-        with contextlib.suppress(Exception):  # not this optimizer's fault: a read of the tensor will raise
-            vacancy.rebuild()
+def _identity(tensor: Tensor) -> int:
+    """The same for a tensor and its aliases, where that can be told."""
+    has_storage = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return id(tensor.untyped_storage() if has_storage else tensor)
+
+
+def _rebuild_before(optimizer: Any) -> None:
+    """Rebuilds the freed tensors that depend on the optimizer's weights, while those are still as in forward."""
+    waiting = [vacancy for link in _vacancies.copy() if (vacancy := link()) and vacancy.stream is not None]
+    if waiting:
+        parameters = {_identity(each) for group in optimizer.param_groups for each in group["params"]}
+        for vacancy in waiting:
+            with contextlib.suppress(Exception):  # not this optimizer's fault: a read of the tensor will raise
+                if vacancy.depends_on(parameters):
+                    vacancy.rebuild()
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _rebuild_before(optimizer)
+
+    def guarded(closure: Any) -> Any:
+        """The optimizer moves the weights after each call of its closure, which may free more."""
+
+        @functools.wraps(closure)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            _rebuild_before(optimizer)
+            return loss
+
+        return call
+
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": guarded(kwargs["closure"])}
+    return ((args[0], guarded(args[1]), *args[2:]), kwargs) if len(args) > 1 and callable(args[1]) else None
 
 
 @functools.cache

@@ -1,9 +1,11 @@
 """Every private PyTorch name that the library uses. `tests/test_private.py` has a test for each."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from operator import attrgetter
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -13,69 +15,28 @@ from torch.utils._pytree import tree_map_only
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Containers
-
-
-def map_leaves(fn: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
-    """Copies nested containers, with `fn` applied to each leaf of type `kind`."""
-    container = type(tree)
-    if container is tuple or container is list:  # pytree takes several times as long over these
-        return container([fn(item) if type(item) is kind else map_leaves(fn, item, kind) for item in tree])
-    if container is dict:
-        return {key: map_leaves(fn, item, kind) for key, item in tree.items()} if tree else {}
-    if isinstance(tree, kind):
-        return fn(tree)
-    if isinstance(tree, tuple) and hasattr(tree, "_fields"):  # its constructor may inspect the leaves
-        return tuple.__new__(container, map_leaves(fn, tuple(tree), kind))
-    is_container = isinstance(tree, (tuple, list, dict)) and container is not torch.Size
-    return tree_map_only(kind, fn, tree) if is_container else tree
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    if type(tree) is Tensor:
-        return [tree]
-    found: list[Tensor] = []
-    map_leaves(found.append, tree)
-    return found
-
+map_any_tree = tree_map_only
 
 # Modules
 
-MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
+_GLOBALS: Any = nn.modules.module
+_GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = _GLOBALS._global_forward_pre_hooks, _GLOBALS._global_forward_hooks
+_GLOBAL_BACKWARD_PRE_HOOKS, _GLOBAL_BACKWARD_HOOKS = (
+    _GLOBALS._global_backward_pre_hooks,
+    _GLOBALS._global_backward_hooks,
+)
+_MODULE_CALL = nn.Module.__call__
+_NORMALISATIONS = {nn.modules.batchnorm._BatchNorm.forward, nn.SyncBatchNorm.forward}
+_NORMALISATIONS.add(nn.modules.instancenorm._InstanceNorm.forward)
 
 
-class _Scripted(MutableMapping[str, Any]):
-    """TorchScript's registries have only part of a dict's methods."""
-
-    def __init__(self, registry: Any) -> None:
-        self.registry = registry
-
-    def __getitem__(self, key: str) -> Any:
-        return dict(self.registry.items())[key]
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.registry[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        raise NotImplementedError
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.registry.keys())
-
-    def __len__(self) -> int:
-        return len(self.registry.keys())
-
-
-def registries(module: nn.Module) -> tuple[Any, Any, Any]:
-    found = module._parameters, module._buffers, module._modules
-    return found if isinstance(found[0], dict) else (_Scripted(found[0]), _Scripted(found[1]), _Scripted(found[2]))
-
-
-def forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
-    """The attributes that say which hooks run in forward, if any do."""
-    if not (module._forward_hooks or module._forward_pre_hooks):
-        return {}
-    return {key: value for key, value in vars(module).items() if key in MODULE_INTERNALS and "_forward_" in key}
+# The dicts in a module's `__dict__` that its forward pass reads
+registries_in = itemgetter("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+hook_options_in = itemgetter(
+    "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"
+)
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -83,10 +44,43 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook sees the arguments or results of `module`."""
-    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return any(own) or bool(nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks)
+def is_built(module: nn.Module) -> bool:
+    """Whether `Module.__init__` has run."""
+    return "_modules" in vars(module)
+
+
+def only_writes_buffers(module: nn.Module) -> bool:
+    """True for PyTorch's normalisation layers in training, whose results do not depend on their statistics."""
+    return module.training and type(module).forward in _NORMALISATIONS
+
+
+def is_bare_call(module: nn.Module) -> bool:
+    """Whether calling `module` does nothing but run the `forward` of its class: no hook, patch or compiler sees it."""
+    own = module.__dict__
+    if own["_forward_pre_hooks"] or own["_forward_hooks"] or own["_backward_pre_hooks"] or own["_backward_hooks"]:
+        return False
+    if _GLOBAL_HOOKS or _GLOBAL_BACKWARD_HOOKS or _GLOBAL_BACKWARD_PRE_HOOKS:
+        return False
+    if _GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS, default=-1) >= 0:
+        return False
+    return type(module).__call__ is _MODULE_CALL and "forward" not in own and own.get(COMPILED_CALL) is None
+
+
+def watch_module_calls(hook: Callable[..., None] | None) -> Callable[..., None] | None:
+    """Sets this thread's global forward pre-hook, and returns the one before. Its key is negative, unlike others."""
+    key = -threading.get_ident()
+    before = _GLOBAL_PRE_HOOKS.pop(key, None)
+    if hook is not None:
+        _GLOBAL_PRE_HOOKS[key] = hook
+    return before
+
+
+def is_compiled_class(kind: type) -> bool:
+    return kind.__module__ == "torch._dynamo.eval_frame" or is_compiled_function(getattr(kind, "forward", None))
+
+
+def is_compiled_function(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
 def uncompiled(module: Any) -> Any:
@@ -105,12 +99,71 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
 
-# What `torch.backends.cuda.flash_sdp_enabled` and its like wrap, for every call reads them all. They pick the
-# attention kernel on every device.
-ATTENTION_SWITCHES = [
-    (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}"))
-    for kernel in ("flash", "mem_efficient", "cudnn", "math")
+is_tracing: Callable[[], bool] = _C._is_tracing
+
+
+def saver() -> Any:
+    """The object that the innermost saved-tensor hook is bound to, or the hook itself. None if there is no hook."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None:
+        return None
+    return (
+        hooks[0].args[0]
+        if type(hooks[0]) is functools.partial and hooks[0].args
+        else getattr(hooks[0], "__self__", hooks[0])
+    )
+
+
+def _get_modes() -> tuple[Any, ...]:
+    """The torch-function modes (the default device is one), the dispatch modes, and the global forward hooks."""
+    functions, dispatches = _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
+    if not (functions or dispatches or _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS) >= 0)):
+        return ()
+    return (
+        [_C._get_function_stack_at(index) for index in range(functions)],
+        [_C._get_dispatch_stack_at(index) for index in range(dispatches)],
+        [{key: hook for key, hook in list(hooks.items()) if key >= 0} for hooks in _GLOBAL_FORWARD_HOOKS],
+    )
+
+
+def _set_modes(modes: tuple[Any, ...]) -> None:
+    functions, dispatches, hooks = modes or ([], [], [{}] * len(_GLOBAL_FORWARD_HOOKS))
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    while _C._len_torch_dispatch_stack():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in functions:
+        _C._push_on_torch_function_stack(mode)
+    for mode in dispatches:
+        _C._push_on_torch_dispatch_stack(mode)
+    for registry, wanted in zip(_GLOBAL_FORWARD_HOOKS, hooks, strict=True):
+        for key in [key for key in list(registry) if key >= 0]:
+            del registry[key]
+        registry.update(wanted)
+
+
+_GLOBAL_FORWARD_HOOKS = _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBALS._global_forward_hooks_with_kwargs
+
+# Getters and setters. The first four are what `torch.backends.cuda.flash_sdp_enabled` and its like wrap, and they
+# pick the attention kernel on every device.
+SWITCHES = [
+    *(
+        (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}"))
+        for kernel in ("flash", "mem_efficient", "cudnn", "math")
+    ),
+    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    (_get_modes, _set_modes),
 ]
+
+
+def rounds_products(devices: Iterable[torch.device]) -> bool:
+    """Whether float32 products or convolutions may run in TF32, or in less, on the CPU or on one of `devices`."""
+    try:
+        has_cuda = any(device.type == "cuda" for device in devices)
+        return torch.get_float32_matmul_precision() != "highest" or (has_cuda and torch.backends.cudnn.allow_tf32)
+    except RuntimeError:  # these refuse to answer once `fp32_precision` has been set
+        return True
 
 
 def is_exporting() -> bool:
@@ -146,12 +199,8 @@ def outside_transforms() -> Iterator[None]:
             _C._autograd._saved_tensors_hooks_disable(ban)
 
 
-def without_autocast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    if not (_C._is_any_autocast_enabled() or tensor.is_mps):
-        return fn(tensor)
-    with _C._DisableAutocast():
-        return fn(tensor)
-
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled  # it does not know of MPS
+without_autocast = _C._DisableAutocast
 
 saved_version = attrgetter("_version")  # quicker, for a tensor that autograd has agreed to save
 
@@ -164,11 +213,20 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+def versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        return tuple(map(saved_version, tensors))
+        return list(map(saved_version, tensors))
     except RuntimeError:
-        return tuple(map(version, tensors))
+        return list(map(version, tensors))
+
+
+signature = attrgetter("shape", "dtype", "_version")  # tells whether a replay has saved what forward did
+base = attrgetter("_base")  # of a view, and otherwise None
+
+
+def root(tensor: Any) -> Any:
+    """The tensor that `tensor` is a view of, or else itself."""
+    return tensor if tensor is None or tensor._base is None else tensor._base
 
 
 def is_cut_off(tensor: Tensor) -> bool:

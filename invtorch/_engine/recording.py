@@ -1,211 +1,198 @@
-"""Runs a call in forward, then sheds what its frame can rebuild (rules 1, 2, 4 and 5)."""
+"""Runs a step in forward, and notes what backward will need to replay it (rules 1, 2 and 7)."""
 
 from __future__ import annotations
 
-import functools
-import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import private
-from .budget import Sizes
-from .calls import Call, Request
-from .cell import Cell, View, storage_id
-from .errors import Label
+from .calls import Call
+from .compiler import invoke
 from .fingerprint import Fingerprint
-from .frame import Claim, Frame, Options
-from .freed import Vacancy, why_not_free
-from .scope import inside_frame, state
-from .snapshot import Snapshot
+from .layout import Layout, is_plain
+from .reuse import ReuseCall, outline
+from .run import Bijection, Run
+from .scope import is_inside_step, state
+from .search import has_inverse
+from .settings import Settings, generators
+from .snapshot import Snapshot, snapshot_of, snapshot_with
+from .step import Step, _call_plainly
+from .trees import other_leaves, spread, tensors_in
 
-_CHANGED = "an argument was changed in place"
+Sizes = dict[int, int]  # bytes, by the id of a storage
+CHANGED = "an argument was changed in place"
 
 
 class Recording:
-    """Until `shed`, the graph holds all that plain autograd's would, and knows nothing of the frame."""
+    """Making one runs the function. The graph then holds all that plain autograd's would, until `drop` or `keep`."""
 
-    def __init__(self, function: Callable[..., Any], inverse: Any, options: Options) -> None:
-        owner = getattr(function, "__self__", None) if options.layer is None else options.layer
-        label = Label(owner if isinstance(owner, nn.Module) else function, state.place)
-        self.frame = Frame(function, inverse if state.invertible else None, label, options)
-        self.options = options
-        self.held: list[View] = []  # context, and inputs that are kept by choice
-        self.inputs: dict[int, tuple[View, weakref.ref[Tensor], bool]] = {}  # the others; is it an activation?
-        self.outputs: list[View] = []
-        self.nodes: list[Any] = []  # of the outputs
-        self.needs_grad = False
-        self.devices: set[torch.device] = set()  # besides the CPU
-
-    def run(self, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
-        frame, options = self.frame, self.options
-        frame.context = private.map_leaves(self._hold, context)
-        frame.args = [self._take(index, arg) for index, arg in enumerate(args)]
+    def __init__(self, bijection: Bijection, run: Run, args: Any, context: dict[str, Any], layouts: Any = None) -> None:
+        self.step = step = Step(bijection, run)
+        self.args = self.tensors = args
+        self.arguments: list[Any] = []  # the tensors that each `reuse` call got
+        if layouts is not None:
+            step.layouts = layouts
+            self.tensors = args if all(layouts) else [each for each in args if isinstance(each, Tensor)]
+        if context or self.tensors is not args or not bijection.is_stateless:
+            self._take_snapshot(context)
+        versions = bijection.is_trusted or private.versions(self.tensors)
         caching = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # it would hold a low-precision copy of every layer's weights
         try:
-            if not options.stateless:
-                roots = options.layer, frame.function, frame.inverse, *args
-                frame.snapshot = Snapshot(roots, context, self.devices, options.rng)
-            call = functools.partial(frame.function, *args, **context)
-            result = inside_frame(lambda: frame.tape.record(call), self._reuse, frame.compiler)
-            if options.stateless:  # it needs autocast and the other switches, which any snapshot has
-                frame.snapshot = frame.calls[0].snapshot if frame.calls else Snapshot((), {}, self.devices, False)
-            else:
-                frame.snapshot.close()
+            torch.set_autocast_cache_enabled(False)  # it would hold a 16-bit copy of every layer's weights
+            step.on_reuse = self._on_reuse
+            self.result = result = step.record(bijection.function, args, context, step.unpack)
+        except BaseException:
+            self.keep(None)
+            raise
         finally:
             torch.set_autocast_cache_enabled(caching)
-        frame.outputs = private.map_leaves(self._give, result[0] if options.extra else result)
-        if options.extra:
-            self.needs_grad |= any(tensor.requires_grad for tensor in private.tensors_in(result[1]))
-        return result
+        self.main = main = result[0] if bijection.has_side_output else result
+        self.outputs = main if type(main) is tuple else spread(main)
+        if (snapshot := step.snapshot) and snapshot.invertibles and (snapshot.places or not snapshot.is_current()):
+            step.left_by_call = snapshot.invertibles_as_left()
+        if not bijection.is_trusted and private.versions(self.tensors) != versions:
+            step.not_replayable_because = CHANGED
+        for call, tensors in zip(step.reuses, self.arguments, strict=True):
+            if call.slots:
+                self._seal(call, tensors)
+                if call.snapshot.copies and (read := call.snapshot.copied()):  # type: ignore[union-attr]
+                    call.spare(read, ())
+        if step.slots:
+            self._seal(step, tensors_in((args, self.outputs)))
 
-    def _hold(self, tensor: Tensor) -> View:
-        self.held.append(View.of(tensor))
-        if not tensor.is_cpu:
-            self.devices.add(tensor.device)
-        return self.held[-1]
+    def _seal(self, call: Call, known: Sequence[Tensor]) -> None:
+        run = self.step.run
+        if not call.seal(known, run.options.check and run.options.observer is None):
+            self.step.not_replayable_because = "a tensor was changed in place after it was saved"
+        if call.has_16_bits:
+            run.gauge.has_16_bits = True
 
-    def _take(self, index: int, arg: Any) -> Any:
-        if not isinstance(arg, Tensor):
-            return private.map_leaves(self._hold, arg)
-        view = View.of(arg, shared=True)
-        if self.frame.inverse is None or view.layout.storage in state.kept:
-            self.report("`invertible=False`" if self.frame.inverse is None else "`keep_input=True`")
-        elif view.layout.storage is None or private.is_parameter(arg):
-            self.report("it is a parameter, or not a plain dense tensor")
+    def _take_snapshot(self, context: dict[str, Any]) -> None:
+        step, bijection = self.step, self.step.bijection
+        constants = None
+        if context or self.tensors is not self.args:
+            constants = [None if isinstance(arg, Tensor) else arg for arg in self.args], context
+        if bijection.is_stateless:
+            step.snapshot = Snapshot(())
         else:
-            view.cell.last_use = self.frame.number
-            self.inputs[index] = view, weakref.ref(arg), arg.grad_fn is not None
-            if not arg.is_cpu:
-                self.devices.add(arg.device)
-            return view
-        return self._hold(arg)
+            layer, code = step.layer if has_inverse(step.layer) else None, (bijection.function, bijection.inverse)
+            step.snapshot = snapshot_with(layer, code, other_leaves(constants) if constants else ())
+            step.generators = self._generators(step.snapshot)
+        if constants:
+            step.snapshot = step.snapshot.unshared()
+            step.constants = step.snapshot.freeze(constants)
 
-    def _give(self, tensor: Tensor) -> View:
-        self.outputs.append(View.of(tensor, shared=True))
-        self.nodes.append(tensor.grad_fn)
-        self.needs_grad |= tensor.requires_grad
-        return self.outputs[-1]
+    def _generators(self, snapshot: Snapshot) -> Any:
+        run = self.step.run
+        if not self.step.bijection.replays_random:
+            return ()
+        if not run.devices:
+            return run.generators
+        return generators(run.devices.union([tensor.device for tensor in snapshot.watched if not tensor.is_cpu]))
 
-    def _reuse(self, request: Request) -> Any:
-        call = Call(self.frame.label, request, self.devices, self.options.rng, trust=self.options.stateless)
-        versions = private.versions(request.tensors)
-        result = call.tape.record(request.make)
-        call.snapshot.close(None if self.options.stateless else self.frame.snapshot)
-        if private.versions(request.tensors) != versions:
-            call.snapshot.one_off = _CHANGED
-        self.frame.calls.append(call)
-        self.frame.tapes.append(call.tape)
+    def _on_reuse(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        step, call = self.step, ReuseCall()
+        bijection, run, call.layer, call.slots = step.bijection, step.run, step.layer, []
+        if len(args) == 1 and not kwargs and type(args[0]) is Tensor and isinstance(fn, nn.Module):
+            tensors, call.snapshot = args, snapshot_of(fn)
+        else:
+            tensors, others = [each for each in args if isinstance(each, Tensor)], other_leaves((*args, kwargs))
+            module = next((each for each in (fn, *others) if isinstance(each, nn.Module)), None)
+            call.snapshot = snapshot_with(module, (fn,), others)
+        if not bijection.is_trusted:
+            if not is_inside_step():
+                return _call_plainly(step, fn, args, kwargs)
+            tensors = []
+            call.key = fn, outline(args, tensors), kwargs and outline(kwargs, tensors)
+        if bijection.is_stateless:
+            call.has_effects = False
+        elif run.settings.read() != run.settings.values:
+            call.settings = Settings(run.devices)
+        is_usual = bijection.replays_random and not run.devices
+        call.generators = run.generators if is_usual else self._generators(call.snapshot)
+        call.layouts, versions = list(map(Layout, tensors)), private.versions(tensors)
+        step.reuses.append(call)
+        self.arguments.append(tensors)
+        if compiler := state.options.compiler:
+            fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
+        result = call.record(fn, args, kwargs, step.unpack)
+        if reason := (private.versions(tensors) != versions and CHANGED) or call.not_replayable_because:
+            step.not_replayable_because = reason
         return result
 
-    def report(self, reason: str | None) -> None:
-        if self.frame.observer is not None:
-            self.frame.observer.ran(self.frame.label.layer, reason)
+    def prepare(self) -> None:
+        """Works out how the slots will be filled, once it is known whether the step inverts."""
+        step = self.step
+        if (step.slots or not step.inverts) and not step.layouts:
+            step.layouts = list(map(Layout, self.args))
+        if step.slots:
+            lasting = {*step.snapshot.copies, *step.snapshot.stand_ins} if step.snapshot else ()
+            step.spare(lasting, [*self.args, *self.outputs] if step.inverts else self.args)
+        if step.reuses and not step.bijection.is_trusted and step.inverts:
+            self.note_reuse_arguments()
 
-    def _held_storages(self) -> set[int | None]:
-        """Those that stay in memory whatever the frame does."""
-        held = self.frame.snapshot.storages.union([view.layout.storage for view in self.held])
-        for call in self.frame.calls:
-            held |= call.snapshot.storages
-        held.discard(None)
-        return held
+    def note_handed_on(self) -> dict[int, int]:
+        handed_on = self.step.handed_on = {}
+        for index, arg in enumerate(self.args):
+            for position, output in enumerate(self.outputs):
+                if arg is output:
+                    handed_on[index] = position
+        return handed_on
 
-    def sizes(self) -> tuple[Sizes, Sizes]:
-        """Of the saved tensors, and of the arguments, as far as `shed` would free them."""
-        held = self._held_storages()
+    def note_reuse_arguments(self) -> None:
+        step = self.step
+        if step.run.options.check or len(step.reuses) > 1:
+            for call, tensors in zip(step.reuses, self.arguments, strict=True):
+                call.expected = list(map(self._expectation, tensors))
+
+    def _expectation(self, tensor: Tensor) -> Fingerprint | int | Tensor | None:
+        if not (is_plain(tensor) or type(tensor) is nn.Parameter) or tensor.layout is not torch.strided:
+            return None
+        for position, output in enumerate(self.outputs):
+            if output is tensor:
+                return position
+        stand_ins = self.step.snapshot.stand_ins if self.step.snapshot else {}
+        if type(tensor) is nn.Parameter or id(tensor) in stand_ins:
+            return stand_ins.get(id(tensor), (tensor,))[0]
+        return Fingerprint(tensor.detach())
+
+    # The two ways to end
+
+    def keep(self, reason: str | None) -> None:
+        """Leaves the step as plain autograd."""
+        step = self.step
+        if reason and step.run.options.observer is not None:
+            step.run.options.observer.ran(step.layer, reason)
+        for call in (step, *step.reuses):
+            call.keep_slots()
+        step.release()
+
+    def drop(self) -> None:
+        """Empties the slots. Backward will replay the step as soon as a gradient reaches one of its outputs."""
+        step = self.step
+        step.empty()
+        args, self.args, self.tensors, self.arguments = self.args, (), (), []
+        is_sharded = step.snapshot is not None and step.snapshot.is_sharded
+        for call in step.reuses:
+            is_sharded = is_sharded or call.snapshot.is_sharded  # type: ignore[union-attr]
+        if is_sharded:  # FSDP gathers the weights in a hook of its own, so the first slot to be unpacked is the cue.
+            return
+        old = set(map(id, args))
+        for output in self.outputs if step.bijection.is_trusted else tensors_in(self.outputs):
+            if id(output) not in old and (node := output.grad_fn) is not None:
+                node.register_prehook(step.before_backward)
+
+    def sizes(self, kept: Sequence[Tensor]) -> tuple[Sizes, Sizes]:
+        """Of the saved tensors, and of the arguments, as far as `drop` would free them."""
+        step = self.step
+        staying = {id(each.untyped_storage()) for each in (*kept, *step.reads()) if is_plain(each.detach())}
 
         def measure(tensors: list[Any]) -> Sizes:
-            plain = [(storage_id(tensor), tensor) for tensor in tensors]
-            return {key: each.untyped_storage().nbytes() for key, each in plain if key and key not in held}
+            storages = [each.untyped_storage() for each in tensors if is_plain(each)]
+            return {id(storage): storage.nbytes() for storage in storages if id(storage) not in staying}
 
-        views: list[Any] = [view for view, _, _ in self.inputs.values()]
-        views += [view for call in self.frame.calls for view in call.arguments]
-        saved = [slot.tensor for tape in self.frame.tapes for slot in tape.live()]
-        return measure(saved), measure([view.cell.peek() for view in views])
-
-    def why_not_replayable(self) -> str | None:
-        reason = self.frame.snapshot.one_off
-        views: list[Any] = self.held + self.outputs + [view for view, _, _ in self.inputs.values()]
-        for call in self.frame.calls:
-            reason = reason or call.snapshot.one_off
-            views += call.arguments
-        return _CHANGED if any(map(View.is_stale, views)) else reason
-
-    def shed(self) -> None:
-        """Drops the saved tensors and releases the inputs, where that is safe."""
-        frame = self.frame
-        if reason := self.why_not_replayable():
-            return self.report(reason)
-        held = self._held_storages()
-        outputs = {view.layout.storage: view.cell for view in self.outputs if view.layout.storage}
-        inputs = {view.layout.storage: view.cell for view, _, _ in self.inputs.values()}
-        for call in frame.calls:
-            call.shed(outputs, held)
-        cells = inputs | outputs
-        slots = [slot for tape in frame.tapes if tape.slots for slot in tape.shed(frame, cells, held)]
-        has_gaps = None in [slot.view for slot in slots]
-        if frame.check and (has_gaps or self.inputs):
-            frame.fingerprints = [self._fingerprint(view) for view in self.outputs]
-        for index in self.inputs:
-            self.report(self._release(index, outputs, held))
-        frame.sources = [view.cell for index, (view, _, _) in self.inputs.items() if index not in frame.claims]
-        if not frame.claims:
-            frame.outputs = None
-            for call in frame.calls:
-                call.arguments.clear()
-            for slot in slots if not has_gaps else ():
-                slot.frame = None
-            return None
-        frame.sources += outputs.values()
-        frame.products = [cell for storage, cell in outputs.items() if storage not in inputs]
-        if not (has_gaps or any(slot.view and slot.view.cell.frame is frame for slot in slots)):
-            # No slot will ask for a replay, but backward still has to restore the inputs.
-            for view, node in zip(self.outputs, self.nodes, strict=True):
-                if node is not None and view.layout.storage not in inputs:
-                    node.register_prehook(frame.on_backward)
-        return None
-
-    def _fingerprint(self, view: View) -> Fingerprint | None:
-        """One that covers a whole cell is kept there, for the output of one frame is the next one's input."""
-        if view.layout.storage is None or not (view.layout.dtype.is_floating_point or view.layout.dtype.is_complex):
-            return None
-        is_whole, known = view.layout.is_whole, view.cell.fingerprint
-        if is_whole and known is not None and known.exact == self.options.exact:
-            return known
-        fingerprint = Fingerprint(view.read(self.frame.label, "an output"), self.options.exact)
-        if is_whole:
-            view.cell.fingerprint = fingerprint
-        return fingerprint
-
-    def _release(self, index: int, outputs: dict[Any, Cell], held: set[int | None]) -> str | None:
-        """Hands an input to the frame to rebuild, or says why it is kept."""
-        frame = self.frame
-        view, original, is_activation = self.inputs[index]
-        cell, layout, tensor = view.cell, view.layout, original()
-        if layout.storage in outputs:  # a later frame can still release it
-            return None if self.options.stateless else "an output shares its storage"
-        uses = [other.layout.storage for other, _, _ in self.inputs.values()].count(layout.storage)
-        if layout.storage in held or uses > 1 or cell.last_use != frame.number:
-            return "the call gets it in more than one way"
-        if not (layout.dtype.is_floating_point or layout.dtype.is_complex):
-            return "it is not a floating-point tensor"
-        if not layout.is_whole:
-            return "it is a slice of a larger tensor, or expanded, or empty"
-        fingerprint = self._fingerprint(view) if frame.check else None
-        if any(each is not None and each.overflowed for each in (fingerprint, *frame.fingerprints)):
-            return "it, or an output, is not finite"
-        is_unchecked_data = not is_activation and fingerprint is not None and not fingerprint.is_ready
-        if is_unchecked_data and torch.float16 in {layout.dtype, *frame.snapshot.ambient.autocast}:
-            return "float16 may overflow, which on this device shows only in backward"
-        reason = None
-        if tensor is not None and not self.options.internal:
-            reason = "it comes from compiled code" if frame.compiler else why_not_free(tensor)
-            if reason is None:
-                Vacancy(tensor, cell)
-        if reason is None or is_activation:  # an activation that is held elsewhere goes when its holders do
-            frame.args[index] = frame.claims[index] = Claim(weakref.ref(cell), layout, fingerprint)
-            cell.value, cell.frame, cell.original, cell.layout = None, frame, original, layout
-        return reason
+        slots = [slot for call in (step, *step.reuses) for slot in call.slots] + [slot for slot, _, _ in step.views]
+        return measure([slot[0] for slot in slots if slot]), measure([*self.tensors, *tensors_in(self.arguments)])

@@ -2,48 +2,73 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import private
-from .ambient import Ambient
 from .freed import Freed
-from .reach import MISSING, Reach
+from .places import Contents
+from .search import Search
+from .settings import Undo, generators, roll_back
+from .trees import tensors_in
+
+
+class _Replacing(Search):
+    """Finds all that `roots` hold, and notes a replacement for each tensor that has a name to bind one to."""
+
+    follows_names = False
+
+    def __init__(self, roots: tuple[Any, ...], replace: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.replace = replace
+        self.replacements: dict[int, Tensor] = {}  # by id, so that tied weights stay tied
+        self.found: list[tuple[Any, Tensor, bool]] = []  # name, tensor and whether it is replaced
+        for root in roots:
+            self.visit(root, "a tensor", can_rebind=False)
+        for container in self.dicts:
+            contents = {
+                key: self.tensor(each, key, True) if isinstance(each, Tensor) else each
+                for key, each in container.items()
+            }
+            self.places.append((Contents(container), contents))
+
+    def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
+        if type(tensor) is Freed:
+            return tensor
+        self.found.append((name, tensor, can_rebind))
+        if can_rebind and id(tensor) not in self.replacements:
+            self.replacements[id(tensor)] = self.replace(tensor)
+        return self.replacements[id(tensor)] if can_rebind else tensor
+
+
+def held_tensors(*roots: Any) -> list[tuple[Any, Tensor, bool]]:
+    """The name of each tensor that `roots` hold, the tensor, and whether a sandbox would replace it."""
+    return _Replacing(roots, lambda tensor: tensor).found
+
+
+def _duplicate(tensor: Tensor) -> Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
+    return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
 
 
 @contextlib.contextmanager
-def sandbox(*roots: Any) -> Iterator[None]:
-    """Runs a block on copies of the parameters and buffers that `roots` reach, then puts the modules back."""
-    reach = Reach(roots, {})
-    tensors = [tensor for _, tensor, _ in reach.tensors] + private.tensors_in(roots)
-    if any(map(nn.parameter.is_lazy, tensors)):
-        raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
-    ambient = Ambient({tensor.device for tensor in tensors}, reach.generators)
-    memo: dict[int, Any] = {}
-    copies: dict[int, Tensor] = {}
-    reached = [(tensor, index) for _, tensor, index in reach.tensors if type(tensor) is not Freed]
-    # A tensor in a list has no name to bind a copy to.
-    grads = [(tensor, tensor.grad) for tensor, index in reached if index is None and tensor.is_leaf]
+def sandbox(*roots: Any, replace: Callable[[Tensor], Tensor] = _duplicate) -> Iterator[None]:
+    """Runs a block on copies of the modules' state and tensors, and then rewinds the random generators."""
+    search = _Replacing(roots, replace)
+    tensors = [tensor for _, tensor, _ in search.found] + tensors_in(roots)
+    undo: Undo = []
     try:
-        for tensor, index in reached:
-            if index is not None:
-                if id(tensor) not in copies:  # a copy of an activation ends the graph there
-                    original = tensor if tensor.is_leaf else tensor.detach().requires_grad_()
-                    copies[id(tensor)] = copy.deepcopy(original, memo)
-                reach.spaces[index][reach.keys[index]] = copies[id(tensor)]
-        for tensor, _ in grads:
-            tensor.grad = None
+        for get, put in generators(frozenset(tensor.device for tensor in tensors if not tensor.is_cpu)):
+            undo.append((put, get()))
+        for place, value in search.places:
+            undo.append((place.write, place.read()))
+            place.write(value)
+        for _, tensor, is_replaced in search.found:
+            if tensor.is_leaf and not is_replaced:  # such as one in a tuple
+                undo.append((lambda grad, tensor=tensor: setattr(tensor, "grad", grad), tensor.grad))  # type: ignore[misc]
+                tensor.grad = None
         yield
     finally:
-        ambient.rewind()
-        for tensor, grad in grads:
-            tensor.grad = grad
-        for namespace, key, value in reach.bindings:
-            is_tally = type(value) is int and namespace.get("training", None) is None  # and no module's
-            if namespace.get(key, MISSING) is not value and not is_tally:
-                namespace[key] = value
-        for namespace, size in reach.sizes:
-            for key in list(namespace)[size:] if "training" in namespace else ():
-                del namespace[key]
+        roll_back(undo)

@@ -1,139 +1,257 @@
-"""What a call saw in forward, to be put back while it is replayed (rule 6)."""
+"""What a call saw in forward, to be put back while it is replayed (rule 6).
+
+There is one rule: a replay sees the modules as forward saw them, and leaves them as it found them.
+
+Tensors are too large to copy wholesale. Buffers and short vectors, which calls are apt to change, are copied.
+Parameters and other tensors are only watched, and a change in place before backward is an error.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
-from operator import attrgetter
-from typing import Any
+import copy
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import private
-from .ambient import Ambient
-from .bindings import Bindings
-from .cell import storage_id
-from .errors import Label, modified
-from .fingerprint import reads_are_free
+from . import fingerprint, private
+from .errors import InversionError, describe
 from .freed import Freed
-from .reach import MISSING, Reach
+from .layout import Layout, is_plain
+from .places import Contents, GeneratorState, write_dict
+from .search import Search, adds_nothing
+from .settings import Undo
+from .trees import LONG, map_leaves
 
-_SMALL = 4096  # elements
-_needs_grad = attrgetter("requires_grad")
-_is_constant = WeakIdKeyDictionary()  # large buffers that have been through a call in training mode
+_SHORT = 4096  # elements
+_is_constant = WeakIdKeyDictionary()  # for buffers on an accelerator, where each comparison would be a wait
+_latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
 
 
-class Snapshot:
-    """Taken before a call, and closed after it."""
+def snapshot_of(module: nn.Module) -> Snapshot:
+    """Most modules are the same at every call, so their calls share one snapshot, and skip the search."""
+    snapshot = _latest.get(id(module))
+    try:
+        if snapshot is not None and snapshot.dicts == snapshot.saved:
+            return snapshot
+    except Exception:  # as in `Snapshot.is_current`, which is spelt out here to save a call
+        pass
+    _latest.pop(id(module), None)
+    snapshot = Snapshot((module,))
+    if not (snapshot.places or snapshot.stand_ins or snapshot.has_hooks or snapshot.is_sharded):
+        snapshot.seen, snapshot.is_shared = dict.fromkeys(snapshot.seen), True
+        snapshot.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
+        _latest[id(module)] = snapshot
+    return snapshot
 
-    one_off: str | None = None  # why the call cannot be replayed
-    after: Sequence[tuple[int, Tensor, Tensor]] = ()  # like `copies`, with the values that the call left
 
-    def __init__(self, roots: Iterable[Any], keywords: dict[str, Any], devices: set[torch.device], rng: bool) -> None:
-        # The engine has views of the call's own tensors.
-        roots = [root for root in (*roots, *keywords.values()) if not isinstance(root, Tensor)]
-        self._reach = reach = Reach(roots, keywords)
-        self.bindings = Bindings(reach)
-        self.copies: list[tuple[int, Tensor, Tensor]] = []  # binding, tensor and its old values
-        self.storages: set[int | None] = set()  # that stay in memory whatever the frame does
-        names, tensors = [], []  # that must not change
-        for name, tensor, index in reach.tensors:
-            if type(tensor) is not nn.Parameter:
-                if nn.parameter.is_lazy(tensor):
-                    self.one_off = "the call initialised a lazy module"
-                    continue
-                if type(tensor) is Freed:
-                    continue
-                tensor = self._watch(tensor, index)
-            names.append(name)
-            tensors.append(tensor)
-        self.names, self.tensors = tuple(names), tuple(tensors)
-        self.versions, self.need_grad = private.versions(self.tensors), tuple(map(_needs_grad, self.tensors))
-        devices = devices.union([tensor.device for tensor in self.tensors if not tensor.is_cpu])
-        self.ambient = Ambient(devices, reach.generators if rng else None)
+def snapshot_with(module: nn.Module | None, code: Sequence[Any], arguments: Sequence[Any]) -> Snapshot:
+    """Of `module`, and of whatever else the functions in `code` and their `arguments` lead to."""
+    snapshot = Snapshot(()) if module is None else snapshot_of(module)
+    for root in (*code, *arguments):
+        if not adds_nothing(root, module):
+            snapshot = snapshot.unshared()
+            snapshot.arguments = arguments
+            snapshot.add((root,))
+    return snapshot
 
-    def _watch(self, tensor: Tensor, index: int | None) -> Tensor:
-        alias, storage = tensor.detach(), storage_id(tensor)  # the alias stops later frames from freeing it
-        may_change = tensor.numel() <= _SMALL or (index in self._reach.buffers and not _is_constant.get(tensor))
-        if index is not None and storage is None and isinstance(tensor, nn.Parameter):
-            self.bindings.values[index] = MISSING  # sharded: its owner swaps it
-        elif index is not None and tensor.grad_fn is not None:  # a frame must not hold a graph
-            self.bindings.values[index] = alias.requires_grad_()
-        elif index is not None and storage is not None and not tensor.requires_grad and may_change:
-            self.copies.append((index, tensor, alias.clone()))
-        self.storages.add(storage)
+
+class _Copy(NamedTuple):
+    """A tensor that a replay must not change. Each replay gets a clone of its old values instead."""
+
+    tensor: Tensor
+    name: Any
+    version: int
+    values: Tensor  # the tensor itself, if the call does not read it
+
+
+class Snapshot(Search):
+    """It is filled before a call and during it, and closed after it. One that `is_shared` is never changed."""
+
+    is_shared = False
+    owner: weakref.ref[nn.Module]  # of a shared one, which goes when the module does
+    is_sharded = False  # whether FSDP swaps some of its parameters in and out
+    has_lazy_module = False
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        super().__init__()
+        self.saved: list[dict[Any, Any]] = []  # a copy of each of the `dicts`
+        self.stand_ins: dict[int, tuple[Tensor, Any]] = {}  # what a replay sees of other tensors, and their names
+        self.copies: dict[int, _Copy] = {}  # both by the id of the original
+        self.add(roots)
+
+    # Forward
+
+    def unshared(self) -> Snapshot:
+        if not self.is_shared:
+            return self
+        own = Snapshot.__new__(Snapshot)
+        vars(own).update({name: copy.copy(value) for name, value in vars(self).items()}, is_shared=False)
+        return own
+
+    def add(self, roots: Iterable[Any]) -> None:
+        for root in roots:
+            self.visit(root)
+        self.saved += map(dict.copy, self.dicts[len(self.saved) :])
+
+    def freeze(self, tree: Any) -> Any:
+        """A copy of the containers in a tree of arguments, whose tensors are watched and hold no graph."""
+
+        def frozen(tensor: Tensor) -> Tensor:
+            tensor.detach()  # brings back a freed tensor
+            return self._watch(tensor, Layout(tensor).leaf(tensor), "a context tensor")
+
+        return map_leaves(frozen, tree, limit=LONG)
+
+    def odd_parameters(self, parameters: dict[str, Any]) -> None:
+        if any(hasattr(each, "device_mesh") for each in parameters.values()):
+            self.is_sharded = True  # so a replay sees whichever parameters the module has by then
+            self.watched += [each for each in parameters.values() if each is not None]
+        else:
+            contents = {name: self.visit(each, name, can_rebind=False) for name, each in parameters.items()}
+            self.places.append((Contents(parameters), contents))
+
+    def buffer(self, tensor: Tensor, name: str, module: nn.Module) -> Tensor:
+        if id(tensor) in self.copies or tensor.requires_grad or not is_plain(tensor):
+            return self.tensor(tensor, name, can_rebind=True)
+        values = tensor if private.only_writes_buffers(module) else tensor.clone()
+        self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), values)
+        return tensor
+
+    def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
+        if type(tensor) is Freed or (can_rebind and id(tensor) in self.copies):
+            return tensor
+        if id(tensor) in self.stand_ins:
+            return self.stand_ins[id(tensor)][0]
+        if nn.parameter.is_lazy(tensor):
+            self.has_lazy_module = True
+            return tensor
+        if isinstance(tensor, nn.Parameter):
+            return self._watch(tensor, tensor, name)
+        if tensor.requires_grad:  # the graph holds this snapshot, so this must not hold the graph
+            return self._watch(tensor, Layout(tensor).leaf(tensor), name)
+        if can_rebind and is_plain(tensor) and _is_short_vector(tensor):
+            self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone())
+        else:
+            self._watch(tensor, tensor.detach(), name)  # the alias stops a later run from freeing it
+            self.stand_ins[id(tensor)] = tensor, name
+        return tensor
+
+    def _watch(self, tensor: Tensor, alias: Tensor, name: Any) -> Tensor:
+        self.seen[id(tensor)], self.stand_ins[id(tensor)] = tensor, (alias, name)
+        if not alias.is_inference():  # which has no version
+            self.watched.append(alias)
         return alias
 
-    def close(self, outer: Snapshot | None = None) -> None:
-        """Keeps only the copies of what the call changed. A replay of `outer` may `skip` the call."""
-        self.ambient.close(skippable=outer is not None)
-        moved = {storage_id(self.tensors[index]) for index in self._changed()}
-        if self.copies or moved:
-            self._close_tensors(moved)
-        if outer is not None:
-            self.after = [(index, tensor, tensor.clone()) for index, tensor, _ in self.copies]
-            for index, _, _ in self.after:
-                outer.bindings.add(self.bindings.spaces[index], self.bindings.keys[index])
-        self.bindings.close(self._reach)
-        if self.bindings.set_a_flag and (moved or not self._reach.buffers.keys().isdisjoint(self.bindings.assigned)):
-            self.one_off = "the call initialised the layer"
-        del self._reach
+    def close(self) -> None:
+        """Keeps only the copies that a replay needs."""
+        for each in list(self.copies.values()):
+            # A copy of every mask and table would make memory grow with depth. From here on, they are watched.
+            if each.values is not each.tensor and not _is_short_vector(each.tensor) and _is_unchanged(each):
+                del self.copies[id(each.tensor)]
+                self._watch(each.tensor, each.tensor, each.name)
+        self.seen, self.arguments = {}, ()
 
-    def _changed(self) -> list[int]:
-        now = private.versions(self.tensors)
-        return [] if now == self.versions else [at for at, old in enumerate(self.versions) if now[at] != old]
+    def invertibles_as_left(self) -> Snapshot:
+        """The modules that have an `inverse`, as they are after the call. That may read what the call stored."""
+        left = Snapshot(())
+        left.seen = dict.fromkeys(self.module_ids)  # so that the search does not go on to the other modules
+        for link in self.invertibles:
+            if (module := link()) is not None:
+                left.module(module)
+        left.add(())
+        left.close()
+        return left
 
-    def _close_tensors(self, moved: set[int | None]) -> None:
-        copies, self.copies = self.copies, []
-        for index, tensor, old in copies:
-            is_small = tensor.numel() <= _SMALL
-            # A later call may change statistics that this one did not. And a copy is cheaper than a wait.
-            stays = is_small and (tensor.ndim < 2 or not reads_are_free(tensor))
-            # Compare values too, for BatchNorm and `.data` leave the version alone.
-            if stays or storage_id(tensor) in moved or not torch.equal(tensor, old):
-                self.copies.append((index, tensor, old))
-            elif not is_small and self._reach.buffers[index]:
-                _is_constant.setdefault(tensor, True)
-        copied = {storage_id(tensor) for _, tensor, _ in self.copies}
-        if moved - copied:
-            self.one_off = "the call changed a parameter, or a large tensor, in place"
-            for value in self.bindings.values:
-                if type(value) is Tensor and storage_id(value) in moved:
-                    _is_constant[value] = False
-        watched = [storage_id(tensor) not in copied for tensor in self.tensors]
-        columns: Any = self.names, self.tensors, self.versions, self.need_grad
-        self.names, self.tensors, self.versions, self.need_grad = (tuple(compress(each, watched)) for each in columns)
+    def tensors(self) -> list[Tensor]:
+        return [*self.watched, *[each.tensor for each in self.copies.values()]]
 
-    def replay(self, label: Label, call: Callable[[], Any]) -> Any:
-        if changed := self._changed():
-            raise modified(label, f"`{self.names[changed[0]]}`, which the layer uses,")
-        toggled = []
-        if tuple(map(_needs_grad, self.tensors)) != self.need_grad:
-            pairs = zip(self.tensors, self.need_grad, strict=True)
-            toggled = [(tensor, flag) for tensor, flag in pairs if tensor.requires_grad is not flag]
+    def copied(self) -> set[int]:
+        """The ids of the tensors whose old values a replay reads."""
+        return {key for key, each in self.copies.items() if each.values is not each.tensor}
 
-        def replay() -> Any:
-            if self.copies:
-                self._assign(self.copies)
-            return self.ambient.replay(call)
+    # Backward
 
+    def is_current(self) -> bool:
+        """Whether the `dicts` are as they were. It is quick, since Python takes each object to equal itself."""
         try:
-            for tensor, flag in toggled:
-                tensor.requires_grad_(flag)
-            return self.bindings.replay(label, replay)
-        finally:
-            for tensor, flag in toggled:
-                tensor.requires_grad_(not flag)
+            return self.dicts == self.saved
+        except Exception:  # a value has been replaced by a tensor or an array, for which `==` has no single answer
+            return False
 
-    def _assign(self, copies: Iterable[tuple[int, Tensor, Tensor]]) -> None:
-        """Binds fresh copies, one per tensor however many names it has."""
-        fresh: dict[int, Tensor] = {}
-        for index, tensor, values in copies:
-            self.bindings.spaces[index][self.bindings.keys[index]] = fresh.setdefault(id(tensor), values.clone())
+    def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
+        if self.is_current():
+            undo.append((self._write_dicts, self.saved))
+        else:
+            self._require_weights(layer)
+            undo.append((self._write_dicts, list(map(dict.copy, self.dicts))))
+            self._write_dicts(self.saved)
+        if self.places:
+            clones = {key: each.values.clone() for key, each in self.copies.items()}
+            for place, value in self.places:
+                if with_generators or type(place) is not GeneratorState:
+                    undo.append((place.write, place.read()))
+                    place.write(
+                        _with_clones(value, clones) if type(place) is Contents else clones.get(id(value), value)
+                    )
+        for items in self.lists:
+            undo.append((functools.partial(_remove_activations, items), len(items)))
 
-    def skip(self) -> None:
-        """Within a replay, has the effects of the call without making it."""
-        self.ambient.skip()
-        self._assign(self.after)
+    def _write_dicts(self, contents: Sequence[dict[Any, Any]]) -> None:
+        if contents is not self.saved or not self.is_current():
+            for container, wanted in zip(self.dicts, contents, strict=True):
+                if container or wanted:
+                    write_dict(container, wanted)
+
+    def _require_weights(self, layer: Any) -> None:
+        """To compute with a parameter whose memory FSDP has taken away would crash."""
+        for each in self.watched:
+            is_dense = type(each) is nn.Parameter and each.layout is torch.strided
+            if is_dense and each.numel() and not each.untyped_storage().nbytes():
+                raise InversionError(
+                    f"{describe(layer)}: {self.name_of(each)} is sharded at the moment, so the layer's input cannot "
+                    "be rebuilt outside its own backward. Set `keep_input=True` on the layer, or shard its subnetworks."
+                )
+
+    def name_of(self, tensor: Tensor) -> str:
+        names = [name for each, name in self.stand_ins.values() if each is tensor or _are_aliases(each, tensor)]
+        names += [name for contents in self.saved for name, each in contents.items() if each is tensor]
+        name = str(next(filter(None, names), "a tensor"))
+        return name if " " in name else f"`{name}`"
+
+
+def _are_aliases(one: Tensor, other: Tensor) -> bool:
+    return is_plain(one) and is_plain(other) and one.is_set_to(other)
+
+
+def _is_short_vector(tensor: Tensor) -> bool:
+    """Such as running statistics, a counter or a temperature. A copy for each call hardly shows in memory."""
+    return tensor.ndim < 2 and tensor.numel() <= _SHORT
+
+
+def _is_unchanged(buffer: _Copy) -> bool:
+    """It compares the values too, since a write through `.data` leaves the version alone."""
+    if private.version(buffer.tensor) != buffer.version:
+        return False
+    if fingerprint.reads_are_free(buffer.tensor):
+        return torch.equal(buffer.tensor, buffer.values)
+    if buffer.tensor not in _is_constant:
+        _is_constant[buffer.tensor] = torch.equal(buffer.tensor, buffer.values)
+    return _is_constant[buffer.tensor]
+
+
+def _with_clones(contents: Any, clones: dict[int, Tensor]) -> Any:
+    if not clones:
+        return contents
+    items = contents.values() if isinstance(contents, dict) else contents
+    replaced = map(clones.get, map(id, items), items)
+    return dict(zip(contents, replaced, strict=True)) if isinstance(contents, dict) else list(replaced)
+
+
+def _remove_activations(items: list[Any], length: int) -> None:
+    """What a replay appends to a function's list stays there, except tensors that are part of the replay's graph."""
+    items[length:] = [item for item in items[length:] if not (isinstance(item, Tensor) and item.grad_fn is not None)]

@@ -1,180 +1,177 @@
-"""The tensors that autograd saves during a call, in the order it saves them (rules 1 to 3)."""
+"""The tensors that autograd saves during a call, in the order in which it saves them (rules 1 and 2)."""
 
 from __future__ import annotations
 
-import functools
-import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Container, Sequence
+from operator import itemgetter
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from . import private
-from .backward import Pass
-from .cell import Cell, Layout, View, storage_id
-from .errors import InversionError, Label, modified
-from .sample import Sample, can_sample
-from .verify import RERUN
+from .errors import modified
+from .fingerprint import Sample, sample
+from .layout import Layout, fills_storage, is_dense, is_plain
+from .scope import state
 
-if TYPE_CHECKING:
-    from .frame import Frame
-
-_SAVED = "a tensor that backward needs"
-_SAMPLES = 4  # per tape
-
-
-class Slot:
-    """What the graph holds in place of a saved tensor: the tensor, a view of a cell, or for now nothing."""
-
-    frame: Frame | None = None
-    view: View | None = None
-    signature: Any = None  # of a dropped tensor
-    is_activation = False
-
-    def __init__(self, tensor: Tensor, label: Label) -> None:
-        self.tensor: Tensor | None = tensor
-        self.version, self.label = private.saved_version(tensor), label
-
-    def shed(self, frame: Frame, cell: Cell | None) -> bool:
-        """Lets go of the tensor, which may lie in `cell`, unless `unpack` has a change to report."""
-        tensor = self.tensor
-        assert tensor is not None
-        if private.saved_version(tensor) != self.version:
-            return False
-        if cell is not None and cell.holds(tensor):
-            self.view = View(cell, cell.layout if cell.layout.describes(tensor) else Layout(tensor))
-        else:
-            self.signature = _signature(tensor)
-        self.frame, self.tensor = frame, None
-        return True
-
-    @private.never_compiled
-    def unpack(self) -> Tensor:
-        if self.view is not None:
-            cell = self.view.cell
-            if cell.frame is not None and cell.peek() is None:
-                with Pass.current() as current:
-                    current.replay(cell.frame, fill=cell.frame is self.frame)
-            return self.view.read(self.label, _SAVED)
-        tensor = self.tensor
-        if tensor is None:
-            assert self.frame is not None
-            with Pass.current() as current:
-                current.replay(self.frame, fill=True)
-                tensor = self.tensor
-            assert tensor is not None
-        if private.saved_version(tensor) != self.version:
-            raise modified(self.label, _SAVED)
-        return tensor
+# What the graph holds in place of a saved tensor: `[tensor, version]`, or `[]` while the tensor is dropped.
+# Hooks switch off autograd's own check for changes in place, so the engine makes it, with the version.
+Slot = list[Any]
+SIXTEEN_BITS = frozenset({torch.float16, torch.bfloat16})
+_SAMPLES = 4  # per call
+_first, _second, _third = itemgetter(0), itemgetter(1), itemgetter(2)
 
 
-def _signature(tensor: Tensor) -> Any:
-    return None if tensor.is_nested else tensor.shape, tensor.dtype
-
-
-@private.never_compiled
-def _append(saved: list[Tensor], tensor: Tensor) -> int:
-    saved.append(tensor)
-    return len(saved) - 1
+class Diverged(Exception):
+    """A replay saved other tensors than forward did. The arguments say what each saved."""
 
 
 class Tape:
-    """Holds its slots weakly, so that each goes when autograd is done with it."""
+    """A slot is known by its position, which is the same in forward and in a replay."""
 
-    samples: tuple[tuple[weakref.ref[Slot], Sample], ...] = ()
+    layer: Any  # for reports
+    slots: list[Slot]
+    signatures: Sequence[Any] = ()  # the shape, dtype and version of each saved tensor
+    has_gaps = False  # whether some slots can be filled only by making the call again
+    views: Sequence[tuple[Slot, int, Any]] = ()  # slots that lie in an input or output: which one, and where in it
+    samples: Sequence[tuple[int, Any, Any]] = ()  # of the last activations: position, strides and numbers
+    doubts: Sequence[tuple[Sample, Sample]] = ()  # forward's and the latest replay's, where they do not plainly agree
+    has_16_bits = False
+    is_read_inside = False  # whether the call unpacked some of its own slots, to take gradients
 
-    def __init__(self, label: Label) -> None:
-        self.label = label
-        self.count = 0
-        self.slots: dict[int, weakref.ref[Slot]] = {}  # by position, apart from those of parameters
-
-    def live(self) -> list[Slot]:
-        return [slot for link in self.slots.values() if (slot := link()) is not None]
-
-    def has_gaps(self) -> bool:
-        for link in self.slots.values():
-            if (slot := link()) is not None and slot.tensor is None and slot.view is None:
-                return True
-        return False
-
-    def shed(self, frame: Frame, cells: dict[Any, Cell], held: set[int | None]) -> list[Slot]:
-        """Returns the slots that let go of their tensors, and samples the last few, which depend on the rest."""
-        emptied: list[Slot] = []
-        sampled: dict[int, Tensor] = {}  # by storage, which it holds so that no id comes twice
-        for link in reversed(self.slots.values()):
-            if (slot := link()) is None or (tensor := slot.tensor) is None:
-                continue
-            if (storage := storage_id(tensor)) in held or not slot.shed(frame, cells.get(storage)):
-                continue
-            emptied.append(slot)
-            is_wanted = frame.check and len(self.samples) < _SAMPLES and slot.view is None and storage not in sampled
-            if is_wanted and storage and can_sample(tensor, slot.is_activation):
-                self.samples += ((link, Sample(tensor)),)
-                sampled[storage] = tensor
-        return emptied
-
-    def compare(self) -> Iterator[tuple[Sample, Sample]]:
-        """Forward's samples, and those of the replay that has just filled the slots."""
-        for link, sample in self.samples:
-            if (slot := link()) and slot.tensor is not None and slot.tensor.stride() == sample.stride:
-                yield sample, Sample(slot.tensor)
-
-    def clear(self) -> None:
-        for slot in self.live():
-            if slot.signature is not None:
-                slot.tensor = None
-
-    def record(self, call: Callable[[], Any]) -> Any:
-        private.push_saving_hooks(self._pack, Slot.unpack)
-        try:
-            return call()
-        finally:
-            private.pop_saving_hooks()
+    # Forward
 
     @private.never_compiled
-    def _pack(self, tensor: Tensor) -> Slot:
-        self.count += 1
-        if private.is_parameter(tensor):
-            return Slot(tensor, self.label)
-        slot = Slot(tensor.detach(), self.label)
-        slot.is_activation = tensor.requires_grad
-        self.slots[self.count - 1] = weakref.ref(slot)
+    def pack(self, tensor: Tensor) -> Slot:
+        slot = [tensor, private.saved_version(tensor)]
+        self.slots.append(slot)
         return slot
 
-    def replay(self, call: Callable[[], Any], fill: bool) -> Any:
-        """Makes the call again. With `fill`, what it saves goes into the dropped slots."""
-        saved: list[Tensor] = []
-        private.push_saving_hooks(functools.partial(_append, saved), functools.partial(self._look_up, saved))
-        try:
-            result = call()
-            if fill:
-                self._fill(saved)
-            return result
-        finally:
-            private.pop_saving_hooks()
-            saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
+    def seal(self, known: Sequence[Any], check: bool) -> bool:
+        """Notes what a replay will be compared with. False if a tensor was changed after it was saved.
 
-    def _look_up(self, saved: list[Tensor], index: int) -> Tensor:
-        if not saved:
-            raise InversionError(
-                f"{self.label}: this backward starts from a tensor that the layer's recomputation made, which a "
-                "hook or the layer itself stored over forward's. Take what you need from there before backward."
-            )
-        return saved[index]
+        It samples the last few activations, which depend on all the others, unless they lie in one of `known`.
+        """
+        tensors = list(map(_first, self.slots))
+        self.signatures, self.has_gaps = _signatures(tensors), True
+        self.has_16_bits = not SIXTEEN_BITS.isdisjoint(map(_second, self.signatures))
+        if check:
+            self.samples = samples = []
+            seen = {*map(id, known), *map(id, map(private.base, known))}
+            position = len(tensors)
+            for tensor in reversed(tensors):
+                position -= 1
+                root = tensor if (base := private.base(tensor)) is None else base
+                if id(root) not in seen and type(root) is Tensor and _can_sample(tensor):
+                    seen.add(id(root))
+                    samples.append((position, tensor.stride(), sample(tensor)))
+                    if len(samples) == _SAMPLES:
+                        break
+        return list(map(_third, self.signatures)) == list(map(_second, self.slots))
 
-    def _fill(self, saved: list[Tensor]) -> None:
-        if len(saved) != self.count:
-            raise self.diverged(f"{len(saved)} tensors", self.count)
-        for position, link in self.slots.items():
-            slot, tensor = link(), saved[position]
-            if slot is not None and slot.signature is not None:
-                if _signature(tensor) != slot.signature:
-                    raise self.diverged(_signature(tensor), slot.signature)
-                slot.tensor, slot.version = tensor.detach(), private.saved_version(tensor)
+    def spare(self, lasting: Container[int], streams: Sequence[Any]) -> None:
+        """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.
 
-    def diverged(self, found: Any, expected: Any) -> InversionError:
-        return InversionError(
-            f"{self.label} took another path when it was replayed: it saved {found} for backward, where "
-            f"forward saved {expected}. If it branches on its input's values, rounding can do that: set "
-            f"`keep_input=True`. Otherwise: {RERUN}"
-        )
+        A parameter stays in its slot, and so does a tensor whose id is in `lasting`. A slot that lies in one of
+        `streams` will be filled from that.
+        """
+        self.has_gaps = False
+        for position, slot in enumerate(self.slots):
+            root = private.root(slot[0])
+            if type(root) is nn.Parameter or id(root) in lasting:
+                _leave_graph(slot)
+            elif place := _find(slot[0], streams):
+                self.views = [*self.views, (slot, *place)]
+            else:
+                self.has_gaps = True
+                continue
+            self.slots[position] = []
+
+    def empty_slots(self) -> None:
+        for slot in self.slots:
+            slot.clear()
+        for slot, _, _ in self.views:
+            slot.clear()
+
+    def keep_slots(self) -> None:
+        """Leaves every slot full, as plain autograd would."""
+        for slot in (*self.slots, *map(_first, self.views)):
+            if slot:
+                _leave_graph(slot)
+        self.slots, self.views = [], ()
+
+    # Backward
+
+    def fill_gaps(self, tensors: list[Tensor]) -> None:
+        """Takes what a replay saved."""
+        if (signatures := _signatures(tensors)) != self.signatures:
+            self._compare_signatures(signatures, tensors)
+        for slot, tensor, signature in zip(self.slots, tensors, signatures, strict=True):
+            slot[:] = tensor, signature[2]
+        self.doubts = ()
+        for position, stride, expected in self.samples:
+            if tensors[position].stride() == stride:
+                actual = sample(tensors[position])
+                if type(actual) is not list or not math.dist(expected, actual) <= math.hypot(*expected) / 1000:
+                    self.doubts = [*self.doubts, (Sample(expected), Sample(actual))]
+
+    def _compare_signatures(self, signatures: list[Any], tensors: list[Tensor]) -> None:
+        """Versions may differ, since a replay runs on rebuilt inputs and on copies, but a parameter's may not."""
+        if len(signatures) != len(self.signatures):
+            raise Diverged(f"{len(signatures)} tensors", len(self.signatures))
+        for tensor, now, then in zip(tensors, signatures, self.signatures, strict=True):
+            if now[:2] != then[:2]:
+                raise Diverged(now[:2], then[:2])
+            if now != then and private.is_parameter(tensor):
+                raise modified(self.layer, "a parameter that backward needs")
+
+    def fill_views(self, streams: Sequence[Any]) -> None:
+        for slot, index, place in self.views:
+            tensor = streams[index] if place is None else place[0].arrange(streams[index]).as_strided(*place[1:])
+            slot[:] = tensor, private.version(tensor)
+
+    @private.never_compiled
+    def unpack(self, slot: Slot) -> Tensor:
+        if not slot:
+            self.refill()
+        elif state.call is not None:
+            state.call.is_read_inside = True
+        tensor, version = slot
+        if private.saved_version(tensor) != version:
+            raise modified(self.layer, "a tensor that backward needs")
+        return tensor
+
+    def refill(self) -> None:
+        raise NotImplementedError
+
+
+def _signatures(tensors: list[Tensor]) -> list[Any]:
+    try:
+        return list(map(private.signature, tensors))
+    except RuntimeError:  # a nested tensor has no shape
+        return [(each.is_nested or each.shape, each.dtype, private.version(each)) for each in tensors]
+
+
+def _leave_graph(slot: Slot) -> None:
+    """The graph holds the slot, so a slot that held the graph would never be freed."""
+    if slot[0].grad_fn is not None:
+        slot[0] = slot[0].detach()
+
+
+def _can_sample(tensor: Tensor) -> bool:
+    """True for dense activations and masks. Other saved tensors may be scratch space that was never written."""
+    is_written = tensor.is_floating_point() if tensor.requires_grad else tensor.dtype is torch.bool
+    return is_written and is_plain(tensor) and tensor.numel() > 0 and (tensor.is_contiguous() or is_dense(tensor))
+
+
+def _find(tensor: Tensor, streams: Sequence[Any]) -> tuple[int, Any] | None:
+    """Which of `streams` a saved tensor lies in, and where. That is None if it is the stream itself."""
+    for index, stream in enumerate(streams):
+        if stream is tensor:
+            return index, None
+        is_view = isinstance(stream, Tensor) and private.root(stream) is private.root(tensor)
+        if is_view and stream.dtype is tensor.dtype and is_plain(tensor) and is_plain(stream) and fills_storage(stream):
+            return index, (Layout(stream), tensor.shape, tensor.stride(), tensor.storage_offset())
+    return None

@@ -6,21 +6,20 @@ import contextlib
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .errors import InversionError, InversionWarning, Label
-from .fingerprint import Fingerprint, fetch
-from .sample import Sample
+from . import private
+from .errors import InversionError, InversionWarning, describe
+from .fingerprint import Fingerprint, Sample, fetch
+from .settings import Devices
 
-if TYPE_CHECKING:
-    from .cell import Layout
-
-WARN_ABOVE, RAISE_ABOVE = 0.01, 0.25
-STRICT = 0.001  # warns, in 32 bits or more, where there is a reason to think that an error is not rounding
-GAIN = 10  # a sample may be this many times as far off as any input was, for no cause of its own
+# The relative errors above which backward warns, in full precision and in reduced precision
+STREAM_LIMIT, REDUCED_STREAM_LIMIT = 1e-4, 1e-2
+ACTIVATION_LIMIT, REDUCED_ACTIVATION_LIMIT = 1e-2, 1e-1
+RAISE_ABOVE = 0.25
+RAISE_ABOVE_IF_SUSPECT = 0.01
 
 INVERSE = (
     "If the inverse is wrong, fix the inverse (`check_inverse` tests it). If rounding has piled up, set "
@@ -28,105 +27,146 @@ INVERSE = (
     "numbers, mark its random subnetworks with `reuse` in both directions."
 )
 REUSE = (
-    "`reuse` marks a call that `function` and `inverse` make on the same values: make any other call "
-    f"directly. {INVERSE}"
-)
-RERUN = (
-    "The layer depends on something that changed after forward. Pass that as context, change it after "
-    "backward, or set `checkpoint=False` on the layer."
+    "`reuse` marks a call that `function` and `inverse` make on the same values: make any other call directly. "
+    + INVERSE
 )
 UNTRACKED = (
-    "The layer depends on something that a replay cannot restore: random numbers that are not PyTorch's, a "
-    "write through `.data` or NumPy, or a global or deeply nested setting. Draw the numbers from PyTorch, pass "
-    "the value as context, or change it after backward. If the layer only magnifies rounding, use "
-    "`AdditiveCoupling(..., exact=True)`. `checkpoint=False` on the layer works in every case."
+    "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
+    "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, or a global, a context or a "
+    "cache that a subnetwork reads: pass the value by keyword, or change it after backward. `checkpoint=False` on "
+    "the layer works in every case."
 )
-EXACT = (
+_REDUCED = (
+    "In reduced precision, rounding is the likely cause: use `AdditiveCoupling(..., exact=True)`, or set "
+    "`keep_input=True` on some layers."
+)
+_NOT_DETERMINISTIC = (
     "`exact=True` needs subnetworks that give the same bits for the same input, and one of these is not "
     "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`."
 )
 
-_warned = WeakIdKeyDictionary()
+_has_warned = WeakIdKeyDictionary()  # by the first layer of a run
 
 
 class Observer(Protocol):
-    """Is told what the frames do. Reconstruction errors go to it, and are neither warned of nor raised."""
+    """Is told what the steps do. Reconstruction errors go to it, and are neither warned of nor raised."""
 
     def ran(self, layer: Any, kept: str | None) -> None: ...
 
     def rebuilt(self, layer: Any, error: float) -> None: ...
 
 
+class Gauge:
+    """The scale and the precision that a run's errors are measured against. Runs that feed each other share one."""
+
+    def __init__(self) -> None:
+        self.first_layer: Any = None
+        self.devices: Devices = frozenset()
+        self.has_16_bits = False
+        self.fingerprints: list[Fingerprint] = []  # of the streams that `scale` has not counted yet
+        self._scale = 0.0
+
+    def scale(self) -> float:
+        """The typical size of an element of the largest stream."""
+        sizes = [each.magnitude() for each in self.fingerprints]
+        self._scale, self.fingerprints = max([self._scale, *filter(math.isfinite, sizes)]), []
+        return self._scale
+
+    def is_reduced(self) -> bool:
+        return self.has_16_bits or private.rounds_products(self.devices)
+
+
 class Check(NamedTuple):
-    label: Label
+    """A comparison that did not pass at a glance."""
+
+    layer: Any
+    gauge: Gauge
     what: str
-    expected: Fingerprint
-    actual: Fingerprint
-    sources: Sequence[Fingerprint]  # of what `actual` was computed from
+    expected: Any  # a `Fingerprint` or a `Sample`
+    actual: Any
+    sources: Sequence[Fingerprint]  # of the outputs that `actual` was rebuilt from
+    suspect: str  # a cause other than rounding that the step knows of, if any
     advice: str
-    warn_above: float
-    raise_above: float
     observer: Observer | None
 
 
-def sample_check(label: Label, expected: Sample, actual: Sample, is_precise: bool) -> Check:
-    limits = (WARN_ABOVE, RAISE_ABOVE) if is_precise else (10 * WARN_ABOVE, math.inf)
-    return Check(label, "a tensor recomputed for backward", expected, actual, (), UNTRACKED, *limits, None)
-
-
-def is_close(expected: Fingerprint, actual: Fingerprint, limit: float) -> bool:
-    return expected.error(actual) <= limit and not expected.differs_in_bits(actual)
+class _Finding(NamedTuple):
+    check: Check
+    error: float
 
 
 class Judge:
-    """Warns of or raises for the checks of one backward pass."""
+    """Judges the checks of one backward pass. It raises at once, and warns at the end, once for each run."""
 
-    overflowed = False  # forward did, and nothing before that can be rebuilt
-    drift = 0.0  # the largest error so far, other than a sample's
+    def __init__(self) -> None:
+        self.checks: list[Check] = []
+        self.overflowed = False  # forward did, so no step before that one can be rebuilt
+        self._findings: dict[Gauge, list[_Finding]] = {}
 
-    def judge(self, checks: Sequence[Check]) -> None:
-        fetch(each for check in checks for each in (check.expected, check.actual, *check.sources))
+    def judge(self, may_wait: bool) -> None:
+        """Judges the checks so far, unless that would wait for a device and may not."""
+        if not may_wait and self.checks[-1].actual.pending is not None:
+            return
+        checks, self.checks = self.checks, []
+        streams = [each for gauge in {check.gauge for check in checks} for each in gauge.fingerprints]
+        fetch([*streams, *(each for check in checks for each in (check.expected, check.actual, *check.sources))])
         for check in checks:
             self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
-            if not (self.overflowed or check.expected.overflowed):
-                self._judge(check, check.expected.error(check.actual))
+            if not self.overflowed and math.isfinite(check.expected.length):
+                self._judge(check)
 
-    def _judge(self, check: Check, error: float) -> None:
-        if not isinstance(check.expected, Sample):
-            self.drift = max(self.drift, error)
-        elif error <= GAIN * self.drift:
-            return
+    def _judge(self, check: Check) -> None:
+        is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
+        if is_activation:
+            error = check.expected.error(check.actual)
+            is_off = error > (REDUCED_ACTIVATION_LIMIT if is_reduced else ACTIVATION_LIMIT)
+        else:
+            error = check.expected.error(check.actual, check.gauge.scale())
+            is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else STREAM_LIMIT) or _differs_in_bits(check)
         if check.observer is not None:
-            if check.sources:  # a rerun rebuilds no input
-                check.observer.rebuilt(check.label.layer, error)
-        elif not is_close(check.expected, check.actual, check.warn_above):
-            _complain(check, error)
+            if check.sources and not is_activation:
+                check.observer.rebuilt(check.layer, check.expected.error(check.actual))
+        elif is_off:
+            # In reduced precision, rounding alone can throw a sensitive activation far off.
+            limit = RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE
+            if error > limit and not (is_activation and is_reduced):
+                raise InversionError(_message(check, error))
+            self._findings.setdefault(check.gauge, []).append(_Finding(check, error))
+
+    def warn(self) -> None:
+        findings, self._findings = self._findings, {}
+        for gauge, found in findings.items():
+            with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
+                if gauge.first_layer in _has_warned:
+                    continue
+                _has_warned[gauge.first_layer] = True
+            warnings.warn(_message(*_worst(found)), InversionWarning, stacklevel=2)
 
 
-def _complain(check: Check, error: float) -> None:
-    message = (
-        f"{check.label}: {check.what} differs from forward's, with a relative error of {error:.3g} ({error:.1%}), "
-        f"so gradients are off too. {check.advice}"
-    )
-    if error > check.raise_above:
-        raise InversionError(message)
-    with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
-        if check.label.layer in _warned:
-            return
-        _warned[check.label.layer] = True
-    warnings.warn(message, InversionWarning, stacklevel=2)
+def _differs_in_bits(check: Check) -> bool:
+    return isinstance(check.expected, Fingerprint) and check.expected.differs_in_bits(check.actual)
 
 
-def conform(label: Label, index: int, rebuilt: Any, layout: Layout, cast: bool) -> Tensor:
-    """Makes sure that the inverse returned the right kind of tensor. Autocast may have changed its dtype."""
-    if isinstance(rebuilt, Tensor):
-        rebuilt = rebuilt.to(layout.dtype) if cast else rebuilt
-        if rebuilt.shape == layout.shape and rebuilt.dtype == layout.dtype:
-            return rebuilt
-        found = f"shape {tuple(rebuilt.shape)} and dtype {rebuilt.dtype}"
-    else:
-        found = f"a {type(rebuilt).__name__}"
-    raise InversionError(
-        f"{label}: input {index} had shape {tuple(layout.shape)} and dtype {layout.dtype}, but the inverse "
-        f"returned {found} for it. Fix the inverse, or set `keep_input=True`."
+def _worst(findings: list[_Finding]) -> _Finding:
+    """An error passes on to all earlier layers, so the worst layer is the one that added the most to it."""
+    if _differs_in_bits(findings[0].check):
+        return findings[0]
+    # A stream that is off explains the activations that are.
+    findings = [each for each in findings if isinstance(each.check.expected, Fingerprint)] or findings
+    worst, most_added, largest = findings[0], 0.0, 0.0
+    for finding in findings:
+        if finding.error - largest > most_added:
+            worst, most_added = finding, finding.error - largest
+        largest = max(largest, finding.error)
+    return _Finding(worst.check, largest)
+
+
+def _message(check: Check, error: float) -> str:
+    likeliest = _REDUCED if check.gauge.has_16_bits else ""
+    advice = [check.suspect or likeliest, check.advice]
+    if _differs_in_bits(check):
+        advice = [_NOT_DETERMINISTIC, UNTRACKED]
+    return (
+        f"{describe(check.layer)}: {check.what} differs from forward's, with a relative error of up to {error:.3g} "
+        f"({error:.1%}), so gradients are off too. {' '.join(filter(None, advice))}"
     )

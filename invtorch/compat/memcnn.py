@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._engine import reuse
-from .._module import spread
+from .._engine import reuse, spread
 
 __all__ = [
     "AdditiveCoupling",
@@ -83,9 +82,10 @@ class InvertibleModuleWrapper(nn.Module):
     def _checkpoint(self, inputs: tuple[Any, ...], reverse: bool) -> Any:
         function, inverse = (self._fn.inverse, self._fn) if reverse else (self._fn, self._fn.inverse)
         keep = self.keep_input_inverse if reverse else self.keep_input
-        options: dict[str, Any] = {} if self.check else {"check": False}
-        with _engine.scope(keep=inputs if keep else (), **options):
-            outputs = _engine.checkpoint(function, inverse, inputs, {}, _engine.Options(self._fn, always=not keep))
+        recorder = _engine.Recorder(_engine.is_recording(without_grad=not keep), even_without_grad=not keep)
+        outputs = _engine.checkpoint(
+            recorder, _engine.Bijection(function, inverse, self._fn), inputs, {}, keep, self.check
+        )
         if self.strict and _overlap(inputs, spread(outputs)):
             raise RuntimeError(
                 f"`{type(self._fn).__name__}.{'inverse' if reverse else 'forward'}` returned its own input, which "
@@ -275,7 +275,7 @@ def is_invertible_module(
     ]
     if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
         module(*(each.clone() for each in inputs))  # initialisation cannot be undone, so it comes first
-    with _engine.sandbox(module, inputs), _engine.disabled(), torch.no_grad():
+    with _engine.sandbox(module, *inputs), _engine.disabled(), torch.no_grad():
         outputs = spread(module(*inputs))
         rebuilt = spread(module.inverse(*outputs))
         if not (_agree(rebuilt, inputs, atol) and _agree(spread(module(*rebuilt)), outputs, atol)):

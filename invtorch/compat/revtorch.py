@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._engine.scope import state
 from .._module import InvertibleModule
 from .._sequential import InvertibleSequential
 from ..nn import AdditiveCoupling
@@ -33,14 +32,11 @@ class ReversibleBlock(AdditiveCoupling):
         self.f_block, self.g_block = f_block, g_block
         self.split_along_dim, self.fix_random_seed = split_along_dim, fix_random_seed
 
-    @property
-    def keep_input(self) -> bool:
-        """Always true outside a sequence, where the input is the caller's."""
-        return self._keep_input or not state.place
+    def _keeps_input(self, in_chain: bool) -> bool:
+        return self._keep_input or not in_chain  # outside a sequence, the input is the caller's
 
-    @keep_input.setter
-    def keep_input(self, value: bool) -> None:
-        self._keep_input = value
+    # Stored models have this attribute under its private name.
+    keep_input = property(attrgetter("_keep_input"), lambda self, value: setattr(self, "_keep_input", value))
 
 
 class ReversibleSequence(nn.Module):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._module import InvertibleModule
+from .._route import Route
 from ._base import at_each_position, per_channel, require_channels, require_positive, widen
 
 
@@ -46,10 +47,10 @@ class ActNorm(InvertibleModule):
     def _is_due(self) -> bool:
         return self.training and not self._has_looked
 
-    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
+    def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
         if self._is_due():
-            self._initialize(inputs[0].detach(), reverse)
-        return super()._run(inputs, context, logdet, reverse)
+            self._initialize(route.args[0].detach(), route.reverse)
+        super()._add_steps(route, context)
 
     def _initialize(self, x: Tensor, reverse: bool) -> None:
         require_channels(self, x, self.channels)

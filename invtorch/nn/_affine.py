@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._engine import reuse
+from .._route import Route
 from ._coupling import Coupling, Half, Subnetwork
 
 
@@ -42,9 +43,9 @@ def _evaluate(subnetwork: Any, other: Tensor, shape: Any, dim: int, clamp: float
 
 
 class AffineHalf(Half):
-    def __init__(self, layer: Any, target: int, inputs: tuple[Tensor, ...], logdet: bool, reverse: bool) -> None:
-        super().__init__(layer, target, inputs, logdet, reverse)
-        self.clamp = layer.clamp
+    def __init__(self, layer: Any, target: int, inputs: tuple[Tensor, ...], route: Route) -> None:
+        super().__init__(layer, target, inputs, route)
+        self.clamp, self.has_side_output = layer.clamp, route.wants_log_det
 
     def _affine(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Affine:
         shape = list(stream.shape)

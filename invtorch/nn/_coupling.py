@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _context, _engine
-from .._module import Composite, has_stock_forward, zero_log_det
-from .._streams import join
+from .._module import Composite
+from .._route import Route
 from ._base import sum_per_sample
 
 Subnetwork = Callable[..., Tensor]
@@ -18,23 +18,25 @@ def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
     return stream - step if reverse else stream + step
 
 
-class Half:
-    """One call of one half-step. It gets a frame of its own, so one subnetwork's activations live at a time.
+class Half(_engine.Bijection):
+    """One call of one half-step. It is a step of its own, so one subnetwork's activations live at a time.
 
     It takes the two streams or their concatenation, and returns the streams.
     """
 
-    def __init__(self, layer: "Coupling", target: int, inputs: tuple[Tensor, ...], logdet: bool, reverse: bool) -> None:
-        self.layer, self.target, self.logdet, self.reverse = layer, target, logdet, reverse
+    is_stateless = is_trusted = True
+
+    def __init__(self, layer: Any, target: int, inputs: tuple[Tensor, ...], route: Route) -> None:
+        self.layer, self.target, self.reverse = layer, target, route.reverse
         self.subnetwork: Any = layer.g if target else layer.f
         self.dim = layer.dim  # as it is now, for the replay too
         self.is_joined = len(inputs) == 1
         replaced = inputs[0 if self.is_joined else target]
         self.dtype = replaced.dtype
-        self.is_released = (self.is_joined or layer.exact) and _engine.releases(replaced)  # asked only if it matters
+        self.is_dropped = (self.is_joined or self.is_lossless) and route.recorder.may_drop(replaced)  # if it matters
 
-    def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """The new stream, and the log-derivative of each element (None for zeros)."""
+    def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, Any]:
+        """The new stream, and the log-derivative of each element if there is one."""
         raise NotImplementedError
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
@@ -43,12 +45,10 @@ class Half:
     def function(self, /, *inputs: Tensor, **context: Any) -> Any:
         streams = list(inputs[0].chunk(2, self.dim) if self.is_joined else inputs)
         target, other = self.target, 1 - self.target
-        if self.is_joined and self.is_released:
+        if self.is_joined and self.is_dropped:
             streams[other] = streams[other].clone()  # a view would keep all of the input in memory
         streams[target], log_derivative = self.update(streams[target], streams[other], context)
-        if not self.logdet:
-            return tuple(streams)
-        return tuple(streams), zero_log_det(streams[0]) if log_derivative is None else sum_per_sample(log_derivative)
+        return (tuple(streams), sum_per_sample(log_derivative)) if self.has_side_output else tuple(streams)
 
     def inverse(self, /, *outputs: Tensor, **context: Any) -> Any:
         streams = list(outputs)
@@ -83,29 +83,26 @@ class Coupling(Composite):
     def _half(self) -> type[Half]:
         raise NotImplementedError
 
-    def _takes_streams(self) -> bool:
-        """Whether a chain may pass the streams in place of one tensor, with nobody there to see it."""
-        return self._is_stock() and has_stock_forward(self) and not _engine.has_hooks(self)
+    @property
+    def _widens_streams(self) -> bool:
+        return self.exact
+
+    def _takes_halves(self, coupling: Any) -> bool:
+        return coupling.dim == self.dim and self._is_stock()
 
     def _parts(self) -> list[Any]:
         return [self.f] if self.g is None else [self.f, self.g]
 
-    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        in_chain = context.pop("_streams", False)
-        _context.refuse_unused(self, context)
-        self._require_streams(inputs)
-        targets = [0] if self.g is None else [1, 0] if reverse else [0, 1]
-        streams, total, internal = inputs, 0, in_chain and len(inputs) == 2
-        for target in targets:
-            half = self._half()(self, target, streams, logdet, reverse)
-            options = _engine.Options(self, extra=logdet, exact=self.exact, stateless=True, internal=internal)
-            keywords = _context.select(half.subnetwork, context)
-            streams = _engine.checkpoint(half.function, half.inverse, streams, keywords, options)
-            if logdet:
-                streams, total = streams[0], total + streams[1]
-            internal = internal or len(inputs) == 1
-        outputs = streams if in_chain or len(inputs) == 2 else join(streams[0], streams[1], self.dim, self)
-        return (outputs, total) if logdet else outputs
+    def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
+        if context:
+            _context.refuse_unused(self, context)
+        if route.split_by is None:
+            self._require_streams(route.args)
+        is_split, kind = route.split_by is not None or len(route.args) == 1, self._half()
+        for target in (0,) if self.g is None else (1, 0) if route.reverse else (0, 1):
+            half = kind(self, target, route.args, route)
+            route.step(half, context and _context.select(half.subnetwork, context))
+        route.split_by = self if is_split else None
 
     def _require_streams(self, inputs: tuple[Any, ...]) -> None:
         if len(inputs) not in (1, 2) or not all(isinstance(each, Tensor) for each in inputs):

@@ -35,6 +35,7 @@ def _evaluate(subnetwork: Any, stream: Tensor, /, **context: Any) -> Tensor:
 class ExactHalf(Half):
     """On the grid and within its range, sums are exact. The few other elements are remembered."""
 
+    is_lossless = checks_bits = True
     lost: tuple[Tensor | None, Tensor] | None = None  # flat indices (None for all) and values
 
     def _step(self, stream: Tensor, output: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ class ExactHalf(Half):
         self.require_shape(output, stream.shape, stream, other)
         step = self._step(stream, output)
         updated = _snap(add(stream, step, self.reverse))
-        if self.is_released:
+        if self.is_dropped:
             self._remember_lost(stream.detach(), step.detach(), updated.detach(), output)
         return updated, None
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._module import Composite, call_layer
+from .._module import Composite, pass_through
+from .._route import Route
 from .._sequential import InvertibleSequential
 from ._actnorm import ActNorm
 from ._affine import AffineCoupling
@@ -49,9 +50,11 @@ class _OnFirst(Composite):
     def _parts(self) -> list[Any]:
         return [self.layer]
 
-    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        result = call_layer(self.layer, inputs[:1], context, logdet, reverse)
-        return ((result[0], inputs[1]), result[1]) if logdet else (result, inputs[1])
+    def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
+        first, second = route.args
+        route.advance(first)
+        pass_through(self.layer, route, context, in_chain=False)
+        route.advance((route.value, second))
 
 
 def _level(channels: int, levels: int, steps: int, hidden: int, cond_channels: int, dims: int) -> OrderedDict[str, Any]:
@@ -106,8 +109,8 @@ class Glow(InvertibleSequential):
         super().__init__(layers, keep_input=keep_input, budget=budget)
         self.channels, self.levels, self.cond_channels, self.dims = channels, levels, cond_channels, dims
 
-    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        x, cond = inputs[0], context.get("cond")
+    def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
+        x, cond = route.args[0], context.get("cond")
         if x.ndim != self.dims + 2 or x.size(1) != self.channels or any(n % 2**self.levels for n in x.shape[2:]):
             raise ValueError(
                 f"This Glow takes (N, {self.channels}, *sizes) with {self.dims} sizes that are multiples of "
@@ -120,4 +123,4 @@ class Glow(InvertibleSequential):
             raise ValueError(
                 f"`cond` must have shape {expected}, or that followed by {self.dims} sizes, not {tuple(cond.shape)}."
             )
-        return super()._steps(inputs, context, logdet, reverse)
+        super()._add_parts(route, context)

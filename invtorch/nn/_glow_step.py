@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _context, _engine
+from .._route import Route
 from .._sequential import InvertibleSequential
 from ._actnorm import ActNorm
 from ._affine import AffineCoupling, AffineHalf
@@ -32,15 +33,13 @@ class _Step(InvertibleSequential):
             return False
         fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
         is_patched = any(name in layer.__dict__ for layer in layers for name in _METHODS)  # older Dynamos lack `vars`
-        return fits and not is_patched and not any(map(_engine.has_hooks, layers))
+        return fits and not is_patched and all(map(_engine.is_bare_call, layers))
 
-    def _steps(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        if len(inputs) != 1 or not self._can_fuse(inputs[0]):
-            return super()._steps(inputs, context, logdet, reverse)
+    def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
+        if len(route.args) != 1 or not self._can_fuse(route.args[0]):
+            return super()._add_parts(route, context)
         _context.refuse_unused(self, context)
-        fused = _Fused(self, inputs[0], logdet, reverse)
-        options = _engine.Options(self, extra=logdet, stateless=True)
-        return _engine.checkpoint(fused.function, fused.inverse, inputs, context, options)
+        return route.step(_Fused(self, route), context)
 
 
 def _fold(norm: ActNorm, mix: Conv1x1) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,13 +50,15 @@ def _fold(norm: ActNorm, mix: Conv1x1) -> tuple[Tensor, Tensor, Tensor]:
         return matrix * scale, matrix.mm(shift.to(matrix.dtype)[:, None]), norm._log_det() + mix._log_det()
 
 
-class _Fused:
+class _Fused(_engine.Bijection):
     """One call of a step."""
 
-    def __init__(self, step: _Step, x: Tensor, logdet: bool, reverse: bool) -> None:
+    is_stateless = is_trusted = True
+
+    def __init__(self, step: _Step, route: Route) -> None:
         self.norm, self.mix, coupling = step._parts()
-        self.half = AffineHalf(coupling, 0, (x, x), logdet, reverse)
-        self.logdet, self.reverse = logdet, reverse
+        self.half = AffineHalf(coupling, 0, route.args * 2, route)
+        self.layer, self.has_side_output, self.reverse = step, route.wants_log_det, route.reverse
 
     def _apply(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         """`norm` and `mix`, or their inverse, and their log-determinant at one position."""
@@ -77,7 +78,7 @@ class _Fused:
         y = torch.cat([first, second], 1)
         if self.reverse:
             y, log_det = self._apply(y, inverse=True)
-        if not self.logdet:
+        if not self.has_side_output:
             return y
         positions = math.prod(y.shape[2:])
         return y, sum_per_sample(log_derivative) + widen(log_det) * (-positions if self.reverse else positions)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _engine
 from .._module import InvertibleModule
+from .._route import Route
 from ._base import at_each_position, require_channels, require_positive, widen
 
 
@@ -95,10 +95,10 @@ class InvertibleLinear(InvertibleModule):
             raise ValueError(f"A log-determinant is per sample, so it needs a batch, not shape {tuple(x.shape)}.")
         return at_each_position(torch.linalg.slogdet(widen(self.weight)).logabsdet, x, self.in_features)
 
-    def _run(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
-        is_projection = reverse and self.out_features > self.in_features  # whose input cannot be rebuilt
-        with _engine.scope(keep=inputs if is_projection else ()):
-            return super()._run(inputs, context, logdet, reverse)
+    def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
+        if route.reverse and self.out_features > self.in_features:
+            route.recorder.keep(route.args, "the layer projects it, and cannot rebuild it")
+        super()._add_steps(route, context)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._module import InvertibleModule, zero_log_det
+from .._module import InvertibleModule
+from .._route import zero_log_det
 from ._base import require_channels, require_positive, sum_per_sample
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._module import InvertibleModule, zero_log_det
+from .._module import InvertibleModule
+from .._route import zero_log_det
 from ._base import require_positive
 
 

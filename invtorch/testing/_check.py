@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 from .. import _engine
-from .._engine import Reach
 from .._module import InvertibleModule
 from .._wrapper import InvertibleWrapper
 from ._laws import LAWS, Misshapen, Trial
@@ -201,7 +200,7 @@ def _report(law: str, trial: Trial, is_moved: bool, error: Exception) -> tuple[s
 
 
 def _held(layer: nn.Module) -> list[Tensor]:
-    return [tensor for _, tensor, index in Reach([layer], {}).tensors if index is not None]
+    return [tensor for _, tensor, is_replaced in _engine.held_tensors(layer) if is_replaced]
 
 
 def _untrained(layer: nn.Module) -> list[Tensor]:
@@ -220,7 +219,7 @@ def _moved(layer: nn.Module) -> Iterator[None]:
 
 def _widen(tensor: Tensor) -> Tensor:
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        return tensor
+        return tensor.clone()
     wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64), copy=True)
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(wide, tensor.requires_grad)
@@ -229,13 +228,10 @@ def _widen(tensor: Tensor) -> Tensor:
 
 def _holds_in_float64(law: Callable[[Trial], None], trial: Trial) -> bool:
     """False, too, for a layer that cannot run in float64."""
-    default, widen = torch.get_default_dtype(), functools.cache(_widen)  # tied weights stay tied
-    with _engine.sandbox(trial.layer, trial.context):
+    default = torch.get_default_dtype()
+    with _engine.sandbox(trial.layer, trial.context, replace=_widen):
         try:
             torch.set_default_dtype(torch.float64)
-            for namespace, key, value in Reach([trial.layer, *trial.context.values()], {}).bindings:
-                if isinstance(value, Tensor):
-                    namespace[key] = widen(value)
             law(trial.map(_widen))
         except Exception:
             return False

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import _engine
 from .._compare import assert_rebuilt, difference, fresh_leaf
-from .._engine import Reach
-from .._module import InvertibleModule, spread
+from .._engine import spread
+from .._module import InvertibleModule
 
 Results = dict[str, Tensor]
 
@@ -68,7 +68,7 @@ def gradients(trial: Trial) -> None:
         with _engine.disabled():
             return _training_step(trial, flags)
 
-    with _engine.scope(checkpoint=True, check=False):  # the engine's check would warn, and only once per layer
+    with _engine.scope(is_disabled=False, check=False):  # the engine's check would warn, and only once per layer
         actual = _training_step(trial, flags)
     _require_match(trial, actual, plain, "differs from plain autograd in")
 
@@ -104,7 +104,7 @@ LAWS = {"round-trip": round_trip, "log-determinant": log_determinant, "gradient"
 
 def _require_inverse(trial: Trial, inverse: Callable[..., Any]) -> None:
     layer, inputs = trial.layer, trial.inputs
-    rebuilt = _engine.round_trip(layer.function, inverse, inputs, trial.context, _engine.Options(layer))
+    rebuilt = _engine.round_trip(_engine.Bijection(layer.function, inverse, layer), inputs, trial.context)
     blank_inputs, blank_rebuilt = _engine.map_leaves(torch.zeros_like, (inputs, rebuilt))
     try:
         assert_rebuilt(trial.name, blank_inputs, blank_rebuilt, 0, 0)
@@ -146,7 +146,7 @@ def _numbered(kind: str, values: Any) -> Results:
 def _training_step(trial: Trial, flags: dict[str, bool]) -> Results:
     """The outputs, and every gradient of a loss that weights them at random."""
     with trial.copy() as copy:
-        held = [(name, tensor) for name, tensor, _ in Reach([copy.layer], {}).tensors if tensor.is_leaf]
+        held = [(name, tensor) for name, tensor, _ in _engine.held_tensors(copy.layer) if tensor.is_leaf]
         paths = {id(tensor): path for path, tensor in copy.layer.named_parameters()}
         sources = _numbered("input", copy.inputs) | _numbered("context tensor", copy.context)
         sources |= {f"`{paths.get(id(x), f'{name} (tensor {n})')}`": x for n, (name, x) in enumerate(held)}

@@ -1,0 +1,219 @@
+"""The edge of a run, where the caller's tensors come in and go out (rules 3 and 4)."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import private
+from .fingerprint import Fingerprint
+from .freed import Freed, Vacancy, why_not_free
+from .layout import Layout, fills_storage, is_plain, why_not_rebuild
+from .recording import Recording
+from .run import Bijection, Run
+from .scope import Options, state
+from .step import Step
+from .stream import Stream
+from .tape import SIXTEEN_BITS
+from .trees import map_leaves, spread
+
+
+def published(tensor: Tensor) -> Stream | None:
+    """The stream in the storage of `tensor`, if a run has returned it and none has taken it since."""
+    link = getattr(tensor.untyped_storage(), "invtorch_stream", None) if is_plain(tensor) else None
+    stream = link and link()
+    if stream is None or stream.value is None or stream.value.dtype is not tensor.dtype:
+        return None
+    return stream if private.version(tensor) == stream.version else None
+
+
+def publish(tensor: Tensor, stream: Stream) -> None:
+    if is_plain(tensor):
+        tensor.untyped_storage().invtorch_stream = weakref.ref(stream)  # type: ignore[attr-defined]
+
+
+def take(tensor: Tensor, layer: Any) -> Stream:
+    """The stream of one of the caller's tensors. If an earlier run made the tensor, the two runs link up."""
+    if type(tensor) is Freed:
+        tensor.detach()  # which brings it back
+    if (stream := published(tensor)) is None:
+        return Stream(tensor)
+    value: Any = stream.value
+    is_same = value.is_set_to(tensor)
+    if not (is_same or (fills_storage(value) and fills_storage(tensor))):
+        return Stream(tensor)
+    del tensor.untyped_storage().invtorch_stream  # type: ignore[attr-defined]
+    if is_same:
+        return stream
+    # The caller has reshaped it. A step of its own gives the old shape back.
+    view = Stream(tensor)
+    view.gauge, view.is_kept, view.kept_because = stream.gauge, stream.is_kept, stream.kept_because
+    if not stream.is_kept:
+        step = Step(_Reshaping(value, layer), Run(state.options, tensor, stream.gauge))
+        step.dropped, step.result, step.sources, step.products = {0: weakref.ref(stream)}, view, [view], [view]
+        stream.value, stream.rebuilder = None, step
+    return view
+
+
+class _Reshaping(Bijection):
+    is_stateless = is_trusted = is_lossless = True
+
+    def __init__(self, like: Tensor, layer: Any) -> None:
+        self.shape, self.stride, self.layer = like.shape, like.stride(), layer
+
+    def inverse(self, view: Tensor) -> Tensor:
+        return view.as_strided(self.shape, self.stride)
+
+
+class OpenRun:
+    """A run in forward. It holds the caller's tensors until it ends, so an exception leaves them intact."""
+
+    first: Step
+    last: Recording
+
+    def __init__(self, layer: Any, args: tuple[Any, ...], options: Options) -> None:
+        self.streams: dict[int, Stream] = {}  # of the tensors in `args`, by position
+        self.layouts: list[Any] = [None] * len(args)
+        self.args, gauge = args, None
+        self.taken: dict[int, Stream] = {}  # the same streams, by the id of the tensor
+        taken = self.taken
+        for index, arg in enumerate(args):
+            if isinstance(arg, Tensor):
+                self.streams[index] = stream = taken.get(id(arg)) or take(arg, layer)
+                if id(arg) in taken:
+                    stream.keep("the call gets it more than once")
+                taken[id(arg)] = stream
+                self.layouts[index] = Layout(arg)
+                gauge = gauge or stream.gauge
+                if not stream.is_kept and (reason := self._why_keep(arg, options)):
+                    stream.keep(reason)
+        self.run = Run(options, args, gauge)
+        if gauge is None:
+            self.run.gauge.first_layer = layer
+
+    @staticmethod
+    def _why_keep(tensor: Tensor, options: Options) -> str | None:
+        if not options.invertible:
+            return "`invertible=False`"
+        if reason := why_not_rebuild(tensor):
+            return reason
+        if private.is_parameter(tensor):
+            return "it is a parameter, or not a plain dense tensor"
+        if not fills_storage(tensor):
+            return "it is a slice of a larger tensor"
+        # An activation that cannot be freed is dropped all the same, and goes when its other holders do.
+        return None if tensor.grad_fn is not None else _why_not_free(tensor, options)
+
+    def begin(self, recording: Recording) -> None:
+        """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
+        self.first = step = recording.step
+        handed_on, options = recording.note_handed_on(), self.run.options
+        step.held, step.expected, step.inverts = {}, {}, False
+        for index, stream in self.streams.items():
+            if not stream.is_kept and options.check:
+                step.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
+                if reason := self._overflow_risk(self.args[index], step.expected[index]):
+                    stream.keep(reason)
+            if options.observer is not None:
+                options.observer.ran(step.layer, stream.kept_because)
+            if stream.is_kept:
+                self._hold(index)
+            elif index not in handed_on:
+                step.inverts = True
+
+    def _hold(self, index: int) -> None:
+        self.first.held[index] = stream = self.streams[index]
+        self.first.expected.pop(index, None)
+        self.first.sources, stream.kept_because = [*self.first.sources, stream], None
+
+    def _fingerprint(self, tensor: Tensor, stream: Stream, with_bits: bool) -> Fingerprint:
+        """It is kept with the stream, since one run's output is the next one's input."""
+        if stream.fingerprint is None or with_bits > stream.fingerprint.is_exact:
+            stream.fingerprint = Fingerprint(stream.value, with_bits)  # type: ignore[arg-type]
+            self.run.gauge.fingerprints.append(stream.fingerprint)
+            self.run.gauge.has_16_bits |= tensor.dtype in SIXTEEN_BITS
+        return stream.fingerprint
+
+    def _overflow_risk(self, tensor: Tensor, fingerprint: Fingerprint) -> str | None:
+        """Nothing can be rebuilt from an inf or a NaN."""
+        if fingerprint.pending is None:
+            return "it is not finite" if fingerprint.overflowed else None
+        if tensor.grad_fn is None and torch.float16 in (tensor.dtype, *self.run.settings.autocast):
+            return "float16 may overflow, which on this device shows only in backward"
+        return None
+
+    def end(self, is_stale: bool = False) -> None:
+        """Gives the last step streams for its outputs. They are stale if the step after it has changed one in place."""
+        first, last, run = self.first, self.last.step, self.run
+        streams = self.taken.copy()
+        inputs, outputs, ends = set(streams.values()), [], []
+
+        def stream_of(tensor: Tensor) -> Stream:
+            if (stream := streams.get(id(tensor))) is None:
+                stream = streams[id(tensor)] = Stream(tensor)
+                stream.version = -1 if is_stale else stream.version
+                if (base := private.base(tensor)) is not None:  # to drop a view of a kept tensor would free nothing
+                    kept = (self.args[index] for index, each in first.held.items() if each.is_kept)
+                    stream.is_kept = any(private.root(each) is base for each in kept)
+            is_checked = run.options.check and why_not_rebuild(tensor) is None
+            ends.append(self._fingerprint(tensor, stream, last.bijection.checks_bits) if is_checked else None)
+            stream.gauge = run.gauge
+            publish(tensor, stream)
+            outputs.append(stream)
+            return stream
+
+        result = map_leaves(stream_of, self.last.main)
+        run.ends, self.outputs = ends, outputs
+        for index, stream in self.streams.items():
+            if stream in outputs and index not in first.held:
+                self._hold(index)
+        if first.inverts and not is_stale and any(each and each.overflowed for each in ends):
+            self._keep_all_inputs()
+        if last.inverts:
+            last.result, last.products = result, [each for each in outputs if each not in inputs]
+            last.sources = [*last.sources, *outputs]
+
+    def _keep_all_inputs(self) -> None:
+        """An overflow cannot be inverted, so the run falls back on ordinary checkpointing."""
+        first, observer = self.first, self.run.options.observer
+        for index in self.streams.keys() - first.held.keys():
+            self._hold(index)
+        if observer is not None:
+            observer.ran(first.layer, "an output is not finite")
+        first.inverts, step, inputs = False, first, self.args
+        caching = torch.is_autocast_cache_enabled()
+        while (later := step.later) is not None:
+            step.layouts = step.layouts or list(map(Layout, inputs))
+            try:
+                torch.set_autocast_cache_enabled(False)
+                inputs = spread(step.rerun(inputs, fill=False))
+            finally:
+                torch.set_autocast_cache_enabled(caching)
+            later.inputs, later.inverts, step.later, step = map_leaves(Tensor.detach, inputs), False, None, later
+        step.layouts = step.layouts or list(map(Layout, inputs))
+
+    def kept_tensors(self) -> list[Tensor]:
+        return [self.args[index] for index, stream in self.first.held.items() if stream.is_kept]
+
+    def drop_inputs(self) -> None:
+        """Lets go of the inputs that the run can rebuild, and frees those that only the caller holds."""
+        first, options = self.first, self.run.options
+        first.dropped = {}
+        for index, stream in self.streams.items() if first.inverts else ():
+            if index in first.held:
+                continue
+            tensor, data = self.args[index], stream.value
+            first.dropped[index] = weakref.ref(stream)
+            stream.rebuilder, stream.original, stream.value = first, weakref.ref(tensor), None
+            if type(tensor) is Tensor and data is not None:
+                if (reason := _why_not_free(tensor, options)) is None:
+                    Vacancy(tensor, data, stream)
+                elif options.observer is not None:
+                    options.observer.ran(first.layer, reason)
+
+
+def _why_not_free(tensor: Tensor, options: Options) -> str | None:
+    return "it comes from compiled code" if options.compiler else why_not_free(tensor)

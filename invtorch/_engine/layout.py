@@ -1,0 +1,73 @@
+"""How a tensor lies in memory, and how to make another one lie the same way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import private
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether shape, strides and dtype say all that there is to say about the form of `tensor`."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    if 0 in tensor.stride():
+        return tensor
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()
+
+
+def fills_storage(tensor: Tensor) -> bool:
+    """Whether `tensor` has each element of its storage exactly once."""
+    return tensor.nbytes == tensor.untyped_storage().nbytes() > 0 and (tensor.is_contiguous() or is_dense(tensor))
+
+
+def why_not_rebuild(tensor: Any) -> str | None:
+    if not is_plain(tensor):
+        return "it is a parameter, or not a plain dense tensor"
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return "it is not a floating-point tensor"
+    return "it is expanded, or empty" if 0 in tensor.stride() or not tensor.numel() else None
+
+
+class Layout:
+    """What decides which kernels run on a tensor, and what autograd saves. `stride` is None if it has none."""
+
+    __slots__ = ("dtype", "is_cut_off", "requires_grad", "shape", "stride")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype, self.requires_grad = tensor.dtype, tensor.requires_grad
+        self.is_cut_off = tensor.is_leaf and private.is_cut_off(tensor)
+        self.stride = None
+        if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested:
+            self.shape, self.stride = tensor.shape, tensor.stride()
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """The values of `tensor`, in this layout."""
+        if tensor.dtype is not self.dtype:
+            tensor = tensor.to(self.dtype)
+        if self.stride is None or tensor.stride() == self.stride:
+            return tensor
+        if 0 in self.stride:
+            return tensor.contiguous()
+        return tensor.new_empty_strided(self.shape, self.stride).copy_(tensor)
+
+    def leaf(self, tensor: Tensor) -> Tensor:
+        """The values of `tensor` in this layout, to replay a call on. It needs a gradient if forward's tensor did."""
+        tensor = tensor.detach()
+        if tensor.dtype is not self.dtype or (self.stride is not None and tensor.stride() != self.stride):
+            tensor = self.arrange(tensor)
+        if self.requires_grad:
+            tensor.requires_grad = True
+            if self.is_cut_off:
+                with torch.no_grad():
+                    return tensor.view_as(tensor)
+        return tensor

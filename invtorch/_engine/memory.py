@@ -1,0 +1,83 @@
+"""What the user's code can ask about its own replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from .calls import Call, RandomStates
+from .compiler import outside_graph
+from .scope import disabled, is_inside_step, state
+from .trees import map_leaves
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def replaying() -> bool:
+    """True while backward is running your code again, so that it can skip logging or appending to a cache.
+
+    >>> import invtorch
+    >>> seen = []
+    >>> def function(x):
+    ...     seen.append(replaying())
+    ...     return (2 * x).sinh()
+    >>> y = invtorch.invertible_checkpoint(function, lambda y: y.asinh() / 2, torch.ones(1, requires_grad=True))
+    >>> y.backward()
+    >>> seen
+    [False, True]
+    """
+    return state.call is not None and state.call.to_recall is not None
+
+
+class _Memory(NamedTuple):
+    key: Any
+    result: Any
+    random: RandomStates  # the generators that the function drew from, as it left them
+
+
+def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Calls `fn` in forward and keeps the result. A replay gets that result, without the call.
+
+    It is for small decisions that need no gradient and that a replay might make differently: an expert's indices,
+    a hash, a draw from Python's `random`. Outside an invertible layer it is a plain call.
+
+    >>> import random, invtorch
+    >>> gain = lambda: remember(random.uniform, 1, 2)
+    >>> x = torch.ones(1, requires_grad=True)
+    >>> y = invtorch.invertible_checkpoint(lambda x: x * gain(), lambda y: y / gain(), x)
+    >>> y.backward()
+    >>> torch.equal(x.grad, y)
+    True
+    """
+    if state.call is not None and torch.compiler.is_dynamo_compiling():
+        return outside_graph(remember, fn, *args, **kwargs)
+    if not is_inside_step():
+        return fn(*args, **kwargs)
+    call, key = state.call, getattr(fn, "__code__", fn)  # a lambda is a new object each time, but its code is not
+    if replaying():
+        index = next((index for index, memory in enumerate(call.to_recall) if memory.key == key), None)
+        if index is None:  # only the inverse makes this call
+            return fn(*args, **kwargs)
+        memory = call.to_recall.pop(index)
+        for (_, put), after in memory.random:
+            put(after)
+        return map_leaves(_copy, memory.result)
+    own = Call()  # What `fn` saves stays out of the step's slots, because no replay will save it.
+    own.layer, own.slots, own.generators = call.layer, [], call.generators
+    try:
+        with disabled():
+            result = own.record(fn, args, kwargs, own.unpack)
+    finally:
+        own.keep_slots()
+    random = [(generator, generator[0]()) for generator, _ in own.random]
+    call.memories = [*call.memories, _Memory(key, map_leaves(_copy, result), random)]
+    return result
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """The code may change a result in place, and each replay has to start from the same values."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

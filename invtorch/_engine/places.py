@@ -1,0 +1,103 @@
+"""The places where state can lie. Each can be read, and written back."""
+
+from __future__ import annotations
+
+from types import CellType
+from typing import Any, Protocol
+
+import torch
+
+ABSENT: Any = object()  # the value of a name that is not bound
+
+
+class Place(Protocol):
+    def read(self) -> Any: ...
+
+    def write(self, value: Any) -> None: ...
+
+
+class Cell:
+    """A variable of a closure."""
+
+    def __init__(self, cell: CellType) -> None:
+        self.cell = cell
+
+    def read(self) -> Any:
+        try:
+            return self.cell.cell_contents
+        except ValueError:
+            return ABSENT
+
+    def write(self, value: Any) -> None:
+        if value is ABSENT:
+            del self.cell.cell_contents
+        else:
+            self.cell.cell_contents = value
+
+
+class Entry:
+    """One key of a dict, such as a global or an attribute."""
+
+    def __init__(self, namespace: Any, key: Any) -> None:
+        self.namespace, self.key = namespace, key
+
+    def read(self) -> Any:
+        return self.namespace.get(self.key, ABSENT)
+
+    def write(self, value: Any) -> None:
+        if value is ABSENT:
+            self.namespace.pop(self.key, None)
+        else:
+            self.namespace[self.key] = value
+
+
+class Attribute:
+    """An attribute that lies in no dict, as those of a TorchScript module do."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def read(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def write(self, value: Any) -> None:
+        setattr(self.owner, self.name, value)
+
+
+class Contents:
+    """All that a dict, list, set or deque holds. Its value is a shallow copy, as a plain dict or list."""
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+    def read(self) -> Any:
+        return dict(self.container) if isinstance(self.container, dict) else list(self.container)
+
+    def write(self, value: Any) -> None:
+        container = self.container
+        if isinstance(container, dict):
+            write_dict(container, value)
+        elif isinstance(container, list):
+            list.__setitem__(container, slice(None), value)
+        else:
+            container.clear()
+            (container.update if isinstance(container, set) else container.extend)(value)
+
+
+def write_dict(container: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    """It never empties the dict, which may be the `__dict__` of a module."""
+    for key, item in contents.items():
+        if dict.get(container, key, ABSENT) is not item:  # some subclasses refuse every write
+            container[key] = item
+    if list(container) != list(contents):
+        for key in container.keys() - contents.keys():
+            del container[key]
+        for key in contents if list(container) != list(contents) else ():
+            container[key] = container.pop(key)
+
+
+class GeneratorState:
+    """The state of a random generator of the user's own."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.read, self.write = generator.get_state, generator.set_state

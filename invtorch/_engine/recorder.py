@@ -1,0 +1,130 @@
+"""Records steps one after another, and makes a run of those that feed each other (rule 3)."""
+
+from __future__ import annotations
+
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor
+
+from .edge import OpenRun, publish, published, take
+from .fingerprint import Fingerprint
+from .layout import Layout, why_not_rebuild
+from .recording import CHANGED, Recording
+from .run import Bijection
+from .scope import state
+from .stream import Stream
+from .trees import tensors_in
+
+_needs_grad = attrgetter("requires_grad")
+
+
+class Recorder:
+    """Call `step` for each step, and `end_run` before any other code gets the results.
+
+    A run also ends where a step keeps its inputs, or gets others than the last one's outputs. Unless the recorder
+    `is_recording`, each step is a plain call, and Dynamo can trace all of it.
+    """
+
+    def __init__(self, is_recording: bool, even_without_grad: bool = False) -> None:
+        """With `even_without_grad`, a step drops its inputs although backward will never ask for them."""
+        self.is_recording, self.even_without_grad = is_recording, even_without_grad
+        self.open: OpenRun | None = None
+        self.held: list[Stream] = []  # kept ones, until the next run can find them
+
+    def step(self, bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
+        """Returns `bijection.function(*args, **context)`."""
+        if not self.is_recording:
+            return bijection.function(*args, **context)
+        options, open_run, layouts = state.options, self.open, None
+        if open_run is not None:
+            outputs, is_checked = open_run.last.outputs, False
+            is_fed = args is outputs or (len(args) == len(outputs) and all(map(is_, args, outputs)))
+            if (
+                not (bijection.is_trusted and open_run.last.step.bijection.is_trusted)
+                or bijection.checks_bits
+                or options.observer
+            ):
+                is_checked = True
+                layouts = _layouts_if_all_can_be_rebuilt(args)
+            if not is_fed or options != open_run.run.options or (is_checked and layouts is None):
+                self.end_run()
+                open_run = None
+        if is_first := open_run is None:
+            if options.is_disabled or (args and getattr(args[0], "is_meta", False)):
+                return bijection.function(*args, **context)
+            open_run = OpenRun(bijection.layer, args, options)
+            layouts = open_run.layouts
+        assert open_run is not None
+        recording = Recording(bijection, open_run.run, args, context, layouts)
+        result, step = recording.result, recording.step
+        reason = step.not_replayable_because
+        if is_first and not (self.even_without_grad or any(map(_needs_grad, tensors_in(result)))):
+            reason = "no output needs a gradient"
+        if reason:
+            recording.keep(reason)
+            self.end_run(is_stale=reason is CHANGED)
+            return result
+        if is_first:
+            open_run.begin(recording)
+        else:
+            open_run.last.step.later = step
+            if layouts is not None:
+                _take_fingerprints(recording)
+        if step.slots or layouts is not None:
+            recording.prepare()
+        open_run.last = recording
+        if options.budget is not None:
+            open_run.end()
+            options.budget.admit(open_run)
+            return result
+        recording.drop()
+        self.open = open_run
+        if not step.inverts:
+            self.end_run()
+        return result
+
+    def end_run(self, is_stale: bool = False) -> None:
+        if (open_run := self.open) is not None:
+            self.open = None
+            open_run.end(is_stale)
+            open_run.drop_inputs()
+            self.held += [stream for stream in open_run.outputs if stream.is_kept]
+
+    def keep(self, tree: Any, reason: str = "`keep_input=True`") -> None:
+        """No run will drop the tensors in `tree`."""
+        if self.is_recording:
+            self.end_run()
+            for tensor in tensors_in(tree):
+                self.held.append(stream := take(tensor, None))
+                stream.keep(reason)
+                publish(tensor, stream)
+
+    def may_drop(self, tensor: Tensor) -> bool:
+        """Whether the options let the next step drop `tensor`."""
+        if not self.is_recording or state.options.is_disabled or not state.options.invertible:
+            return False
+        return (stream := published(tensor)) is None or not stream.is_kept
+
+
+def _layouts_if_all_can_be_rebuilt(args: tuple[Any, ...]) -> list[Layout] | None:
+    layouts = []
+    for arg in args:
+        if why_not_rebuild(arg):
+            return None
+        layouts.append(Layout(arg))
+    return layouts
+
+
+def _take_fingerprints(recording: Recording) -> None:
+    """Of the inputs of a step inside a run."""
+    step, handed_on = recording.step, recording.note_handed_on()
+    options = step.run.options
+    if options.observer is not None:
+        options.observer.ran(step.layer, None)
+    if options.check:
+        step.expected = {}
+        for index, arg in enumerate(recording.args):
+            if index not in handed_on:
+                step.expected[index] = fingerprint = Fingerprint(arg.detach(), step.bijection.checks_bits)
+                step.run.gauge.fingerprints.append(fingerprint)

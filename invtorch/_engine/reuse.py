@@ -1,0 +1,131 @@
+"""`reuse`: calls that the inverse repeats, and so recomputes for backward (rule 5)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from .calls import Call
+from .compiler import invoke
+from .fingerprint import Fingerprint, fetch
+from .layout import Layout
+from .places import Contents
+from .scope import state
+from .settings import Undo
+from .trees import LONG, map_leaves
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def reuse(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Calls `fn`, and marks the call as one that `function` and `inverse` both make on the same values.
+
+    Backward then evaluates it once instead of twice, with the random numbers that it drew in forward.
+    Give the same `fn` in both directions: a module or a method, not a new lambda each time.
+
+    >>> import torch, invtorch
+    >>> f = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+    >>> a, b = invtorch.invertible_checkpoint(
+    ...     lambda a, b: (b, a + reuse(f, b)),
+    ...     lambda b, y: (y - reuse(f, b), b),
+    ...     torch.randn(2, 4), torch.randn(2, 4),
+    ... )
+    >>> b.sum().backward()
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return fn(*args, **kwargs)
+    if (call := state.call) is not None and call.on_reuse is not None:
+        return call.on_reuse(fn, args, kwargs)
+    return invoke(state.options.compiler, fn, args, kwargs)
+
+
+def outline(value: Any, tensors: list[Tensor]) -> Any:
+    """Equal for arguments that differ in nothing but the values of their tensors, which it collects."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return None if value.is_nested else value.shape
+    if isinstance(value, (tuple, list)):
+        return [outline(item, tensors) for item in value] if len(value) <= LONG else len(value)
+    if isinstance(value, dict):
+        return {key: outline(value[key], tensors) for key in sorted(value, key=str)} if value else {}
+    return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
+
+
+class ReuseCall(Call):
+    layouts: list[Layout]  # of the tensors among its arguments
+    key: Any = None  # the function and the outline of its arguments, by which the inverse's call is matched
+    # For each of those tensors: its fingerprint, its position among the step's outputs, or itself if it lasts
+    expected: Sequence[Fingerprint | int | Tensor | None] = ()
+    has_effects = True  # False if the rest of the function reads nothing that it can change
+    is_filled = False  # by the replay that is under way
+    outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
+
+    def repeat(self, fn: Any, args: Any, kwargs: Any, tensors: list[Tensor], fill: bool, may_rerun: bool) -> Any:
+        """Makes the call again. `tensors` are those in `args` and `kwargs` that are to be laid out as in forward."""
+        if len(args) == len(tensors) == 1 and args[0] is tensors[0]:
+            args = (self.layouts[0].leaf(args[0]),)
+        else:
+            leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, self.layouts, strict=True)}
+            args, kwargs = map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
+        if compiler := state.options.compiler:
+            fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
+        if may_rerun:
+            fn, args = self._call_and_keep_outcome, (fn, *args)
+        result = self.replay(fn, args, kwargs, self.has_grad, fill, [])
+        self.is_filled = fill
+        return result
+
+    def _call_and_keep_outcome(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.outcome = _Outcome(self, result := fn(*args, **kwargs))
+        return result
+
+    def pairs(self, tensors: list[Tensor], outputs: Sequence[Any]) -> list[tuple[Fingerprint, Fingerprint]]:
+        """Forward's and the inverse's fingerprints, for each argument that is not the very same."""
+        pairs = []
+        for tensor, expected, layout in zip(tensors, self.expected, self.layouts, strict=False):
+            expected = outputs[expected] if type(expected) is int else expected
+            if expected is not None and expected is not tensor:
+                if not isinstance(expected, Fingerprint):
+                    expected = Fingerprint(layout.arrange(expected.detach()))  # type: ignore[union-attr]
+                pairs.append((expected, Fingerprint(layout.arrange(tensor.detach()))))
+        return pairs
+
+
+class _Outcome:
+    """The result of a call and its effects on modules and generators, so that a rerun need not make it again."""
+
+    def __init__(self, call: ReuseCall, result: Any) -> None:
+        assert call.snapshot is not None
+        self.result = result
+        self.effects: list[Any] = []
+        if call.has_effects:
+            places = [*map(Contents, filter(None, call.snapshot.dicts)), *[place for place, _ in call.snapshot.places]]
+            switches = [(place.read, place.write) for place in places] + [generator for generator, _ in call.random]
+            self.effects = [(get, put, get()) for get, put in switches]
+
+    def take(self, undo: Undo) -> Any:
+        for get, put, value in self.effects:
+            undo.append((put, get()))
+            put(value)
+        return self.result
+
+
+def take_match(calls: list[ReuseCall], key: Any, tensors: list[Tensor], outputs: Sequence[Any]) -> ReuseCall | None:
+    """Removes and returns the one of `calls` that the inverse is repeating."""
+    if len(calls) == 1:
+        return calls.pop() if calls[0].key == key else None
+
+    def distance(call: ReuseCall) -> float:
+        pairs = call.pairs(tensors, outputs)
+        fetch(each for pair in pairs for each in pair)
+        return sum(expected.error(actual) for expected, actual in pairs)
+
+    if not (candidates := [call for call in reversed(calls) if call.key == key]):
+        return None
+    match = min(candidates, key=distance) if len(candidates) > 1 else candidates[0]
+    calls.remove(match)
+    return match

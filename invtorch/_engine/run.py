@@ -1,0 +1,41 @@
+"""What a step is made of, and what the steps of a run have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .fingerprint import Fingerprint
+from .scope import Options
+from .settings import Devices, Settings, generators
+from .trees import tensors_in
+from .verify import Gauge
+
+
+class Bijection:
+    """A function and its inverse. Each flag is a promise that spares the engine work, or asks it for more."""
+
+    has_side_output = False  # The function returns `(outputs, more)`, and the inverse takes the outputs alone.
+    is_stateless = False  # Outside its `reuse` calls, it reads no module or setting and draws no random numbers.
+    is_trusted = False  # The inverse is right, makes the same `reuse` calls last first, and changes nothing in place.
+    is_lossless = False  # The inverse restores every bit.
+    checks_bits = False  # Backward is to make sure that it has.
+    replays_random = True  # A replay draws the same random numbers as forward.
+
+    def __init__(self, function: Any, inverse: Any, layer: Any) -> None:
+        """`layer` is the module or function that reports are to name."""
+        self.function, self.inverse, self.layer = function, inverse, layer
+
+
+class Run:
+    """All of this is read once, at the first step. It holds no step, since every step holds it."""
+
+    ends: Sequence[Fingerprint | None] = ()  # of the last outputs, which everything is rebuilt from
+
+    def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:
+        self.options = options
+        self.devices: Devices = frozenset([tensor.device for tensor in tensors_in(inputs) if not tensor.is_cpu])
+        self.settings, self.generators = Settings(self.devices), generators(self.devices)
+        self.gauge = gauge = gauge or Gauge()
+        gauge.devices |= self.devices
+        gauge.has_16_bits |= bool(self.settings.autocast)

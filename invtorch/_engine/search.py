@@ -1,0 +1,336 @@
+"""Finds the state that a call can depend on, without running it (rule 6).
+
+A module leads to all that it holds. A function leads to its variables, and to the parts of them that its code
+names: `self.blocks[i]` leads to that one block, so a closure over a deep model costs no more than one over the
+block. A module that the search misses is added when it is called (see `calls`).
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import private
+from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Place
+from .trees import LONG
+
+SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
+_SEQUENCES = frozenset({list, set, deque})
+_DEPTH = 3  # of containers and plain objects. Beyond that lie data sets and trainers.
+
+
+class Search:
+    """Each `visit` returns what a replay is to see in place of the value. Subclasses decide that for tensors."""
+
+    follows_names = True  # False searches all that a function's variables hold
+
+    arguments: Sequence[Any] = ()  # of the call, which its code may use as indices
+    has_user_code = False  # which may call modules that the search cannot see
+    has_compiled_code = False
+    has_hooks = False
+    lists: Sequence[list[Any]] = ()  # those that only functions hold, which a replay may append to
+    invertibles: Sequence[weakref.ref[nn.Module]] = ()  # the modules that have an `inverse`
+
+    def __init__(self) -> None:
+        # Most of a module's dicts hold only scalars, parameters and modules, and stay as they are until backward.
+        self.dicts: list[dict[Any, Any]] = []
+        self.watched: list[Tensor] = []  # the parameters in those, and whatever a subclass adds
+        self.places: list[tuple[Place, Any]] = []  # every other piece of state, with its value
+        self.module_ids: set[int] = set()
+        self.seen: dict[Any, Any] = {}  # holds the objects, so that no id comes twice
+
+    def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Any:
+        raise NotImplementedError
+
+    def buffer(self, tensor: Tensor, name: str, module: nn.Module) -> Any:
+        return self.tensor(tensor, name, can_rebind=True)
+
+    def odd_parameters(self, parameters: dict[str, Any]) -> None:
+        """A module's parameters, if one of them is not just an `nn.Parameter`."""
+        self._contents(parameters, None, _DEPTH)
+
+    def visit(self, value: Any, name: Any = None, depth: int = _DEPTH, can_rebind: bool = True) -> Any:
+        kind = type(value)
+        if kind in SCALARS:
+            return value
+        if isinstance(value, Tensor):
+            return self.tensor(value, name, can_rebind)
+        if isinstance(value, tuple):
+            if depth == 0 or len(value) > LONG or SCALARS.issuperset(map(type, value)):
+                return value
+            items = tuple([self.visit(item, name, depth - 1, can_rebind=False) for item in value])
+            return items if kind is tuple else value
+        if id(value) in self.seen:
+            return value
+        if isinstance(value, nn.Module):
+            self.module(value)
+        elif kind is FunctionType or kind is MethodType or kind is functools.partial:
+            self.function(value)
+        elif kind is torch.Generator:
+            self.seen[id(value)] = value
+            self.places.append((GeneratorState(value), value.get_state()))
+        elif depth and not isinstance(value, (type, ModuleType)):
+            self.seen[id(value)] = value
+            self.has_user_code = self.has_user_code or callable(value)
+            if kind in _SEQUENCES or isinstance(value, (list, dict)):
+                self._contents(value, name, depth)
+            elif type(getattr(value, "__dict__", None)) is dict:
+                self._contents(vars(value), name, depth)
+        return value
+
+    def module(self, root: nn.Module) -> None:
+        seen, dicts, modules = self.seen, self.dicts, [root]
+        seen[id(root)] = root
+        for module in modules:
+            if (kind := _kind_of(type(module))) and self._is_scripted(module, kind):
+                continue
+            attributes = module.__dict__
+            parameters, buffers, children, pre_hooks, hooks = private.registries_in(attributes)
+            dicts += children, pre_hooks, hooks
+            for parameter in parameters.values():
+                if type(parameter) is nn.Parameter and not parameter.is_inference():
+                    self.watched.append(parameter)
+                elif parameter is not None:
+                    self.odd_parameters(parameters)
+                    break
+            else:
+                dicts.append(parameters)
+            if buffers:
+                contents = {
+                    name: each if each is None else self.buffer(each, name, module) for name, each in buffers.items()
+                }
+                self.places.append((Contents(buffers), contents))
+            else:
+                dicts.append(buffers)
+            if pre_hooks or hooks:
+                self.has_user_code = self.has_hooks = True
+                dicts += private.hook_options_in(attributes)
+            self._attributes(attributes)
+            for child in children.values():
+                if id(child) not in seen and child is not None:
+                    seen[id(child)] = child
+                    modules.append(child)
+        self.module_ids.update(map(id, modules))
+
+    def _attributes(self, attributes: dict[str, Any]) -> None:
+        contents, is_plain = attributes.copy(), True
+        for name in attributes.keys() - private.MODULE_INTERNALS:
+            kind = type(value := attributes[name])
+            if kind not in SCALARS and not (kind is tuple and SCALARS.issuperset(map(type, value))):
+                contents[name], is_plain = self.visit(value, name, _DEPTH - 1), False
+        self.has_compiled_code |= attributes.get(private.COMPILED_CALL) is not None
+        if is_plain:
+            self.dicts.append(attributes)
+        else:
+            self.places.append((Contents(attributes), contents))
+
+    def _is_scripted(self, module: nn.Module, kind: _Kind) -> bool:
+        """Notes what is special about the class of `module`."""
+        self.has_user_code |= kind.is_users
+        self.has_compiled_code |= kind.is_compiled
+        if kind.has_inverse:
+            self.invertibles = [*self.invertibles, weakref.ref(module)]
+        if kind.is_scripted:
+            self._scripted(module)
+        return kind.is_scripted
+
+    def _scripted(self, module: nn.Module) -> None:
+        """A TorchScript module keeps its state outside Python."""
+        tensors = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+        for name, value in (("training", module.training), *tensors):
+            self.places.append((Attribute(module, name), self.visit(value, name)))
+        for child in module.children():
+            self.visit(child)
+
+    def _contents(self, container: Any, name: Any, depth: int) -> None:
+        place = Contents(container)
+        contents = place.read()
+        if len(contents) <= LONG:
+            for key, item in contents.items() if type(contents) is dict else enumerate(contents):
+                if type(item) not in SCALARS:
+                    contents[key] = self.visit(item, key if type(key) is str else name, depth - 1)
+        self.places.append((place, contents))
+
+    # Functions
+
+    def function(self, function: Any) -> None:
+        if type(function) is MethodType and id(function.__self__) in self.seen and _needs_only_self(function.__func__):
+            return
+        variables: list[tuple[Place | None, str, Any]] = []
+        while type(function) is not FunctionType or hasattr(function, "__wrapped__"):
+            if type(function) is MethodType:
+                variables.append((None, "self", function.__self__))
+                function = function.__func__
+            elif type(function) is functools.partial:
+                variables += [(None, "an argument", each) for each in (*function.args, *function.keywords.values())]
+                function = function.func
+            elif type(function) is FunctionType:  # a decorator
+                self.has_compiled_code = self.has_compiled_code or private.is_compiled_function(function)
+                function = function.__wrapped__  # type: ignore[attr-defined]
+            else:
+                break
+        if type(function) is not FunctionType or _is_library(function.__module__):
+            for _, name, value in variables:
+                self.visit(value, name, can_rebind=False)
+            if type(function) is not FunctionType:
+                self.visit(function)
+        elif (key := (function, *[id(value) for _, _, value in variables])) not in self.seen:
+            self.seen[key] = variables
+            self._variables(function, variables)
+
+    def _variables(self, function: FunctionType, variables: list[tuple[Place | None, str, Any]]) -> None:
+        self.has_user_code = True
+        names, namespace = _names_in(function.__code__), function.__globals__
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            variables.append((None, "a default argument", default))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if (value := Cell(cell).read()) is not ABSENT:
+                variables.append((Cell(cell), name, value))
+        for name in _state_globals(function):
+            variables.append((Entry(namespace, name), name, namespace[name]))
+        if variables:
+            values = *self.arguments, *[value for _, _, value in variables]
+            self._follow(variables, _Mentions(names, {each for each in values if type(each) in (int, str)}), _DEPTH)
+
+    def _follow(self, parts: list[tuple[Place | None, Any, Any]], mentions: _Mentions, depth: int) -> None:
+        """Of each value, it visits the parts that the code mentions, or the whole if it mentions none."""
+        for place, name, value in parts:
+            if id(value) not in self.seen and (id(value), mentions.names) not in self.seen and value is not ABSENT:
+                is_split = depth and (self.follows_names or type(value) is ModuleType)
+                inner = _mentioned_parts(value, mentions) if is_split else []
+                if type(value) is list:
+                    self.lists = [*self.lists, value]
+                if inner or type(value) in _SEQUENCES:
+                    self.seen[id(value), mentions.names] = value
+                if inner:
+                    self._follow(inner, mentions, depth if isinstance(value, nn.Module) else depth - 1)
+                elif type(value) in _SEQUENCES:
+                    self.visit(tuple(value) if len(value) <= LONG else (), name, depth)
+                else:
+                    value = self.visit(value, name, depth, can_rebind=place is not None)
+            elif isinstance(value, Tensor):
+                value = self.visit(value, name, depth, can_rebind=place is not None)
+            if place is not None:
+                self.places.append((place, value))
+
+
+class _Mentions(NamedTuple):
+    names: frozenset[str]  # the globals and attributes in a function's code
+    indices: set[Any]  # the integers and strings among its variables and arguments
+
+
+def _mentioned_parts(value: Any, mentions: _Mentions) -> list[tuple[Place | None, Any, Any]]:
+    """The place, the name and the value of each. Finding them runs none of the user's code."""
+    if type(value) in SCALARS or isinstance(value, (Tensor, type, FunctionType, MethodType, torch.jit.ScriptModule)):
+        return []
+    if has_inverse(value):  # the two directions of a layer may use any of it
+        return []
+    if isinstance(value, (list, tuple, nn.Sequential, nn.ModuleList)):
+        positions = [each for each in mentions.indices if type(each) is int and -len(value) <= each < len(value)]
+        return [(None, "an item", value[each]) for each in positions]
+    if isinstance(value, dict):
+        return [(Entry(value, key), key, value[key]) for key in mentions.indices & value.keys()]
+    attributes = getattr(value, "__dict__", None)
+    if type(attributes) is not dict:
+        return []
+    parts: list[tuple[Place | None, Any, Any]] = []
+    for namespace in (attributes, *(private.registries_in(attributes)[:3] if isinstance(value, nn.Module) else ())):
+        for name in namespace.keys() & (mentions.names | mentions.indices):
+            if not (type(value) is ModuleType and _is_imported(namespace[name], None)):
+                parts.append((Entry(namespace, name), name, namespace[name]))
+    for name, member in _class_members(type(value), mentions.names):
+        method = member.fget if isinstance(member, property) else member
+        if type(method) is FunctionType:
+            parts.append((None, name, MethodType(method, value)))
+        elif name not in attributes:  # a default, which may be overridden before backward
+            parts.append((Entry(attributes, name), name, ABSENT))
+    return parts
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_members(kind: type, names: frozenset[str]) -> list[tuple[str, Any]]:
+    """It leaves out those of `nn.Module`, whose names (`to`, `float`) code mostly uses on tensors."""
+    bases = [base for base in reversed(kind.__mro__) if base not in (object, nn.Module, ModuleType)]
+    members = {name: member for base in bases for name, member in vars(base).items()}
+    return [(name, members[name]) for name in names & members.keys()]
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*[_names_in(each) for each in code.co_consts if type(each) is CodeType])
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: CodeType) -> frozenset[str]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    return frozenset(own).union(*[_globals_in(each) for each in code.co_consts if type(each) is CodeType])
+
+
+def _state_globals(function: FunctionType) -> list[str]:
+    """The globals that `function` names, apart from imported code."""
+    namespace = function.__globals__
+    names = _globals_in(function.__code__)
+    return [name for name in names if name in namespace and not _is_imported(namespace[name], namespace)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs_only_self(method: Any) -> bool:
+    """True for most methods. A class is not apt to change, so the answer is cached."""
+    if type(method) is not FunctionType or hasattr(method, "__wrapped__"):
+        return False
+    if _is_library(method.__module__):
+        return True
+    defaults = *(method.__defaults__ or ()), *(method.__kwdefaults__ or {}).values()
+    is_closure = method.__code__.co_freevars not in ((), ("__class__",))
+    return SCALARS.issuperset(map(type, defaults)) and not is_closure and not _state_globals(method)
+
+
+def adds_nothing(value: Any, module: nn.Module | None) -> bool:
+    """Whether a search from `value` would find nothing more than one from `module`."""
+    if type(value) is MethodType:
+        return value.__self__ is module and _needs_only_self(value.__func__)
+    if type(value) is FunctionType:
+        return _is_library(value.__module__) and not hasattr(value, "__wrapped__")
+    return type(value) in SCALARS or value is module
+
+
+def has_inverse(value: Any) -> bool:
+    return isinstance(value, nn.Module) and hasattr(type(value), "inverse")
+
+
+def _is_library(module_name: str | None) -> bool:
+    """Code of PyTorch's and ours depends on nothing but its arguments and its `self`."""
+    return f"{module_name}.".startswith(("torch.", "invtorch."))
+
+
+def _is_imported(value: Any, namespace: dict[str, Any] | None) -> bool:
+    """Whether a global is code from elsewhere, which holds no state of the model's."""
+    if type(value) is ModuleType:
+        return _is_library(value.__name__)
+    if type(value) in (FunctionType, MethodType):
+        return getattr(value, "__globals__", None) is not namespace
+    return isinstance(value, (type, BuiltinFunctionType))
+
+
+class _Kind(NamedTuple):
+    is_users: bool
+    is_compiled: bool
+    is_scripted: bool
+    has_inverse: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(kind: type[nn.Module]) -> _Kind | None:
+    """None for PyTorch's ordinary modules."""
+    is_users = not all(_is_library(base.__module__) for base in kind.__mro__[:-1])
+    is_scripted = issubclass(kind, torch.jit.ScriptModule)
+    found = _Kind(is_users, private.is_compiled_class(kind), is_scripted, hasattr(kind, "inverse"))
+    return found if any(found) else None

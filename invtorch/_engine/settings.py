@@ -1,0 +1,78 @@
+"""The state that belongs to no object: autocast, modes, other switches and random numbers (rule 6)."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import private
+
+Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
+Undo = list[tuple[Callable[[Any], Any], Any]]  # setters, and the values that they are to put back
+Devices = frozenset[torch.device]  # other than the CPU
+
+
+def roll_back(undo: Undo) -> None:
+    while undo:
+        put, value = undo.pop()
+        put(value)
+
+
+@functools.cache
+def _switches(devices: Devices) -> tuple[list[Switch], list[str]]:
+    """The switches that affect a call on `devices`, and the kinds of device that autocast serves there."""
+    switches: list[Switch] = [(torch.get_default_dtype, torch.set_default_dtype), *private.SWITCHES]
+    kinds = [kind for kind in {"cpu", *(each.type for each in devices)} if torch.amp.is_autocast_available(kind)]
+    bind = functools.partial
+    for kind in kinds:
+        switches.append((bind(torch.is_autocast_enabled, kind), bind(torch.set_autocast_enabled, kind)))
+        switches.append((bind(torch.get_autocast_dtype, kind), bind(torch.set_autocast_dtype, kind)))
+    return switches, kinds
+
+
+class Settings:
+    """The positions of the switches at one moment."""
+
+    def __init__(self, devices: Devices) -> None:
+        self.switches, kinds = _switches(devices)
+        self.values = self.read()
+        self.autocast = set(map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, kinds)))
+
+    def read(self) -> list[Any]:
+        return [get() for get, _ in self.switches]
+
+    def apply(self, undo: Undo) -> None:
+        found = self.read()
+        if found != self.values:
+            for (_, put), now, then in zip(self.switches, found, self.values, strict=True):
+                if now != then:
+                    undo.append((put, now))
+                    put(then)
+
+
+def _as_bytes(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:
+    """A generator whose state is bytes, which compare far faster than a tensor does."""
+    array = ctypes.c_char * get().nbytes
+
+    def get_bytes() -> bytes:
+        state = get()
+        return array.from_address(state.data_ptr()).raw
+
+    return get_bytes, lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+@functools.cache
+def generators(devices: Devices) -> list[Switch]:
+    """PyTorch's default random generators, for the CPU and for `devices`."""
+    found = [_as_bytes(torch.default_generator.get_state, torch.default_generator.set_state)]
+    for device in devices:
+        if device.type != "meta":
+            module = torch.get_device_module(device)
+            put = functools.partial(module.set_rng_state, device=device)
+            found.append(_as_bytes(functools.partial(module.get_rng_state, device), put))
+    return found

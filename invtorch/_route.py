@@ -1,0 +1,61 @@
+"""One call of a layer, on its way through the layers inside it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _engine
+
+
+def zero_log_det(like: Tensor) -> Tensor:
+    return like.new_zeros(like.shape[:1])
+
+
+class Route:
+    """Each layer takes the value that has come so far, and adds its steps to one run of the engine."""
+
+    def __init__(self, recorder: _engine.Recorder, inputs: tuple[Any, ...], wants_log_det: bool, reverse: bool) -> None:
+        self.recorder, self.wants_log_det, self.reverse = recorder, wants_log_det, reverse
+        self.value: Any = None  # what the last layer returned
+        self.args = inputs  # the same, as the arguments of the next
+        self.log_det: Tensor | None = None  # the sum so far; None stands for zeros
+        # Couplings that follow each other split their input once and join it once. Until then, `args` are its halves.
+        self.split_by: Any = None  # the last of those couplings
+
+    def step(self, bijection: _engine.Bijection, context: dict[str, Any]) -> None:
+        self.advance(self.recorder.step(bijection, self.args, context), bijection.has_side_output)
+
+    def advance(self, value: Any, has_log_det: bool = False) -> None:
+        if has_log_det:
+            value, log_det = value
+            self.log_det = log_det if self.log_det is None else self.log_det + log_det
+        self.value, self.args = value, value if type(value) is tuple else _engine.spread(value)
+
+    def join(self) -> None:
+        if self.split_by is not None:
+            self.step(_Join(self.split_by, *self.args), {})
+            self.split_by = None
+
+    def finish(self, inputs: tuple[Any, ...]) -> Any:
+        """What the call with `inputs` returns."""
+        if self.wants_log_det and self.log_det is None:
+            self.log_det = zero_log_det(inputs[0])
+        self.recorder.end_run()
+        return (self.value, self.log_det) if self.wants_log_det else self.value
+
+
+class _Join(_engine.Bijection):
+    is_lossless = is_stateless = is_trusted = True
+
+    def __init__(self, coupling: nn.Module, first: Tensor, second: Tensor) -> None:
+        self.layer = coupling
+        self.dim: Any = coupling.dim
+        self.sizes, self.dtypes = [first.size(self.dim), second.size(self.dim)], (first.dtype, second.dtype)
+
+    def function(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second], self.dim)
+
+    def inverse(self, joined: Tensor) -> list[Tensor]:
+        parts = zip(joined.split(self.sizes, self.dim), self.dtypes, strict=True)
+        return [part.to(dtype, copy=True) for part, dtype in parts]  # a view would keep all of `joined` in memory
