@@ -158,7 +158,7 @@ class InvertibleModule(nn.Module):
 
     # What the library's own layers override
 
-    _widens_streams: Any = False  # whether a chain has to give the outputs their dtypes back
+    _is_coupling = False
 
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)

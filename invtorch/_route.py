@@ -24,7 +24,11 @@ class Route:
         self.split_by: Any = None  # the last of those couplings
 
     def step(self, bijection: _engine.Bijection, context: dict[str, Any]) -> None:
-        self.advance(self.recorder.step(bijection, self.args, context), bijection.has_side_output)
+        result = self.recorder.step(bijection, self.args, context)
+        if bijection.has_side_output or type(result) is not tuple:
+            self.advance(result, bijection.has_side_output)
+        else:
+            self.value = self.args = result
 
     def advance(self, value: Any, has_log_det: bool = False) -> None:
         if has_log_det:

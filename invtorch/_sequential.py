@@ -115,7 +115,7 @@ class InvertibleSequential(Composite):
             if budget is not None:
                 budget.progress = done / len(layers)
             is_invertible = isinstance(layer, InvertibleModule)
-            if is_invertible and layer._widens_streams:
+            if is_invertible and layer._is_coupling and layer.exact:
                 dtypes = dtypes or [tensor.dtype for tensor in _engine.tensors_in(route.value)]
             elif dtypes:
                 dtypes = _narrow(route, dtypes)

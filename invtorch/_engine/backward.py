@@ -17,6 +17,7 @@ class Replayable(Protocol):
     """What a pass needs of a `Step`."""
 
     number: int  # later steps have higher numbers
+    is_filled: bool
 
     def needs(self) -> Sequence[Replayable]: ...
 
@@ -50,8 +51,14 @@ class Pass(Judge):
 _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autograd's number for them
 
 
-def replay(step: Replayable, fill: bool) -> None:
-    """Rebuilds the inputs of `step` and, with `fill`, its slots. Later steps go first, if need be."""
+@private.never_compiled
+def replay(step: Replayable, fill: bool, gradients: Any = None) -> None:
+    """Rebuilds the inputs of `step` and, with `fill`, its slots. Later steps go first, if need be.
+
+    It also serves as a hook on the graph, which is why it takes `gradients`.
+    """
+    if fill and step.is_filled:
+        return
     number = private.backward_id()
     if (link := _passes.get(number)) is None or (current := link()) is None:
         current = Pass(in_backward=number >= 0)

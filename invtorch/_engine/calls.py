@@ -31,8 +31,8 @@ class Call(Tape):
     settings: Settings | None = None  # None if they are the run's
     generators: Sequence[Switch] = ()  # whose random numbers are to be drawn again
     random: RandomStates = ()  # those of them that it drew from, as they were before
+    after: list[bytes]  # the states of all of them after the call, until the run has taken note
     memories: Sequence[Any] = ()  # what `remember` keeps
-    not_replayable_because: str | None = None
     # While its code runs
     on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
     saver: Any = None  # whose method is the saved-tensor hook
@@ -40,18 +40,17 @@ class Call(Tape):
 
     # Forward
 
-    def record(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
+    def record(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any, before: list[bytes] | None) -> R:
+        """Makes the call. `before` are the states of its generators, if they are known."""
         snapshot, outer, is_watched = self.snapshot, state.call, False
         if snapshot is not None:
             self.versions = list(map(private.saved_version, snapshot.watched))
             self.forms = list(map(_form, snapshot.watched))
             # Compiled code is not watched, or Dynamo would compile it once with the hook and once without.
             is_watched = snapshot.has_user_code and not (snapshot.has_compiled_code or state.options.compiler)
-        before = []
-        for generator in self.generators:
-            before.append((generator, generator[0]()))
+        before = before or [get() for get, _ in self.generators] if self.generators else []
         if is_switched := is_watched is not state.is_watching:
-            _watch_modules(is_watched)
+            state.is_watching = private.watch_module_calls(_on_module_call, is_watched)
         self.has_grad, self.saver = torch.is_grad_enabled(), self
         private.push_saving_hooks(self.pack, unpack)
         try:
@@ -61,12 +60,14 @@ class Call(Tape):
             state.call, self.saver, self.on_reuse = outer, None, None
             private.pop_saving_hooks()
             if is_switched:
-                _watch_modules(not is_watched)
-        for generator, old in before:
-            if generator[0]() != old:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
+                state.is_watching = private.watch_module_calls(_on_module_call, not is_watched)
+        self.after = after = []
+        for generator, old in zip(self.generators, before):  # noqa: B905
+            after.append(now := generator[0]())
+            if now != old:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
                 self.random = [*self.random, (generator, old)]
         if (snapshot := self.snapshot) is not None:
-            if list(map(private.saved_version, snapshot.watched)) != self.versions:
+            if [*map(private.saved_version, snapshot.watched)] != self.versions:
                 self.not_replayable_because = "the call changed a parameter, or a tensor that is no buffer, in place"
             if not snapshot.is_shared:
                 self._close(snapshot)
@@ -152,11 +153,6 @@ def _look_up(saved: list[Tensor], layer: Any, position: int | None) -> Tensor:
             "hook or the layer itself stored over forward's. Store nothing while `invtorch.replaying()` is true."
         )
     return saved[position]
-
-
-def _watch_modules(is_on: bool) -> None:
-    state.is_watching = is_on
-    private.watch_module_calls(_on_module_call if is_on else None)
 
 
 def _on_module_call(module: nn.Module, args: Any) -> None:

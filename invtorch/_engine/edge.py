@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -124,6 +125,17 @@ class OpenRun:
             elif index not in handed_on:
                 step.inverts = True
 
+    def can_go_on(self) -> bool:
+        """Whether the run can take more steps after its first."""
+        step = self.first
+        if any(index in step.handed_on for index in step.held):  # a kept tensor has to start the next run
+            return False
+        # A trusted inverse costs nothing more than a rerun, so it may as well fetch the inputs that were handed on.
+        is_cheap = step.bijection.is_trusted and not step.bijection.checks_bits
+        if is_cheap and not step.inverts and len(step.held) < len(self.streams):
+            step.inverts, step.checks_held = True, self.run.options.check
+        return step.inverts
+
     def _hold(self, index: int) -> None:
         self.first.held[index] = stream = self.streams[index]
         self.first.expected.pop(index, None)
@@ -166,11 +178,17 @@ class OpenRun:
             return stream
 
         result = map_leaves(stream_of, self.last.main)
-        run.ends, self.outputs = ends, outputs
+        run.ends, run.random_states, self.outputs = ends, None, outputs
         for index, stream in self.streams.items():
             if stream in outputs and index not in first.held:
                 self._hold(index)
-        if first.inverts and not is_stale and any(each and each.overflowed for each in ends):
+        if first is last and len(first.held) == len(self.streams):
+            first.inverts = False
+        if (
+            first.inverts
+            and not is_stale
+            and not math.isfinite(sum([each.length for each in ends if each and each.pending is None]))
+        ):
             self._keep_all_inputs()
         if last.inverts:
             last.result, last.products = result, [each for each in outputs if each not in inputs]
@@ -201,14 +219,14 @@ class OpenRun:
     def drop_inputs(self) -> None:
         """Lets go of the inputs that the run can rebuild, and frees those that only the caller holds."""
         first, options = self.first, self.run.options
-        first.dropped = {}
-        for index, stream in self.streams.items() if first.inverts else ():
-            if index in first.held:
-                continue
-            tensor, data = self.args[index], stream.value
-            first.dropped[index] = weakref.ref(stream)
-            stream.rebuilder, stream.original, stream.value = first, weakref.ref(tensor), None
-            if type(tensor) is Tensor and data is not None:
+        dropped = {index: each for index, each in self.streams.items() if first.inverts and index not in first.held}
+        first.dropped = {index: weakref.ref(stream) for index, stream in dropped.items()}
+        for index, stream in dropped.items():
+            stream.original = weakref.ref(self.args[index])
+        self.args = ()  # a tensor that lives on after this is one that the caller holds
+        for stream in dropped.values():
+            data, stream.value, stream.rebuilder = stream.value, None, first
+            if type(tensor := stream.original()) is Tensor and data is not None:  # type: ignore[misc]
                 if (reason := _why_not_free(tensor, options)) is None:
                     Vacancy(tensor, data, stream)
                 elif options.observer is not None:

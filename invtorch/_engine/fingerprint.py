@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import private
-from .layout import in_memory_order
+from .layout import in_memory_order, is_dense
 
 _SIZE = 32
 _ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prime width spreads each channel out.
@@ -139,13 +139,18 @@ def _checksum(dense: Tensor) -> Tensor:
     return hashes.view(-1, math.gcd(bits.numel(), _SIZE)).sum(0, dtype=bits.dtype).view(torch.int16)
 
 
-def sample(tensor: Tensor) -> list[float] | Tensor:
-    """A few elements of a dense activation. Unlike a fingerprint, it costs the same at any size.
+def sample(tensor: Tensor) -> list[float] | Tensor | None:
+    """A few elements of a dense activation or mask. Unlike a fingerprint, it costs the same at any size.
 
     A subnetwork that adds little to its stream could replay wrongly and still give the input back. Its
-    activations show that.
+    activations show that. Other saved tensors may be scratch space that was never written, and get None.
     """
-    size = tensor.numel()
+    if not (tensor.is_floating_point() if tensor.requires_grad else tensor.dtype is torch.bool):
+        return None
+    if tensor.layout is not torch.strided or tensor.is_nested or not (size := tensor.numel()):
+        return None
+    if not (tensor.is_contiguous() or is_dense(tensor)):
+        return None
     step = (size // _SIZE - 1) | 1 if size > _SIZE else 1  # odd, so that it meets many channels
     if (array := _ARRAYS.get(tensor.dtype)) and reads_are_free(tensor) and (address := tensor.data_ptr()):
         return array.from_address(address)[: min(size, _SIZE) * step : step]

@@ -70,7 +70,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     own.layer, own.slots, own.generators = call.layer, [], call.generators
     try:
         with disabled():
-            result = own.record(fn, args, kwargs, own.unpack)
+            result = own.record(fn, args, kwargs, own.unpack, None)
     finally:
         own.keep_slots()
     random = [(generator, generator[0]()) for generator, _ in own.random]

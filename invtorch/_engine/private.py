@@ -66,13 +66,13 @@ def is_bare_call(module: nn.Module) -> bool:
     return type(module).__call__ is _MODULE_CALL and "forward" not in own and own.get(COMPILED_CALL) is None
 
 
-def watch_module_calls(hook: Callable[..., None] | None) -> Callable[..., None] | None:
-    """Sets this thread's global forward pre-hook, and returns the one before. Its key is negative, unlike others."""
-    key = -threading.get_ident()
-    before = _GLOBAL_PRE_HOOKS.pop(key, None)
-    if hook is not None:
-        _GLOBAL_PRE_HOOKS[key] = hook
-    return before
+def watch_module_calls(hook: Callable[..., None], is_on: bool) -> bool:
+    """Adds or removes a global forward pre-hook for this thread. Its key is negative, unlike that of a user's hook."""
+    if is_on:
+        _GLOBAL_PRE_HOOKS[-threading.get_ident()] = hook
+    else:
+        _GLOBAL_PRE_HOOKS.pop(-threading.get_ident(), None)
+    return is_on
 
 
 def is_compiled_class(kind: type) -> bool:

@@ -80,7 +80,7 @@ class Recorder:
             return result
         recording.drop()
         self.open = open_run
-        if not step.inverts:
+        if is_first and not open_run.can_go_on():
             self.end_run()
         return result
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import private
-from .calls import Call
+from . import backward, private
 from .compiler import invoke
 from .fingerprint import Fingerprint
 from .layout import Layout, is_plain
@@ -23,6 +24,7 @@ from .step import Step, _call_plainly
 from .trees import other_leaves, spread, tensors_in
 
 Sizes = dict[int, int]  # bytes, by the id of a storage
+_TENSOR = frozenset({Tensor})
 CHANGED = "an argument was changed in place"
 
 
@@ -39,16 +41,21 @@ class Recording:
         if context or self.tensors is not args or not bijection.is_stateless:
             self._take_snapshot(context)
         versions = bijection.is_trusted or private.versions(self.tensors)
-        caching = torch.is_autocast_cache_enabled()
+        caching, known = (
+            torch.is_autocast_cache_enabled(),
+            run.random_states if step.generators is run.generators else None,
+        )
         try:
             torch.set_autocast_cache_enabled(False)  # it would hold a 16-bit copy of every layer's weights
             step.on_reuse = self._on_reuse
-            self.result = result = step.record(bijection.function, args, context, step.unpack)
+            self.result = result = step.record(bijection.function, args, context, step.unpack, known)
         except BaseException:
             self.keep(None)
             raise
         finally:
             torch.set_autocast_cache_enabled(caching)
+        if not bijection.is_stateless:
+            run.random_states, step.after = step.after if step.generators is run.generators else None, []
         self.main = main = result[0] if bijection.has_side_output else result
         self.outputs = main if type(main) is tuple else spread(main)
         if (snapshot := step.snapshot) and snapshot.invertibles and (snapshot.places or not snapshot.is_current()):
@@ -57,18 +64,12 @@ class Recording:
             step.not_replayable_because = CHANGED
         for call, tensors in zip(step.reuses, self.arguments, strict=True):
             if call.slots:
-                self._seal(call, tensors)
+                call.seal(tensors, run)
                 if call.snapshot.copies and (read := call.snapshot.copied()):  # type: ignore[union-attr]
                     call.spare(read, ())
+            step.not_replayable_because = step.not_replayable_because or call.not_replayable_because
         if step.slots:
-            self._seal(step, tensors_in((args, self.outputs)))
-
-    def _seal(self, call: Call, known: Sequence[Tensor]) -> None:
-        run = self.step.run
-        if not call.seal(known, run.options.check and run.options.observer is None):
-            self.step.not_replayable_because = "a tensor was changed in place after it was saved"
-        if call.has_16_bits:
-            run.gauge.has_16_bits = True
+            step.seal(tensors_in((args, self.outputs)), run)
 
     def _take_snapshot(self, context: dict[str, Any]) -> None:
         step, bijection = self.step, self.step.bijection
@@ -113,14 +114,17 @@ class Recording:
             call.settings = Settings(run.devices)
         is_usual = bijection.replays_random and not run.devices
         call.generators = run.generators if is_usual else self._generators(call.snapshot)
-        call.layouts, versions = list(map(Layout, tensors)), private.versions(tensors)
+        call.layouts, counted = list(map(Layout, tensors)), list(filterfalse(Tensor.is_inference, tensors))
+        versions = list(map(private.saved_version, counted))
         step.reuses.append(call)
         self.arguments.append(tensors)
         if compiler := state.options.compiler:
             fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
-        result = call.record(fn, args, kwargs, step.unpack)
-        if reason := (private.versions(tensors) != versions and CHANGED) or call.not_replayable_because:
-            step.not_replayable_because = reason
+        is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
+        result = call.record(fn, args, kwargs, step.unpack, run.random_states if is_known else None)
+        run.random_states, call.after = call.after if is_known else None, []
+        if list(map(private.saved_version, counted)) != versions:
+            step.not_replayable_because = CHANGED
         return result
 
     def prepare(self) -> None:
@@ -171,7 +175,11 @@ class Recording:
         step.release()
 
     def drop(self) -> None:
-        """Empties the slots. Backward will replay the step as soon as a gradient reaches one of its outputs."""
+        """Empties the slots.
+
+        Backward replays the step as soon as a gradient reaches one of its outputs, and not when it first needs a
+        slot: by then a hook on a parameter's gradient may have moved the weights.
+        """
         step = self.step
         step.empty()
         args, self.args, self.tensors, self.arguments = self.args, (), (), []
@@ -181,9 +189,10 @@ class Recording:
         if is_sharded:  # FSDP gathers the weights in a hook of its own, so the first slot to be unpacked is the cue.
             return
         old = set(map(id, args))
-        for output in self.outputs if step.bijection.is_trusted else tensors_in(self.outputs):
+        is_flat = step.bijection.is_trusted or _TENSOR.issuperset(map(type, self.outputs))
+        for output in self.outputs if is_flat else tensors_in(self.outputs):
             if id(output) not in old and (node := output.grad_fn) is not None:
-                node.register_prehook(step.before_backward)
+                node.register_prehook(functools.partial(backward.replay, step, True))
 
     def sizes(self, kept: Sequence[Tensor]) -> tuple[Sizes, Sizes]:
         """Of the saved tensors, and of the arguments, as far as `drop` would free them."""

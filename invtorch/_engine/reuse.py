@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -49,7 +50,7 @@ def outline(value: Any, tensors: list[Tensor]) -> Any:
         tensors.append(value)
         return None if value.is_nested else value.shape
     if isinstance(value, (tuple, list)):
-        return [outline(item, tensors) for item in value] if len(value) <= LONG else len(value)
+        return list(map(outline, value, repeat(tensors))) if len(value) <= LONG else len(value)
     if isinstance(value, dict):
         return {key: outline(value[key], tensors) for key in sorted(value, key=str)} if value else {}
     return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
@@ -64,11 +65,12 @@ class ReuseCall(Call):
     is_filled = False  # by the replay that is under way
     outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
 
-    def repeat(self, fn: Any, args: Any, kwargs: Any, tensors: list[Tensor], fill: bool, may_rerun: bool) -> Any:
-        """Makes the call again. `tensors` are those in `args` and `kwargs` that are to be laid out as in forward."""
-        if len(args) == len(tensors) == 1 and args[0] is tensors[0]:
+    def repeat(self, fill: bool, may_rerun: bool, fn: Any, args: Any, kwargs: Any, tensors: Any = None) -> Any:
+        """Makes the call again. It lays `tensors` out as in forward: by default, the positional ones."""
+        if len(args) == len(self.layouts) == 1 and isinstance(args[0], Tensor):
             args = (self.layouts[0].leaf(args[0]),)
         else:
+            tensors = [each for each in args if isinstance(each, Tensor)] if tensors is None else tensors
             leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, self.layouts, strict=True)}
             args, kwargs = map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
         if compiler := state.options.compiler:

@@ -12,6 +12,8 @@ import copy
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import not_
 from typing import Any, NamedTuple
 
 import torch
@@ -34,12 +36,8 @@ _latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it li
 
 def snapshot_of(module: nn.Module) -> Snapshot:
     """Most modules are the same at every call, so their calls share one snapshot, and skip the search."""
-    snapshot = _latest.get(id(module))
-    try:
-        if snapshot is not None and snapshot.dicts == snapshot.saved:
-            return snapshot
-    except Exception:  # as in `Snapshot.is_current`, which is spelt out here to save a call
-        pass
+    if (snapshot := _latest.get(id(module))) is not None and snapshot.is_current():
+        return snapshot
     _latest.pop(id(module), None)
     snapshot = Snapshot((module,))
     if not (snapshot.places or snapshot.stand_ins or snapshot.has_hooks or snapshot.is_sharded):
@@ -97,6 +95,8 @@ class Snapshot(Search):
         for root in roots:
             self.visit(root)
         self.saved += map(dict.copy, self.dicts[len(self.saved) :])
+        self._empty = list(compress(self.dicts, map(not_, self.saved)))
+        self._full, self._full_saved = list(compress(self.dicts, self.saved)), list(filter(None, self.saved))
 
     def freeze(self, tree: Any) -> Any:
         """A copy of the containers in a tree of arguments, whose tensors are watched and hold no graph."""
@@ -179,13 +179,14 @@ class Snapshot(Search):
     def is_current(self) -> bool:
         """Whether the `dicts` are as they were. It is quick, since Python takes each object to equal itself."""
         try:
-            return self.dicts == self.saved
+            return self._full == self._full_saved and not any(self._empty)
         except Exception:  # a value has been replaced by a tensor or an array, for which `==` has no single answer
             return False
 
     def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
         if self.is_current():
-            undo.append((self._write_dicts, self.saved))
+            if self.has_user_code:  # PyTorch's modules change nothing but their buffers
+                undo.append((self._write_dicts, self.saved))
         else:
             self._require_weights(layer)
             undo.append((self._write_dicts, list(map(dict.copy, self.dicts))))

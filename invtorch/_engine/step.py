@@ -17,7 +17,7 @@ from .calls import Call
 from .compiler import invoke
 from .errors import InversionError, InversionWarning, describe, failed_replay
 from .fingerprint import Fingerprint, Summary
-from .layout import Layout, fills_storage
+from .layout import Layout, fills_storage, why_not_rebuild
 from .reuse import ReuseCall, outline, take_match
 from .run import Bijection, Run
 from .scope import is_inside_step, state
@@ -41,6 +41,8 @@ class Step(Call):
     handed_on = _NONE  # for each input that it returns, the position among the outputs
     expected = _NONE  # the fingerprints of the inputs that are checked, by position
     inverts = True  # False if it has all its inputs
+    checks_held = False  # True if the inverse rebuilds nothing but inputs that it has, which then have to vouch for it
+    is_released = False
     is_filled = True  # whether its slots have their tensors
 
     # Inside a run, a step finds its outputs in the next step, which has rebuilt them as its inputs.
@@ -60,14 +62,6 @@ class Step(Call):
         self.slots, self.reuses = [], []
 
     reuses: list[ReuseCall]
-
-    # What autograd calls
-
-    @private.never_compiled
-    def before_backward(self, gradient: Any) -> None:
-        """Replays as soon as a gradient arrives, because a hook on a parameter's gradient may move the weights."""
-        if not self.is_filled:
-            backward.replay(self, fill=True)
 
     def refill(self) -> None:
         backward.replay(self, fill=True)
@@ -120,26 +114,29 @@ class Step(Call):
 
     def empty(self) -> None:
         """Drops the saved tensors."""
-        self.is_filled = False
+        self.is_filled = self.is_released
         for call in self.reuses:
-            call.empty_slots()
+            for slot in call.slots:
+                slot.clear()
             call.is_filled, call.outcome = False, None
-        if self.slots:
-            self.empty_slots()
+        for slot in (*self.slots, *[slot for slot, _, _ in self.views]) if self.slots else ():
+            slot.clear()
 
     def release(self) -> None:
         """No replay can be needed again. The inputs stay as they are, and the graph frees each slot after its use."""
         for link in self.dropped.values():
             if (stream := link()) is not None:
                 stream.rebuilder = None
+        if self.later is not None and self.later.is_released:
+            self.later.inputs = None
         for call in self.reuses:
-            call.__dict__.clear()
-        if self.later is not None and self.later.inverts is False:
-            self.later.inputs = self.later.inputs if self.later.slots or self.later.reuses else None
-        layer, inputs, is_rounded = self.layer, self.inputs, self.is_rounded
-        self.__dict__.clear()
-        self.layer, self.inputs, self.is_rounded, self.inverts = layer, inputs, is_rounded, False
+            call.slots, call.snapshot, call.expected, call.outcome = [], None, (), None
+            call.random = call.memories = call.samples = ()
+        self.bijection = self.snapshot = self.left_by_call = self.constants = self.later = self.result = None
         self.slots = self.reuses = []
+        self.random = self.memories = self.views = self.sources = self.products = ()
+        self.held = self.dropped = _NONE
+        self.inverts, self.is_released = False, True
 
     def reads(self) -> list[Tensor]:
         """The weights and other lasting tensors that a replay is known to use."""
@@ -158,10 +155,6 @@ class Step(Call):
         bijection, unmatched, may_rerun = self.bijection, self.reuses.copy(), fill and self.has_gaps
         context = self._context() if self.constants else {}
 
-        def on_trusted_reuse(fn: Any, args: Any, kwargs: Any) -> Any:
-            tensors = args if len(args) == 1 else [each for each in args if isinstance(each, Tensor)]
-            return unmatched.pop().repeat(fn, args, kwargs, tensors, fill, may_rerun)
-
         def on_reuse(fn: Any, args: Any, kwargs: Any) -> Any:
             tensors: list[Tensor] = []
             key = fn, outline(args, tensors), kwargs and outline(kwargs, tensors)
@@ -169,18 +162,22 @@ class Step(Call):
                 return _call_plainly(self, fn, args, kwargs)
             if pairs is not None:
                 pairs.extend(call.pairs(tensors, outputs))
-            result = call.repeat(fn, args, kwargs, tensors, fill, may_rerun)
-            parts = tensors_in(result)
+            result = call.repeat(fill, may_rerun, fn, args, kwargs, tensors)
+            parts = [result] if type(result) is Tensor else tensors_in(result)
             given.append((call, parts, private.versions(parts)))
             return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)
 
-        if not bijection.is_trusted:  # It gets aliases, and what it changes in place is noticed.
-            outputs = map_leaves(Tensor.detach, outputs)
-            parts = tensors_in(outputs)
+        if not bijection.is_trusted:  # what it changes in place has to be noticed
+            parts = outputs if self.later is not None else tensors_in(outputs)
             given: list[tuple[Any, list[Tensor], list[int]]] = [(None, parts, private.versions(parts))]
         undo: Undo = []
         inverse = bijection.inverse if self.left_by_call is None else functools.partial(self._inverse_as_left, undo)
-        self.on_reuse = on_trusted_reuse if bijection.is_trusted else on_reuse
+        if not bijection.is_trusted:
+            self.on_reuse = on_reuse
+        elif len(unmatched) == 1:
+            self.on_reuse = functools.partial(unmatched[0].repeat, fill, may_rerun)
+        else:
+            self.on_reuse = lambda *request: unmatched.pop().repeat(fill, may_rerun, *request)
         results = self.replay(inverse, outputs, context, False, False, undo)
         if bijection.is_trusted:
             return results if type(results) is list else spread(results)
@@ -207,6 +204,10 @@ class Step(Call):
         pairs: Pairs = []
         inputs = self.invert(outputs, fill, pairs if self.run.options.check else None)
         self.is_rounded = not self.bijection.is_lossless or self._reads_rounded_values()
+        for index in self.held.keys() - self.handed_on.keys() if self.checks_held else ():
+            if why_not_rebuild(kept := self.held[index].read(self.layer, "an input")) is None:
+                pair = Fingerprint(kept.contiguous()), Fingerprint(inputs[index].contiguous())
+                self._compare(current, f"input {index}, rebuilt by the inverse,", *pair, verify.INVERSE)
         if self.layouts:
             inputs = self._conform(inputs, outputs)
         for index, expected in self.expected.items():
@@ -297,13 +298,13 @@ class Step(Call):
             if (call := next(calls, None)) is None:
                 raise Diverged("the tensors of one more `reuse` call", "none")
             if call.outcome is None:
-                tensors = [each for each in args if isinstance(each, Tensor)] if bijection.is_trusted else []
+                tensors: Any = None if bijection.is_trusted else []
                 if (
-                    not bijection.is_trusted
+                    tensors is not None
                     and (outline(args, tensors), kwargs and outline(kwargs, tensors)) != call.key[1:]
                 ):
                     raise Diverged("the tensors of another `reuse` call", "those of its own")
-                call.repeat(fn, args, kwargs, tensors, fill, may_rerun=True)
+                call.repeat(fill, True, fn, args, kwargs, tensors)
             outcome, call.outcome = call.outcome, None
             return outcome.take(undo)  # type: ignore[union-attr]
 

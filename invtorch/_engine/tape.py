@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from . import private
 from .errors import modified
 from .fingerprint import Sample, sample
-from .layout import Layout, fills_storage, is_dense, is_plain
+from .layout import Layout, fills_storage, is_plain
+from .run import Run
 from .scope import state
 
 # What the graph holds in place of a saved tensor: `[tensor, version]`, or `[]` while the tensor is dropped.
@@ -38,7 +39,7 @@ class Tape:
     views: Sequence[tuple[Slot, int, Any]] = ()  # slots that lie in an input or output: which one, and where in it
     samples: Sequence[tuple[int, Any, Any]] = ()  # of the last activations: position, strides and numbers
     doubts: Sequence[tuple[Sample, Sample]] = ()  # forward's and the latest replay's, where they do not plainly agree
-    has_16_bits = False
+    not_replayable_because: str | None = None
     is_read_inside = False  # whether the call unpacked some of its own slots, to take gradients
 
     # Forward
@@ -49,27 +50,34 @@ class Tape:
         self.slots.append(slot)
         return slot
 
-    def seal(self, known: Sequence[Any], check: bool) -> bool:
-        """Notes what a replay will be compared with. False if a tensor was changed after it was saved.
+    def seal(self, known: Sequence[Any], run: Run) -> None:
+        """Notes what a replay will be compared with.
 
         It samples the last few activations, which depend on all the others, unless they lie in one of `known`.
         """
         tensors = list(map(_first, self.slots))
-        self.signatures, self.has_gaps = _signatures(tensors), True
-        self.has_16_bits = not SIXTEEN_BITS.isdisjoint(map(_second, self.signatures))
-        if check:
-            self.samples = samples = []
-            seen = {*map(id, known), *map(id, map(private.base, known))}
-            position = len(tensors)
-            for tensor in reversed(tensors):
-                position -= 1
-                root = tensor if (base := private.base(tensor)) is None else base
-                if id(root) not in seen and type(root) is Tensor and _can_sample(tensor):
-                    seen.add(id(root))
-                    samples.append((position, tensor.stride(), sample(tensor)))
-                    if len(samples) == _SAMPLES:
-                        break
-        return list(map(_third, self.signatures)) == list(map(_second, self.slots))
+        try:
+            self.signatures = signatures = list(map(private.signature, tensors))
+        except RuntimeError:
+            self.signatures = signatures = _signatures_of_nested(tensors)
+        self.has_gaps = True
+        if list(map(_third, signatures)) != list(map(_second, self.slots)):
+            self.not_replayable_because = "a tensor was changed in place after it was saved"
+        if not SIXTEEN_BITS.isdisjoint(map(_second, signatures)):
+            run.gauge.has_16_bits = True
+        if not run.options.check or run.options.observer is not None:
+            return
+        self.samples = samples = []
+        seen = {*map(id, known), *map(id, map(private.base, known))}
+        position = len(tensors)
+        for tensor in reversed(tensors):
+            position -= 1
+            root = tensor if (base := private.base(tensor)) is None else base
+            if id(root) not in seen and type(root) is Tensor and (numbers := sample(tensor)) is not None:
+                seen.add(id(root))
+                samples.append((position, tensor.stride(), numbers))
+                if len(samples) == _SAMPLES:
+                    break
 
     def spare(self, lasting: Container[int], streams: Sequence[Any]) -> None:
         """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.
@@ -89,12 +97,6 @@ class Tape:
                 continue
             self.slots[position] = []
 
-    def empty_slots(self) -> None:
-        for slot in self.slots:
-            slot.clear()
-        for slot, _, _ in self.views:
-            slot.clear()
-
     def keep_slots(self) -> None:
         """Leaves every slot full, as plain autograd would."""
         for slot in (*self.slots, *map(_first, self.views)):
@@ -106,14 +108,17 @@ class Tape:
 
     def fill_gaps(self, tensors: list[Tensor]) -> None:
         """Takes what a replay saved."""
-        if (signatures := _signatures(tensors)) != self.signatures:
+        try:
+            signatures = list(map(private.signature, tensors))
+        except RuntimeError:
+            signatures = _signatures_of_nested(tensors)
+        if signatures != self.signatures:
             self._compare_signatures(signatures, tensors)
         for slot, tensor, signature in zip(self.slots, tensors, signatures, strict=True):
             slot[:] = tensor, signature[2]
         self.doubts = ()
         for position, stride, expected in self.samples:
-            if tensors[position].stride() == stride:
-                actual = sample(tensors[position])
+            if tensors[position].stride() == stride and (actual := sample(tensors[position])) is not None:
                 if type(actual) is not list or not math.dist(expected, actual) <= math.hypot(*expected) / 1000:
                     self.doubts = [*self.doubts, (Sample(expected), Sample(actual))]
 
@@ -147,23 +152,15 @@ class Tape:
         raise NotImplementedError
 
 
-def _signatures(tensors: list[Tensor]) -> list[Any]:
-    try:
-        return list(map(private.signature, tensors))
-    except RuntimeError:  # a nested tensor has no shape
-        return [(each.is_nested or each.shape, each.dtype, private.version(each)) for each in tensors]
+def _signatures_of_nested(tensors: list[Tensor]) -> list[Any]:
+    """A nested tensor has no shape, and raises if it is asked for one."""
+    return [(each.is_nested or each.shape, each.dtype, private.version(each)) for each in tensors]
 
 
 def _leave_graph(slot: Slot) -> None:
     """The graph holds the slot, so a slot that held the graph would never be freed."""
     if slot[0].grad_fn is not None:
         slot[0] = slot[0].detach()
-
-
-def _can_sample(tensor: Tensor) -> bool:
-    """True for dense activations and masks. Other saved tensors may be scratch space that was never written."""
-    is_written = tensor.is_floating_point() if tensor.requires_grad else tensor.dtype is torch.bool
-    return is_written and is_plain(tensor) and tensor.numel() > 0 and (tensor.is_contiguous() or is_dense(tensor))
 
 
 def _find(tensor: Tensor, streams: Sequence[Any]) -> tuple[int, Any] | None:

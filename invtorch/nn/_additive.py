@@ -5,18 +5,20 @@ from typing import Any
 from torch import Tensor
 
 from .._engine import reuse
-from ._coupling import Coupling, Half, Subnetwork, add
+from ._coupling import Coupling, Half, Subnetwork
 from ._exact import ExactHalf
 
 
 class _AdditiveHalf(Half):
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         output = reuse(self.subnetwork, other, **context)
-        self.require_shape(output, stream.shape, stream, other)
-        return add(stream, output, self.reverse), None
+        if not isinstance(output, Tensor) or output.shape != stream.shape:
+            raise self.wrong_shape(output, stream.shape, stream, other)
+        return stream - output if self.reverse else stream + output, None
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
-        return add(stream, reuse(self.subnetwork, other, **context), not self.reverse)
+        output = reuse(self.subnetwork, other, **context)
+        return stream + output if self.reverse else stream - output
 
 
 class AdditiveCoupling(Coupling):

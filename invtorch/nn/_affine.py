@@ -43,8 +43,8 @@ def _evaluate(subnetwork: Any, other: Tensor, shape: Any, dim: int, clamp: float
 
 
 class AffineHalf(Half):
-    def __init__(self, layer: Any, target: int, inputs: tuple[Tensor, ...], route: Route) -> None:
-        super().__init__(layer, target, inputs, route)
+    def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
+        super().__init__(layer, target, subnetwork, inputs, route)
         self.clamp, self.has_side_output = layer.clamp, route.wants_log_det
 
     def _affine(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Affine:
@@ -52,7 +52,7 @@ class AffineHalf(Half):
         shape[self.dim] *= 2
         result = reuse(_evaluate, self.subnetwork, other, tuple(shape), self.dim, self.clamp, **context)
         if not isinstance(result, Affine):
-            self.require_shape(result, tuple(shape), stream, other)
+            raise self.wrong_shape(result, tuple(shape), stream, other)
         return result
 
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, Tensor]:

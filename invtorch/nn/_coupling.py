@@ -14,10 +14,6 @@ from ._base import sum_per_sample
 Subnetwork = Callable[..., Tensor]
 
 
-def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
-    return stream - step if reverse else stream + step
-
-
 class Half(_engine.Bijection):
     """One call of one half-step. It is a step of its own, so one subnetwork's activations live at a time.
 
@@ -26,9 +22,9 @@ class Half(_engine.Bijection):
 
     is_stateless = is_trusted = True
 
-    def __init__(self, layer: Any, target: int, inputs: tuple[Tensor, ...], route: Route) -> None:
+    def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
         self.layer, self.target, self.reverse = layer, target, route.reverse
-        self.subnetwork: Any = layer.g if target else layer.f
+        self.subnetwork = subnetwork
         self.dim = layer.dim  # as it is now, for the replay too
         self.is_joined = len(inputs) == 1
         replaced = inputs[0 if self.is_joined else target]
@@ -56,20 +52,21 @@ class Half(_engine.Bijection):
         streams[self.target] = stream if stream.dtype == self.dtype else stream.to(self.dtype)
         return torch.cat(streams, self.dim) if self.is_joined else streams
 
-    def require_shape(self, output: Any, expected: tuple[int, ...], stream: Tensor, other: Tensor) -> None:
-        if not isinstance(output, Tensor) or output.shape != expected:
-            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            raise ValueError(
-                f"{type(self.layer).__name__}: given a stream of shape {tuple(other.shape)}, `{'fg'[self.target]}` "
-                f"must return shape {tuple(expected)} to update the one of shape {tuple(stream.shape)}, but it "
-                f"returned {found}."
-            )
+    def wrong_shape(self, output: Any, expected: tuple[int, ...], stream: Tensor, other: Tensor) -> ValueError:
+        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        is_tuple = isinstance(output, (tuple, list))
+        return ValueError(
+            f"{type(self.layer).__name__}: given a stream of shape {tuple(other.shape)}, `{'fg'[self.target]}` must "
+            f"return shape {tuple(expected)} to update the one of shape {tuple(stream.shape)}, but it returned {found}."
+            + (" To pass an auxiliary loss out, append it to a list that the subnetwork takes by keyword." * is_tuple)
+        )
 
 
 class Coupling(Composite):
     """`f` updates the first stream from the second, then `g` the second from the first."""
 
     exact = False
+    _is_coupling = True
 
     def __init__(self, f: Subnetwork, g: Subnetwork | None, dim: int, **options: bool) -> None:
         super().__init__(**options)
@@ -83,10 +80,6 @@ class Coupling(Composite):
     def _half(self) -> type[Half]:
         raise NotImplementedError
 
-    @property
-    def _widens_streams(self) -> bool:
-        return self.exact
-
     def _takes_halves(self, coupling: Any) -> bool:
         return coupling.dim == self.dim and self._is_stock()
 
@@ -99,9 +92,11 @@ class Coupling(Composite):
         if route.split_by is None:
             self._require_streams(route.args)
         is_split, kind = route.split_by is not None or len(route.args) == 1, self._half()
-        for target in (0,) if self.g is None else (1, 0) if route.reverse else (0, 1):
-            half = kind(self, target, route.args, route)
-            route.step(half, context and _context.select(half.subnetwork, context))
+        halves = [(0, self.f), (1, g)] if (g := self.g) is not None else [(0, self.f)]
+        for target, subnetwork in reversed(halves) if route.reverse else halves:
+            route.step(
+                kind(self, target, subnetwork, route.args, route), context and _context.select(subnetwork, context)
+            )
         route.split_by = self if is_split else None
 
     def _require_streams(self, inputs: tuple[Any, ...]) -> None:

@@ -1,14 +1,23 @@
 """An additive half-step that its inverse undoes bit for bit. `docs/exact.md` has the method."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from ._coupling import Half, add
+from ._coupling import Half
 
 _STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
+
+
+def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
+    return stream - step if reverse else stream + step
+
+
+def _largest(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor.detach(), math.inf).item()
 
 
 def _snap(tensor: Tensor) -> Tensor:
@@ -45,7 +54,8 @@ class ExactHalf(Half):
         if not stream.is_floating_point():
             raise TypeError(f"`exact=True` needs real floating-point streams, not {stream.dtype}.")
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
-        self.require_shape(output, stream.shape, stream, other)
+        if not isinstance(output, Tensor) or output.shape != stream.shape:
+            raise self.wrong_shape(output, stream.shape, stream, other)
         step = self._step(stream, output)
         updated = _snap(add(stream, step, self.reverse))
         if self.is_dropped:
@@ -56,9 +66,9 @@ class ExactHalf(Half):
         rebuilt = add(updated, step, not self.reverse).to(stream.dtype)
         if torch.equal(rebuilt, stream):
             return
-        if not updated.isfinite().all() and stream.isfinite().all() and output.isfinite().all():
+        if not math.isfinite(_largest(updated)) and math.isfinite(_largest(stream) + _largest(output)):
             raise _engine.InversionError(
-                f"An activation of {max(stream.abs().max(), output.detach().abs().max()):.3g} is beyond the range "
+                f"An activation of {max(_largest(stream), _largest(output)):.3g} is beyond the range "
                 "of `exact=True`. Scale the subnetwork's output down, or use float64."
             )
         indices = (rebuilt != stream).flatten().nonzero().squeeze(1)

@@ -57,7 +57,7 @@ class _Fused(_engine.Bijection):
 
     def __init__(self, step: _Step, route: Route) -> None:
         self.norm, self.mix, coupling = step._parts()
-        self.half = AffineHalf(coupling, 0, route.args * 2, route)
+        self.half = AffineHalf(coupling, 0, coupling.f, route.args * 2, route)
         self.layer, self.has_side_output, self.reverse = step, route.wants_log_det, route.reverse
 
     def _apply(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
