@@ -124,9 +124,11 @@ class InvertibleModule(nn.Module):
         if _request.pending is not None and _request.pending[0] is self:
             (_, reverse, in_chain), _request.pending = _request.pending, None
         route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording()), inputs, logdet, reverse)
-        self._enter(route, context, in_chain)
-        route.join()
-        return route.finish(inputs)
+        try:
+            self._enter(route, context, in_chain)
+            return route.finish(inputs)
+        finally:
+            route.recorder.end_run()
 
     def reversed(self) -> InvertibleModule:
         """A layer on the same parameters that runs the other way, and saves memory just the same."""
@@ -228,7 +230,6 @@ class Composite(InvertibleModule):
         with _engine.disabled():
             route = Route(_engine.Recorder(is_recording=False), inputs, logdet, reverse)
             self._add_parts(route, context)
-            route.join()
             return route.finish(inputs)
 
     def function(self, *inputs: Any, **context: Any) -> Any:

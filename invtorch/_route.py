@@ -43,9 +43,9 @@ class Route:
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:
         """What the call with `inputs` returns."""
+        self.join()
         if self.wants_log_det and self.log_det is None:
             self.log_det = zero_log_det(inputs[0])
-        self.recorder.end_run()
         return (self.value, self.log_det) if self.wants_log_det else self.value
 
 

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from . import private
-from .verify import Judge
+from . import private, verify
+from .errors import InversionError, InversionWarning, describe, failed_replay, modified
+from .inversion import rebuild
+from .rerun import fill_slots
+from .scope import state
+from .settings import Settings, Undo, roll_back
+from .step import Step
+from .stream import Stream
+from .tape import Diverged, Slot
+from .trees import map_leaves, spread
 
 
-class Replayable(Protocol):
-    """What a pass needs of a `Step`."""
-
-    number: int  # later steps have higher numbers
-    is_filled: bool
-
-    def needs(self) -> Sequence[Replayable]: ...
-
-    def rewind(self, current: Pass, fill: bool) -> None: ...
-
-    def empty(self) -> None: ...
-
-    def reads(self) -> list[Tensor]: ...
-
-
-class Pass(Judge):
+class Pass(verify.Judge):
     """One backward pass, or one read of a freed tensor outside any."""
 
-    filled: Replayable | None = None  # the step whose slots are full, while the graph is retained
-    settings: Any = None  # a run's, if they have been found to be in force in this pass anyway
+    filled: Step | None = None  # the step whose slots are full, while the graph is retained
+    settings: Settings | None = None  # a run's, once they have been found to be in force in this pass anyway
 
     def __init__(self, in_backward: bool) -> None:
         super().__init__()
@@ -52,7 +47,20 @@ _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autog
 
 
 @private.never_compiled
-def replay(step: Replayable, fill: bool, gradients: Any = None) -> None:
+def unpack(step: Any, slot: Slot) -> Tensor:
+    """The hook through which autograd gets a saved tensor back."""
+    if not slot:
+        replay(step, fill=True)
+    elif state.call is not None:
+        state.call.takes_gradients = True
+    tensor, version = slot
+    if private.saved_version(tensor) != version:
+        raise modified(step.layer, "a tensor that backward needs")
+    return tensor
+
+
+@private.never_compiled
+def replay(step: Step, fill: bool, gradients: Any = None) -> None:
     """Rebuilds the inputs of `step` and, with `fill`, its slots. Later steps go first, if need be.
 
     It also serves as a hook on the graph, which is why it takes `gradients`.
@@ -63,26 +71,76 @@ def replay(step: Replayable, fill: bool, gradients: Any = None) -> None:
     if (link := _passes.get(number)) is None or (current := link()) is None:
         current = Pass(in_backward=number >= 0)
         if current.in_backward:
-            _passes[number] = weakref.ref(current, lambda _: _passes.pop(number, None))
+            _passes[number] = weakref.ref(current, functools.partial(_passes.pop, number))
             private.after_backward(current.finish)  # which also keeps it alive
     if current.filled is not None and fill:
         current.filled.empty()
     if step.needs():
         for later in later_steps(step):
-            later.rewind(current, fill=False)
-    step.rewind(current, fill)
+            _rewind(later, False, current)
+    _rewind(step, fill, current)
     if not current.in_backward:
         current.finish()
     elif fill and not current.is_last:
         current.filled = step
 
 
-def later_steps(step: Replayable) -> list[Replayable]:
+def later_steps(step: Step) -> list[Step]:
     """The steps that have to be replayed before `step` can be, last first."""
-    found: set[Replayable] = set()
+    found: set[Step] = set()
     unvisited = [step]
     while unvisited:
         needed = set(unvisited.pop().needs()) - found
         found |= needed
         unvisited += needed
     return sorted(found, key=attrgetter("number"), reverse=True)
+
+
+def _rewind(step: Step, fill: bool, current: Pass) -> None:
+    """Replays one step, whose outputs are at hand, in the settings of its run."""
+    undo: Undo = []
+    run, later = step.run, step.later
+    options, compiler, caching = state.options, private.set_compiler(None), torch.is_autocast_cache_enabled()
+    try:
+        if run.settings is not current.settings or not fill:
+            run.settings.apply(undo)
+            current.settings = run.settings if fill and not undo else None
+        state.options = run.options
+        torch.set_autocast_cache_enabled(False)
+        outputs: Any = _last_outputs(step) if later is None else later.inputs
+        inputs: Sequence[Any] = step.inputs or [None] * len(step.layouts)
+        if step.inverts:
+            inputs = rebuild(step, outputs, fill, current)
+        if fill:
+            fill_slots(step, inputs, outputs, current)
+    except BaseException as error:
+        step.empty()
+        if (explained := _explained(step.layer, error)) is error:
+            raise
+        raise explained from (None if isinstance(error, Diverged) else error)
+    finally:
+        state.options = options
+        torch.set_autocast_cache_enabled(caching)
+        private.set_compiler(compiler)
+        if undo:
+            roll_back(undo)
+    for stream in step.products:
+        stream.forget()
+    if later is not None and later.inverts:
+        later.inputs = None
+    if fill and current.is_last:
+        step.release()
+
+
+def _last_outputs(step: Step) -> Sequence[Any]:
+    return spread(map_leaves(lambda stream: stream.read(step.layer, "an output"), step.result, Stream))
+
+
+def _explained(layer: Any, error: BaseException) -> BaseException:
+    if isinstance(error, Diverged):
+        return InversionError(
+            f"{describe(layer)} took another path when it was replayed: it saved {error.args[0]} for backward, "
+            f"where forward saved {error.args[1]}. {verify.UNTRACKED}"
+        )
+    is_clear = isinstance(error, (InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError))
+    return error if is_clear or not isinstance(error, Exception) else failed_replay(layer, error)

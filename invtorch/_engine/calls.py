@@ -32,6 +32,7 @@ class Call(Tape):
     generators: Sequence[Switch] = ()  # whose random numbers are to be drawn again
     random: RandomStates = ()  # those of them that it drew from, as they were before
     after: list[bytes]  # the states of all of them after the call, until the run has taken note
+    takes_gradients = False  # whether the code unpacks saved tensors itself
     memories: Sequence[Any] = ()  # what `remember` keeps
     # While its code runs
     on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
@@ -51,6 +52,8 @@ class Call(Tape):
         before = before or [get() for get, _ in self.generators] if self.generators else []
         if is_switched := is_watched is not state.is_watching:
             state.is_watching = private.watch_module_calls(_on_module_call, is_watched)
+        if is_users := snapshot is not None and snapshot.has_user_code:
+            optimises = private.set_script_optimisation(False)
         self.has_grad, self.saver = torch.is_grad_enabled(), self
         private.push_saving_hooks(self.pack, unpack)
         try:
@@ -59,6 +62,8 @@ class Call(Tape):
         finally:
             state.call, self.saver, self.on_reuse = outer, None, None
             private.pop_saving_hooks()
+            if is_users:
+                private.set_script_optimisation(optimises)
             if is_switched:
                 state.is_watching = private.watch_module_calls(_on_module_call, not is_watched)
         self.after = after = []
@@ -95,7 +100,7 @@ class Call(Tape):
         outer, had_grad, snapshot = state.call, torch.is_grad_enabled(), self.snapshot
         self.saver = saved = []
         # Only code that takes gradients itself unpacks what it has saved, and needs positions to do so.
-        pack = functools.partial(_append, saved) if self.is_read_inside or not has_grad else saved.append
+        pack = functools.partial(_append, saved) if self.takes_gradients or not has_grad else saved.append
         private.push_saving_hooks(pack, functools.partial(_look_up, saved, self.layer))
         try:
             if self.settings is not None:
@@ -108,6 +113,8 @@ class Call(Tape):
                 ):
                     self._put_tensors_back(snapshot, undo)
                 snapshot.apply(undo, self.layer, bool(self.generators))
+                if snapshot.has_user_code:
+                    undo.append((private.set_script_optimisation, private.set_script_optimisation(False)))
             for (get, put), old in self.random:
                 undo.append((put, get()))
                 put(old)
@@ -115,7 +122,7 @@ class Call(Tape):
             private.set_grad_enabled(has_grad)
             result = code(*args, **kwargs)
             if fill:
-                self.fill_gaps(saved)
+                self.fill_gaps(saved, result)
             return result
         finally:
             state.call, self.saver, self.on_reuse = outer, None, None

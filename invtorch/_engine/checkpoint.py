@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .compiler import must_leave_graph, outside_graph
+from .inversion import invert
 from .layout import Layout
 from .recorder import Recorder
 from .recording import Recording
@@ -96,4 +97,4 @@ def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, A
             if recording.step.not_replayable_because is None:
                 break
         recording.note_reuse_arguments()
-        return recording.step.invert(recording.outputs, fill=False, pairs=None)
+        return invert(recording.step, recording.outputs, fill=False, pairs=None)

@@ -14,6 +14,7 @@ from .fingerprint import Fingerprint
 from .freed import Freed, Vacancy, why_not_free
 from .layout import Layout, fills_storage, is_plain, why_not_rebuild
 from .recording import Recording
+from .rerun import rerun
 from .run import Bijection, Run
 from .scope import Options, state
 from .step import Step
@@ -112,11 +113,13 @@ class OpenRun:
         """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
         self.first = step = recording.step
         handed_on, options = recording.note_handed_on(), self.run.options
-        step.held, step.expected, step.inverts = {}, {}, False
+        self.held: dict[int, Stream] = {}
+        self.expected: dict[int, Fingerprint] = {}
+        step.held, step.expected, step.inverts = self.held, self.expected, False
         for index, stream in self.streams.items():
             if not stream.is_kept and options.check:
-                step.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
-                if reason := self._overflow_risk(self.args[index], step.expected[index]):
+                self.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
+                if reason := self._overflow_risk(self.args[index], self.expected[index]):
                     stream.keep(reason)
             if options.observer is not None:
                 options.observer.ran(step.layer, stream.kept_because)
@@ -133,12 +136,12 @@ class OpenRun:
         # A trusted inverse costs nothing more than a rerun, so it may as well fetch the inputs that were handed on.
         is_cheap = step.bijection.is_trusted and not step.bijection.checks_bits
         if is_cheap and not step.inverts and len(step.held) < len(self.streams):
-            step.inverts, step.checks_held = True, self.run.options.check
+            step.inverts = True
         return step.inverts
 
     def _hold(self, index: int) -> None:
-        self.first.held[index] = stream = self.streams[index]
-        self.first.expected.pop(index, None)
+        self.held[index] = stream = self.streams[index]
+        self.expected.pop(index, None)
         self.first.sources, stream.kept_because = [*self.first.sources, stream], None
 
     def _fingerprint(self, tensor: Tensor, stream: Stream, with_bits: bool) -> Fingerprint:
@@ -168,10 +171,10 @@ class OpenRun:
                 stream = streams[id(tensor)] = Stream(tensor)
                 stream.version = -1 if is_stale else stream.version
                 if (base := private.base(tensor)) is not None:  # to drop a view of a kept tensor would free nothing
-                    kept = (self.args[index] for index, each in first.held.items() if each.is_kept)
+                    kept = (self.args[index] for index, each in self.held.items() if each.is_kept)
                     stream.is_kept = any(private.root(each) is base for each in kept)
             is_checked = run.options.check and why_not_rebuild(tensor) is None
-            ends.append(self._fingerprint(tensor, stream, last.bijection.checks_bits) if is_checked else None)
+            ends.append(self._fingerprint(tensor, stream, self.last.bijection.checks_bits) if is_checked else None)
             stream.gauge = run.gauge
             publish(tensor, stream)
             outputs.append(stream)
@@ -180,9 +183,9 @@ class OpenRun:
         result = map_leaves(stream_of, self.last.main)
         run.ends, run.random_states, self.outputs = ends, None, outputs
         for index, stream in self.streams.items():
-            if stream in outputs and index not in first.held:
+            if stream in outputs and index not in self.held:
                 self._hold(index)
-        if first is last and len(first.held) == len(self.streams):
+        if first is last and len(self.held) == len(self.streams):
             first.inverts = False
         if (
             first.inverts
@@ -190,14 +193,15 @@ class OpenRun:
             and not math.isfinite(sum([each.length for each in ends if each and each.pending is None]))
         ):
             self._keep_all_inputs()
-        if last.inverts:
+        last.result = None
+        if last.inverts or last.views:
             last.result, last.products = result, [each for each in outputs if each not in inputs]
             last.sources = [*last.sources, *outputs]
 
     def _keep_all_inputs(self) -> None:
         """An overflow cannot be inverted, so the run falls back on ordinary checkpointing."""
         first, observer = self.first, self.run.options.observer
-        for index in self.streams.keys() - first.held.keys():
+        for index in self.streams.keys() - self.held.keys():
             self._hold(index)
         if observer is not None:
             observer.ran(first.layer, "an output is not finite")
@@ -207,19 +211,19 @@ class OpenRun:
             step.layouts = step.layouts or list(map(Layout, inputs))
             try:
                 torch.set_autocast_cache_enabled(False)
-                inputs = spread(step.rerun(inputs, fill=False))
+                inputs = spread(rerun(step, inputs, fill=False))
             finally:
                 torch.set_autocast_cache_enabled(caching)
-            later.inputs, later.inverts, step.later, step = map_leaves(Tensor.detach, inputs), False, None, later
+            later.inputs, later.inverts, step = map_leaves(Tensor.detach, inputs), False, later
         step.layouts = step.layouts or list(map(Layout, inputs))
 
     def kept_tensors(self) -> list[Tensor]:
-        return [self.args[index] for index, stream in self.first.held.items() if stream.is_kept]
+        return [self.args[index] for index, stream in self.held.items() if stream.is_kept]
 
     def drop_inputs(self) -> None:
         """Lets go of the inputs that the run can rebuild, and frees those that only the caller holds."""
         first, options = self.first, self.run.options
-        dropped = {index: each for index, each in self.streams.items() if first.inverts and index not in first.held}
+        dropped = {index: each for index, each in self.streams.items() if first.inverts and index not in self.held}
         first.dropped = {index: weakref.ref(stream) for index, stream in dropped.items()}
         for index, stream in dropped.items():
             stream.original = weakref.ref(self.args[index])

@@ -21,29 +21,40 @@ def public_name(layer: Any) -> str:
     layer = getattr(layer, "func", layer) if not isinstance(layer, nn.Module) else layer
     if hasattr(layer, "__qualname__"):
         return layer.__qualname__
-    is_private = (
-        kind.__name__.startswith("_") and kind.__module__.startswith("invtorch.") for kind in type(layer).mro()
-    )
-    return next(kind.__name__ for kind, hidden in zip(type(layer).mro(), is_private, strict=True) if not hidden)
+    names = [kind.__name__ for kind in type(layer).__mro__ if not _is_private(kind)]
+    return names[0]
+
+
+def _is_private(kind: type) -> bool:
+    return kind.__module__.startswith("invtorch.") and (kind.__name__.startswith("_") or kind.__name__ == "Composite")
 
 
 def describe(layer: Any) -> str:
     """The layer's name, and its path in the model. It takes a moment, so it is for reports only."""
-    path = _path_to(layer) if isinstance(layer, nn.Module) else ""
+    path = _locate(layer)[1]
     return f"{public_name(layer)} (layer {path})" if path else public_name(layer)
 
 
-def _path_to(layer: nn.Module) -> str:
-    """A module does not know its parents, so this looks through all modules for the largest that holds it."""
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and private.is_built(each)]
-    held = {id(child) for module in modules for child in private.children(module).values()}
-    size, path = 0, ""
-    for root in modules:
-        if id(root) not in held:
-            paths = {id(module): name for name, module in root.named_modules()}
+def likely_causes(layer: Any) -> str | None:
+    """What a layer of the same model says, in `_likely_cause`, about a state of its own that spoils inversion."""
+    model = _locate(layer)[0]
+    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        if hasattr(type(module), "_likely_cause") and (cause := module._likely_cause()):  # type: ignore[operator]
+            return f"The likely cause is {public_name(module)}{f' (layer {path})' if path else ''}: {cause}"
+    return None
+
+
+def _locate(layer: Any) -> tuple[Any, str]:
+    """The largest model that holds `layer`, and the path to it. A module does not know its parents, so it searches."""
+    model, size, path = layer, 0, ""
+    if isinstance(layer, nn.Module):
+        modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and private.is_built(each)]
+        held = {id(child) for module in modules for child in private.children(module).values()}
+        for root in modules:
+            paths = {id(module): name for name, module in root.named_modules()} if id(root) not in held else {}
             if id(layer) in paths and len(paths) > size:
-                size, path = len(paths), paths[id(layer)]
-    return path
+                model, size, path = root, len(paths), paths[id(layer)]
+    return model, path
 
 
 def modified(layer: Any, what: str) -> InversionError:

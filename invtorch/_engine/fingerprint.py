@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -139,29 +139,40 @@ def _checksum(dense: Tensor) -> Tensor:
     return hashes.view(-1, math.gcd(bits.numel(), _SIZE)).sum(0, dtype=bits.dtype).view(torch.int16)
 
 
-def sample(tensor: Tensor) -> list[float] | Tensor | None:
-    """A few elements of a dense activation or mask. Unlike a fingerprint, it costs the same at any size.
+def sample(tensors: Sequence[Any], positions: Iterable[int], limit: int) -> dict[int, tuple[Any, Any]]:
+    """The strides and a few elements of the tensors at `positions`, for as many as `limit`.
 
-    A subnetwork that adds little to its stream could replay wrongly and still give the input back. Its
-    activations show that. Other saved tensors may be scratch space that was never written, and get None.
+    A subnetwork that adds little to its stream could replay wrongly and still give the input back. Its activations
+    show that. Only dense activations and masks are sampled: other tensors may be scratch space that was never written.
     """
-    if not (tensor.is_floating_point() if tensor.requires_grad else tensor.dtype is torch.bool):
-        return None
-    if tensor.layout is not torch.strided or tensor.is_nested or not (size := tensor.numel()):
-        return None
-    if not (tensor.is_contiguous() or is_dense(tensor)):
-        return None
-    step = (size // _SIZE - 1) | 1 if size > _SIZE else 1  # odd, so that it meets many channels
-    if (array := _ARRAYS.get(tensor.dtype)) and reads_are_free(tensor) and (address := tensor.data_ptr()):
-        return array.from_address(address)[: min(size, _SIZE) * step : step]
-    numbers = tensor.detach().as_strided((min(size, _SIZE),), (step,))
-    if reads_are_free(numbers):
-        return numbers.tolist()
-    return numbers.to(numbers.dtype if tensor.itemsize > 2 else torch.float32, copy=True)
+    samples: dict[int, tuple[Any, Any]] = {}
+    for position in positions:
+        tensor = tensors[position]
+        if (
+            type(tensor) is not Tensor
+            or tensor.layout is not torch.strided
+            or tensor.is_nested
+            or len(samples) == limit
+        ):
+            continue
+        if (dtype := tensor.dtype).is_complex or not (size := tensor.numel()):
+            continue
+        if tensor.is_contiguous() or is_dense(tensor):
+            step = (size // _SIZE - 1) | 1 if size > _SIZE else 1  # odd, so that it meets many channels
+            count, is_free = min(size, _SIZE), reads_are_free(tensor)
+            if is_free and dtype in _ARRAYS and (address := tensor.data_ptr()):
+                numbers = _ARRAYS[dtype].from_address(address)[: count * step : step]
+            else:
+                numbers = tensor.detach().as_strided((count,), (step,))
+                numbers = (
+                    numbers.tolist() if is_free else numbers.to(torch.promote_types(dtype, torch.float32), copy=True)
+                )
+            samples[position] = tensor.stride(), numbers
+    return samples
 
 
 class Sample(Summary):
-    """The result of `sample`, for `verify` to judge."""
+    """Numbers that `sample` has taken, for `verify` to judge."""
 
     __slots__ = ()
 

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import private
 from .backward import later_steps, replay
 from .errors import InversionError
+from .layout import Emptied
 from .stream import Stream
 from .trees import map_leaves, tensors_in
 
@@ -55,7 +56,6 @@ class Vacancy:
         self.tensor, self.data, self.is_lost = weakref.ref(tensor), data, False
         stream.vacancy = weakref.ref(self, _vacancies.discard)
         _vacancies.add(stream.vacancy)
-        _watch_optimizers()
         decoy = private.decoy(tensor)
         decoy.untyped_storage().invtorch_vacancy = self  # type: ignore[attr-defined]
         private.set_data(tensor, decoy)
@@ -82,7 +82,7 @@ class Vacancy:
     def rebuild(self) -> None:
         if (stream := self.stream) is not None:
             try:
-                with private.outside_transforms(), torch.inference_mode(False):
+                with torch.inference_mode(False):
                     replay(stream.rebuilder, fill=False)
             except InversionError as error:
                 raise InversionError(
@@ -113,11 +113,12 @@ def _rebuild_all(tree: Any) -> None:
     for tensor in tensors_in(tree):
         vacancy = _vacancy_of(tensor)
         if vacancy is not None:
-            vacancy.rebuild()
-            vacancy.restore(tensor)  # it may be a shallow copy of the freed tensor
+            with private.outside_transforms():
+                vacancy.rebuild()
+                vacancy.restore(tensor)  # it may be a shallow copy of the freed tensor
 
 
-class Freed(Tensor):
+class Freed(Emptied):
     """The class of a tensor while its storage is empty. Any use of its data rebuilds it first."""
 
     @classmethod
@@ -166,6 +167,8 @@ def _rebuild_before(optimizer: Any) -> None:
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_dynamo_compiling() and not _vacancies:
+        return None
     _rebuild_before(optimizer)
 
     def guarded(closure: Any) -> Any:
@@ -184,6 +187,4 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return ((args[0], guarded(args[1]), *args[2:]), kwargs) if len(args) > 1 and callable(args[1]) else None
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+register_optimizer_step_pre_hook(_before_step)

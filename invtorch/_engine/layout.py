@@ -8,6 +8,10 @@ from torch import Tensor
 from . import private
 
 
+class Emptied(Tensor):
+    """The base class of a tensor whose storage the engine has emptied. Any use of its data would rebuild it."""
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether shape, strides and dtype say all that there is to say about the form of `tensor`."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
@@ -58,7 +62,11 @@ class Layout:
             return tensor
         if 0 in self.stride:
             return tensor.contiguous()
-        return tensor.new_empty_strided(self.shape, self.stride).copy_(tensor)
+        return self.copy_of(tensor)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        assert self.stride is not None
+        return tensor.new_empty_strided(self.shape, self.stride, dtype=self.dtype).copy_(tensor)
 
     def leaf(self, tensor: Tensor) -> Tensor:
         """The values of `tensor` in this layout, to replay a call on. It needs a gradient if forward's tensor did."""

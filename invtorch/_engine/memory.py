@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from .backward import unpack
 from .calls import Call, RandomStates
 from .compiler import outside_graph
 from .scope import disabled, is_inside_step, state
@@ -70,7 +72,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     own.layer, own.slots, own.generators = call.layer, [], call.generators
     try:
         with disabled():
-            result = own.record(fn, args, kwargs, own.unpack, None)
+            result = own.record(fn, args, kwargs, functools.partial(unpack, own), None)
     finally:
         own.keep_slots()
     random = [(generator, generator[0]()) for generator, _ in own.random]

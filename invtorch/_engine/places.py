@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from . import private
+
 ABSENT: Any = object()  # the value of a name that is not bound
 
 
@@ -94,6 +96,20 @@ def write_dict(container: dict[Any, Any], contents: dict[Any, Any]) -> None:
             del container[key]
         for key in contents if list(container) != list(contents) else ():
             container[key] = container.pop(key)
+
+
+class ScriptCode:
+    """TorchScript saves other tensors, in another order, once it has optimised its code. So calls run without."""
+
+    def __init__(self, scripted: Any) -> None:
+        self.scripted = scripted
+        self.write(None)
+
+    def read(self) -> None:
+        return None
+
+    def write(self, value: None) -> None:
+        private.undo_script_optimisation(self.scripted)
 
 
 class GeneratorState:

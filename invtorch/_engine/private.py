@@ -83,6 +83,13 @@ def is_compiled_function(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+def undo_script_optimisation(scripted: Any) -> None:
+    """Makes a TorchScript module or function forget its optimised code, if it has any."""
+    with contextlib.suppress(RuntimeError, AttributeError):  # it has no such code, or no `forward`
+        scripted.get_debug_state()
+        getattr(scripted, "forward", scripted)._debug_flush_compilation_cache()
+
+
 def uncompiled(module: Any) -> Any:
     return module._orig_mod if "_orig_mod" in getattr(module, "_modules", ()) else module
 
@@ -99,6 +106,8 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
 
+# Sets whether TorchScript may optimise code on this thread, and returns the setting before.
+set_script_optimisation: Callable[[bool], bool] = _C._get_graph_executor_optimize
 is_tracing: Callable[[], bool] = _C._is_tracing
 
 
@@ -188,13 +197,16 @@ def hooks_are_refused() -> bool:
 
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    """Suspends `torch.func`, and its ban on saved-tensor hooks."""
+    """Suspends `torch.func`, its ban on saved-tensor hooks, and `torch.jit.trace`."""
+    trace = _C._get_tracing_state()
+    _C._set_tracing_state(None)
     ban = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
     _C._autograd._saved_tensors_hooks_enable()
     try:
         with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode)):
             yield
     finally:
+        _C._set_tracing_state(trace)
         if ban is not None:
             _C._autograd._saved_tensors_hooks_disable(ban)
 

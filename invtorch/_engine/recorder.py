@@ -41,7 +41,7 @@ class Recorder:
             outputs, is_checked = open_run.last.outputs, False
             is_fed = args is outputs or (len(args) == len(outputs) and all(map(is_, args, outputs)))
             if (
-                not (bijection.is_trusted and open_run.last.step.bijection.is_trusted)
+                not (bijection.is_trusted and open_run.last.bijection.is_trusted)
                 or bijection.checks_bits
                 or options.observer
             ):
@@ -68,7 +68,7 @@ class Recorder:
         if is_first:
             open_run.begin(recording)
         else:
-            open_run.last.step.later = step
+            open_run.last.step.later, open_run.last.step.result = step, None
             if layouts is not None:
                 _take_fingerprints(recording)
         if step.slots or layouts is not None:
@@ -79,6 +79,7 @@ class Recorder:
             options.budget.admit(open_run)
             return result
         recording.drop()
+        step.result = recording.outputs  # until the run goes on or ends, in case backward starts before that
         self.open = open_run
         if is_first and not open_run.can_go_on():
             self.end_run()
@@ -123,8 +124,9 @@ def _take_fingerprints(recording: Recording) -> None:
     if options.observer is not None:
         options.observer.ran(step.layer, None)
     if options.check:
-        step.expected = {}
+        expected: dict[int, Fingerprint] = {}
+        step.expected = expected
         for index, arg in enumerate(recording.args):
             if index not in handed_on:
-                step.expected[index] = fingerprint = Fingerprint(arg.detach(), step.bijection.checks_bits)
+                expected[index] = fingerprint = Fingerprint(arg.detach(), step.bijection.checks_bits)
                 step.run.gauge.fingerprints.append(fingerprint)

@@ -14,13 +14,13 @@ from . import backward, private
 from .compiler import invoke
 from .fingerprint import Fingerprint
 from .layout import Layout, is_plain
-from .reuse import ReuseCall, outline
+from .reuse import ReuseCall, call_plainly, key_of
 from .run import Bijection, Run
 from .scope import is_inside_step, state
 from .search import has_inverse
 from .settings import Settings, generators
 from .snapshot import Snapshot, snapshot_of, snapshot_with
-from .step import Step, _call_plainly
+from .step import Step
 from .trees import other_leaves, spread, tensors_in
 
 Sizes = dict[int, int]  # bytes, by the id of a storage
@@ -33,6 +33,7 @@ class Recording:
 
     def __init__(self, bijection: Bijection, run: Run, args: Any, context: dict[str, Any], layouts: Any = None) -> None:
         self.step = step = Step(bijection, run)
+        self.bijection, self.unpack = bijection, functools.partial(backward.unpack, step)
         self.args = self.tensors = args
         self.arguments: list[Any] = []  # the tensors that each `reuse` call got
         if layouts is not None:
@@ -48,7 +49,7 @@ class Recording:
         try:
             torch.set_autocast_cache_enabled(False)  # it would hold a 16-bit copy of every layer's weights
             step.on_reuse = self._on_reuse
-            self.result = result = step.record(bijection.function, args, context, step.unpack, known)
+            self.result = result = step.record(bijection.function, args, context, self.unpack, known)
         except BaseException:
             self.keep(None)
             raise
@@ -62,14 +63,8 @@ class Recording:
             step.left_by_call = snapshot.invertibles_as_left()
         if not bijection.is_trusted and private.versions(self.tensors) != versions:
             step.not_replayable_because = CHANGED
-        for call, tensors in zip(step.reuses, self.arguments, strict=True):
-            if call.slots:
-                call.seal(tensors, run)
-                if call.snapshot.copies and (read := call.snapshot.copied()):  # type: ignore[union-attr]
-                    call.spare(read, ())
-            step.not_replayable_because = step.not_replayable_because or call.not_replayable_because
         if step.slots:
-            step.seal(tensors_in((args, self.outputs)), run)
+            step.seal(None, tensors_in((args, self.outputs)), run)
 
     def _take_snapshot(self, context: dict[str, Any]) -> None:
         step, bijection = self.step, self.step.bijection
@@ -105,9 +100,8 @@ class Recording:
             call.snapshot = snapshot_with(module, (fn,), others)
         if not bijection.is_trusted:
             if not is_inside_step():
-                return _call_plainly(step, fn, args, kwargs)
-            tensors = []
-            call.key = fn, outline(args, tensors), kwargs and outline(kwargs, tensors)
+                return call_plainly(step, fn, args, kwargs)
+            call.key, tensors = key_of(fn, args, kwargs)
         if bijection.is_stateless:
             call.has_effects = False
         elif run.settings.read() != run.settings.values:
@@ -121,10 +115,15 @@ class Recording:
         if compiler := state.options.compiler:
             fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
         is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
-        result = call.record(fn, args, kwargs, step.unpack, run.random_states if is_known else None)
+        result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
         run.random_states, call.after = call.after if is_known else None, []
+        call.seal(result, tensors, run)
+        if call.snapshot.copies and (read := call.snapshot.copied()):
+            call.spare(read, ())
         if list(map(private.saved_version, counted)) != versions:
             step.not_replayable_because = CHANGED
+        elif call.not_replayable_because:
+            step.not_replayable_because = step.not_replayable_because or call.not_replayable_because
         return result
 
     def prepare(self) -> None:
@@ -139,7 +138,8 @@ class Recording:
             self.note_reuse_arguments()
 
     def note_handed_on(self) -> dict[int, int]:
-        handed_on = self.step.handed_on = {}
+        handed_on: dict[int, int] = {}
+        self.step.handed_on = handed_on
         for index, arg in enumerate(self.args):
             for position, output in enumerate(self.outputs):
                 if arg is output:

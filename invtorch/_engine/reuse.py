@@ -44,21 +44,38 @@ def reuse(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     return invoke(state.options.compiler, fn, args, kwargs)
 
 
-def outline(value: Any, tensors: list[Tensor]) -> Any:
+def call_plainly(step: Call, fn: Any, args: Any, kwargs: Any) -> Any:
+    """Makes a `reuse` call that matches none. The `reuse` calls inside it belong to it."""
+    on_reuse, step.on_reuse = step.on_reuse, None
+    try:
+        return invoke(state.options.compiler, fn, args, kwargs)
+    finally:
+        step.on_reuse = on_reuse
+
+
+def key_of(fn: Any, args: Any, kwargs: Any) -> tuple[Any, Sequence[Tensor]]:
+    """What the inverse's call has to have in common with the function's, and the tensors among the arguments."""
+    if len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_nested:
+        return (fn, args[0].shape), args
+    tensors: list[Tensor] = []
+    return (fn, _outline(args, tensors), _outline(kwargs, tensors)), tensors
+
+
+def _outline(value: Any, tensors: list[Tensor]) -> Any:
     """Equal for arguments that differ in nothing but the values of their tensors, which it collects."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return None if value.is_nested else value.shape
     if isinstance(value, (tuple, list)):
-        return list(map(outline, value, repeat(tensors))) if len(value) <= LONG else len(value)
+        return list(map(_outline, value, repeat(tensors))) if len(value) <= LONG else len(value)
     if isinstance(value, dict):
-        return {key: outline(value[key], tensors) for key in sorted(value, key=str)} if value else {}
+        return {key: _outline(value[key], tensors) for key in sorted(value, key=str)} if value else {}
     return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
 
 
 class ReuseCall(Call):
     layouts: list[Layout]  # of the tensors among its arguments
-    key: Any = None  # the function and the outline of its arguments, by which the inverse's call is matched
+    key: Any = None  # by which the inverse's call is matched
     # For each of those tensors: its fingerprint, its position among the step's outputs, or itself if it lasts
     expected: Sequence[Fingerprint | int | Tensor | None] = ()
     has_effects = True  # False if the rest of the function reads nothing that it can change
@@ -85,7 +102,7 @@ class ReuseCall(Call):
         self.outcome = _Outcome(self, result := fn(*args, **kwargs))
         return result
 
-    def pairs(self, tensors: list[Tensor], outputs: Sequence[Any]) -> list[tuple[Fingerprint, Fingerprint]]:
+    def pairs(self, tensors: Sequence[Tensor], outputs: Sequence[Any]) -> list[tuple[Fingerprint, Fingerprint]]:
         """Forward's and the inverse's fingerprints, for each argument that is not the very same."""
         pairs = []
         for tensor, expected, layout in zip(tensors, self.expected, self.layouts, strict=False):
@@ -116,7 +133,7 @@ class _Outcome:
         return self.result
 
 
-def take_match(calls: list[ReuseCall], key: Any, tensors: list[Tensor], outputs: Sequence[Any]) -> ReuseCall | None:
+def take_match(calls: list[ReuseCall], key: Any, tensors: Sequence[Tensor], outputs: Sequence[Any]) -> ReuseCall | None:
     """Removes and returns the one of `calls` that the inverse is repeating."""
     if len(calls) == 1:
         return calls.pop() if calls[0].key == key else None

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .freed import Freed
@@ -50,6 +51,8 @@ def held_tensors(*roots: Any) -> list[tuple[Any, Tensor, bool]]:
 def _duplicate(tensor: Tensor) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
+    if tensor.layout is not torch.strided:  # some sparse layouts have no deep copy
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
 
 

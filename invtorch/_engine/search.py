@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from . import private
-from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Place
+from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Place, ScriptCode
 from .trees import LONG
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
@@ -74,6 +74,9 @@ class Search:
             self.module(value)
         elif kind is FunctionType or kind is MethodType or kind is functools.partial:
             self.function(value)
+        elif kind is torch.jit.ScriptFunction:
+            self.has_user_code = True
+            self.places.append((ScriptCode(value), None))
         elif kind is torch.Generator:
             self.seen[id(value)] = value
             self.places.append((GeneratorState(value), value.get_state()))
@@ -144,6 +147,8 @@ class Search:
 
     def _scripted(self, module: nn.Module) -> None:
         """A TorchScript module keeps its state outside Python."""
+        self.has_user_code = True
+        self.places.append((ScriptCode(module), None))
         tensors = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
         for name, value in (("training", module.training), *tensors):
             self.places.append((Attribute(module, name), self.visit(value, name)))

@@ -22,8 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import fingerprint, private
 from .errors import InversionError, describe
-from .freed import Freed
-from .layout import Layout, is_plain
+from .layout import Emptied, Layout, is_plain
 from .places import Contents, GeneratorState, write_dict
 from .search import Search, adds_nothing
 from .settings import Undo
@@ -123,7 +122,7 @@ class Snapshot(Search):
         return tensor
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
-        if type(tensor) is Freed or (can_rebind and id(tensor) in self.copies):
+        if isinstance(tensor, Emptied) or (can_rebind and id(tensor) in self.copies):
             return tensor
         if id(tensor) in self.stand_ins:
             return self.stand_ins[id(tensor)][0]

@@ -15,13 +15,12 @@ from .errors import modified
 from .fingerprint import Sample, sample
 from .layout import Layout, fills_storage, is_plain
 from .run import Run
-from .scope import state
 
 # What the graph holds in place of a saved tensor: `[tensor, version]`, or `[]` while the tensor is dropped.
 # Hooks switch off autograd's own check for changes in place, so the engine makes it, with the version.
 Slot = list[Any]
 SIXTEEN_BITS = frozenset({torch.float16, torch.bfloat16})
-_SAMPLES = 4  # per call
+_SAMPLES = 5  # per call
 _first, _second, _third = itemgetter(0), itemgetter(1), itemgetter(2)
 
 
@@ -37,10 +36,9 @@ class Tape:
     signatures: Sequence[Any] = ()  # the shape, dtype and version of each saved tensor
     has_gaps = False  # whether some slots can be filled only by making the call again
     views: Sequence[tuple[Slot, int, Any]] = ()  # slots that lie in an input or output: which one, and where in it
-    samples: Sequence[tuple[int, Any, Any]] = ()  # of the last activations: position, strides and numbers
+    samples: Any = ()  # of the last activations and of the result, which counts as one more position
     doubts: Sequence[tuple[Sample, Sample]] = ()  # forward's and the latest replay's, where they do not plainly agree
     not_replayable_because: str | None = None
-    is_read_inside = False  # whether the call unpacked some of its own slots, to take gradients
 
     # Forward
 
@@ -50,34 +48,33 @@ class Tape:
         self.slots.append(slot)
         return slot
 
-    def seal(self, known: Sequence[Any], run: Run) -> None:
+    def seal(self, result: Any, known: Sequence[Any], run: Run) -> None:
         """Notes what a replay will be compared with.
 
-        It samples the last few activations, which depend on all the others, unless they lie in one of `known`.
+        It samples the result and the last few activations, which depend on all the others, except for any that
+        lie in one of `known`.
         """
         tensors = list(map(_first, self.slots))
         try:
             self.signatures = signatures = list(map(private.signature, tensors))
         except RuntimeError:
             self.signatures = signatures = _signatures_of_nested(tensors)
-        self.has_gaps = True
+        self.has_gaps = bool(tensors)
         if list(map(_third, signatures)) != list(map(_second, self.slots)):
             self.not_replayable_because = "a tensor was changed in place after it was saved"
         if not SIXTEEN_BITS.isdisjoint(map(_second, signatures)):
             run.gauge.has_16_bits = True
         if not run.options.check or run.options.observer is not None:
             return
-        self.samples = samples = []
-        seen = {*map(id, known), *map(id, map(private.base, known))}
-        position = len(tensors)
-        for tensor in reversed(tensors):
-            position -= 1
+        tensors.append(result)
+        seen, chosen = {*map(id, known), *map(id, map(private.base, known))}, []
+        for position in range(len(tensors) - 1 if type(result) is Tensor else len(tensors) - 2, -1, -1):
+            tensor = tensors[position]
             root = tensor if (base := private.base(tensor)) is None else base
-            if id(root) not in seen and type(root) is Tensor and (numbers := sample(tensor)) is not None:
+            if id(root) not in seen and type(root) is Tensor and (tensor.requires_grad or tensor.dtype is torch.bool):
                 seen.add(id(root))
-                samples.append((position, tensor.stride(), numbers))
-                if len(samples) == _SAMPLES:
-                    break
+                chosen.append(position)
+        self.samples = sample(tensors, chosen, _SAMPLES)
 
     def spare(self, lasting: Container[int], streams: Sequence[Any]) -> None:
         """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.
@@ -106,7 +103,7 @@ class Tape:
 
     # Backward
 
-    def fill_gaps(self, tensors: list[Tensor]) -> None:
+    def fill_gaps(self, tensors: list[Tensor], result: Any) -> None:
         """Takes what a replay saved."""
         try:
             signatures = list(map(private.signature, tensors))
@@ -117,9 +114,13 @@ class Tape:
         for slot, tensor, signature in zip(self.slots, tensors, signatures, strict=True):
             slot[:] = tensor, signature[2]
         self.doubts = ()
-        for position, stride, expected in self.samples:
-            if tensors[position].stride() == stride and (actual := sample(tensors[position])) is not None:
-                if type(actual) is not list or not math.dist(expected, actual) <= math.hypot(*expected) / 1000:
+        if self.samples:
+            again = sample([*tensors, result], self.samples, _SAMPLES)
+            for position, (stride, expected) in self.samples.items():
+                now, actual = again.get(position, (None, None))
+                if now == stride and (
+                    type(actual) is not list or not math.dist(expected, actual) <= math.hypot(*expected) / 1000
+                ):
                     self.doubts = [*self.doubts, (Sample(expected), Sample(actual))]
 
     def _compare_signatures(self, signatures: list[Any], tensors: list[Tensor]) -> None:
@@ -136,20 +137,6 @@ class Tape:
         for slot, index, place in self.views:
             tensor = streams[index] if place is None else place[0].arrange(streams[index]).as_strided(*place[1:])
             slot[:] = tensor, private.version(tensor)
-
-    @private.never_compiled
-    def unpack(self, slot: Slot) -> Tensor:
-        if not slot:
-            self.refill()
-        elif state.call is not None:
-            state.call.is_read_inside = True
-        tensor, version = slot
-        if private.saved_version(tensor) != version:
-            raise modified(self.layer, "a tensor that backward needs")
-        return tensor
-
-    def refill(self) -> None:
-        raise NotImplementedError
 
 
 def _signatures_of_nested(tensors: list[Tensor]) -> list[Any]:

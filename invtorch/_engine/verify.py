@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import private
-from .errors import InversionError, InversionWarning, describe
-from .fingerprint import Fingerprint, Sample, fetch
+from .errors import InversionError, InversionWarning, describe, likely_causes
+from .fingerprint import Fingerprint, Sample, Summary, fetch
 from .settings import Devices
 
 # The relative errors above which backward warns, in full precision and in reduced precision
@@ -21,25 +21,24 @@ ACTIVATION_LIMIT, REDUCED_ACTIVATION_LIMIT = 1e-2, 1e-1
 RAISE_ABOVE = 0.25
 RAISE_ABOVE_IF_SUSPECT = 0.01
 
+_ROUNDING = (
+    "If rounding has piled up, set `keep_input=True` on some layers, or use `AdditiveCoupling(..., exact=True)`."
+)
 INVERSE = (
-    "If the inverse is wrong, fix the inverse (`check_inverse` tests it). If rounding has piled up, set "
-    "`keep_input=True` on some layers, or use `AdditiveCoupling(..., exact=True)`. If the layer draws random "
+    f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
     "numbers, mark its random subnetworks with `reuse` in both directions."
 )
 REUSE = (
-    "`reuse` marks a call that `function` and `inverse` make on the same values: make any other call directly. "
-    + INVERSE
+    f"`reuse` marks a call that `function` and `inverse` make on the same values: make any other directly. {INVERSE}"
 )
-UNTRACKED = (
+_STATE = (
     "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
     "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, or a global, a context or a "
-    "cache that a subnetwork reads: pass the value by keyword, or change it after backward. `checkpoint=False` on "
-    "the layer works in every case."
+    "cache that a subnetwork reads: pass the value by keyword, or change it after backward."
 )
-_REDUCED = (
-    "In reduced precision, rounding is the likely cause: use `AdditiveCoupling(..., exact=True)`, or set "
-    "`keep_input=True` on some layers."
-)
+UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer works in every case."
+BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
+_REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
 _NOT_DETERMINISTIC = (
     "`exact=True` needs subnetworks that give the same bits for the same input, and one of these is not "
     "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`."
@@ -103,6 +102,16 @@ class Judge:
         self.overflowed = False  # forward did, so no step before that one can be rebuilt
         self._findings: dict[Gauge, list[_Finding]] = {}
 
+    def compare(self, step: Any, what: str, expected: Summary, actual: Summary, advice: str) -> None:
+        """Notes a comparison that the replay of `step` calls for, unless it plainly passes."""
+        run, observer = step.run, step.run.options.observer
+        if observer is None and expected.agrees_with(actual, STREAM_LIMIT):
+            return
+        is_unmarked = step.random and step.inverts and not any(call.random for call in step.reuses)
+        suspect = "The layer drew random numbers outside `reuse`." if is_unmarked else ""
+        sources = [*filter(None, run.ends)] if step.inverts else ()
+        self.checks.append(Check(step.layer, run.gauge, what, expected, actual, sources, suspect, advice, observer))
+
     def judge(self, may_wait: bool) -> None:
         """Judges the checks so far, unless that would wait for a device and may not."""
         if not may_wait and self.checks[-1].actual.pending is not None:
@@ -151,8 +160,8 @@ def _worst(findings: list[_Finding]) -> _Finding:
     """An error passes on to all earlier layers, so the worst layer is the one that added the most to it."""
     if _differs_in_bits(findings[0].check):
         return findings[0]
-    # A stream that is off explains the activations that are.
-    findings = [each for each in findings if isinstance(each.check.expected, Fingerprint)] or findings
+    # Streams and activations are measured differently. The kind that went wrong first is nearer the cause.
+    findings = [each for each in findings if type(each.check.expected) is type(findings[0].check.expected)]
     worst, most_added, largest = findings[0], 0.0, 0.0
     for finding in findings:
         if finding.error - largest > most_added:
@@ -165,7 +174,9 @@ def _message(check: Check, error: float) -> str:
     likeliest = _REDUCED if check.gauge.has_16_bits else ""
     advice = [check.suspect or likeliest, check.advice]
     if _differs_in_bits(check):
-        advice = [_NOT_DETERMINISTIC, UNTRACKED]
+        advice = [_NOT_DETERMINISTIC, _STATE]
+    elif cause := likely_causes(check.layer):
+        advice = [cause]
     return (
         f"{describe(check.layer)}: {check.what} differs from forward's, with a relative error of up to {error:.3g} "
         f"({error:.1%}), so gradients are off too. {' '.join(filter(None, advice))}"
