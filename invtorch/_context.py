@@ -29,6 +29,12 @@ def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
 _inspect_method = functools.lru_cache(maxsize=1024)(_inspect)
 
 
+def _inspect_script(function: Any) -> Keywords:
+    """TorchScript has a schema in place of a signature. That of a method lists `self` before the input."""
+    skip = 2 if isinstance(function, torch.ScriptMethod) else 1
+    return frozenset(argument.name for argument in function.schema.arguments[skip:])
+
+
 def keywords_of(target: Any) -> Keywords:
     """The context that a layer, a module or a function takes. Its first argument is the input."""
     target = uncompiled(target)
@@ -40,7 +46,12 @@ def keywords_of(target: Any) -> Keywords:
         return frozenset()
     if not torch.compiler.is_compiling() and isinstance(target, MethodType):
         return _inspect_method(target.__func__, 2)
-    return _inspect(target, 1)
+    if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):
+        return _inspect_script(target)
+    try:
+        return _inspect(target, 1)
+    except ValueError:  # Functions that are written in C, such as `Tensor.tanh`, have no signature.
+        return frozenset()
 
 
 def union_of(targets: Iterable[Any]) -> Keywords:
