@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._engine import reuse
 from ._coupling import Coupling, Half, Subnetwork
 from ._exact import ExactHalf
+from ._state import Device
 
 
 class _AdditiveHalf(Half):
@@ -29,11 +31,10 @@ class AdditiveCoupling(Coupling):
 
     With `exact=True` the streams lie on a fixed-point grid, so backward rebuilds them bit for bit. Streams of
     16 bits are then widened to float32, and an `InvertibleSequential` narrows them again at the end of the
-    run. `options` are those of `InvertibleModule`.
+    run. `device` and `dtype` move the subnetworks. `options` are those of `InvertibleModule`.
 
     Gomez et al., "The Reversible Residual Network" (2017), arXiv:1707.04585.
 
-    >>> import torch
     >>> layer = AdditiveCoupling(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     >>> layer(torch.randn(5, 6)).shape
     torch.Size([5, 6])
@@ -47,9 +48,11 @@ class AdditiveCoupling(Coupling):
         *,
         dim: int = 1,
         exact: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         **options: bool,
     ) -> None:
-        super().__init__(f, g, dim, **options)
+        super().__init__(f, g, dim, device=device, dtype=dtype, **options)
         self.exact = exact
 
     def _half(self) -> type[Half]:

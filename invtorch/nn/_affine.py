@@ -9,6 +9,7 @@ from torch import Tensor
 from .._engine import reuse
 from .._route import Route
 from ._coupling import Coupling, Half, Subnetwork
+from ._state import Device
 
 
 class Affine(NamedTuple):
@@ -74,7 +75,7 @@ class AffineCoupling(Coupling):
 
     Shapes: one tensor, split along `dim` with the larger half first, or the two streams. It returns the same
     form. Each subnetwork returns twice the channels of the stream that it updates, log-scale first. Without
-    `g`, `y2 = x2`. `options` are those of `InvertibleModule`.
+    `g`, `y2 = x2`. `device` and `dtype` move the subnetworks. `options` are those of `InvertibleModule`.
 
     Dinh et al., "Density estimation using Real NVP" (2017), arXiv:1605.08803.
 
@@ -85,9 +86,17 @@ class AffineCoupling(Coupling):
     """
 
     def __init__(
-        self, f: Subnetwork, g: Subnetwork | None = None, *, dim: int = 1, clamp: float = 2.0, **options: bool
+        self,
+        f: Subnetwork,
+        g: Subnetwork | None = None,
+        *,
+        dim: int = 1,
+        clamp: float = 2.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: bool,
     ) -> None:
-        super().__init__(f, g, dim, **options)
+        super().__init__(f, g, dim, device=device, dtype=dtype, **options)
         self.clamp = require_clamp(clamp)
 
     def _half(self) -> type[Half]:

@@ -1,5 +1,6 @@
 """What couplings share: two streams, and half-steps that each update one from the other."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from .. import _context, _engine
 from .._module import Composite
 from .._route import Route
 from ._base import sum_per_sample
+from ._state import Device, HoldsSubnetworks
 
 Subnetwork = Callable[..., Tensor]
 
@@ -62,20 +64,30 @@ class Half(_engine.Bijection):
         )
 
 
-class Coupling(Composite):
+class Coupling(HoldsSubnetworks, Composite):
     """`f` updates the first stream from the second, then `g` the second from the first."""
 
     exact = False
     _is_coupling = True
 
-    def __init__(self, f: Subnetwork, g: Subnetwork | None, dim: int, **options: bool) -> None:
+    def __init__(
+        self,
+        f: Subnetwork,
+        g: Subnetwork | None,
+        dim: int,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: bool,
+    ) -> None:
         super().__init__(**options)
         if not callable(f) or not (g is None or callable(g)):
             raise TypeError(
                 f"{type(self).__name__} takes subnetworks, but `f` is a {type(f).__name__} and `g` a "
                 f"{type(g).__name__}."
             )
-        self.f, self.g, self.dim = f, g, dim
+        self.f, self.g, self.dim = f, g, operator.index(dim)
+        self._move(device, dtype)
 
     def _half(self) -> type[Half]:
         raise NotImplementedError

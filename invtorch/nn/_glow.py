@@ -1,5 +1,6 @@
 """The multiscale Glow."""
 
+import operator
 from collections import OrderedDict
 from typing import Any
 
@@ -15,20 +16,51 @@ from ._base import require_positive
 from ._glow_step import _Step
 from ._linear import Conv1x1
 from ._reshape import Concat, Split, Squeeze
+from ._state import Device, HoldsSubnetworks
+
+
+def _zero(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        nn.init.zeros_(parameter)
+
+
+class _StartsAtZero(nn.Module):
+    """Makes a convolution zero whenever it is reset, even if the modules around it are not reset afterwards."""
+
+    def reset_parameters(self) -> None:
+        # Drawing the usual weights first uses up as many random numbers as a plain convolution does.
+        super().reset_parameters()  # type: ignore[misc]
+        _zero(self)
+
+
+class _ZeroConv1d(_StartsAtZero, nn.Conv1d):
+    pass
+
+
+class _ZeroConv2d(_StartsAtZero, nn.Conv2d):
+    pass
+
+
+class _ZeroConv3d(_StartsAtZero, nn.Conv3d):
+    pass
+
 
 _CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+_ZERO_CONVOLUTIONS = {1: _ZeroConv1d, 2: _ZeroConv2d, 3: _ZeroConv3d}
 
 
 class _Subnetwork(nn.Sequential):
     """Starts at zero, so that its coupling starts as the identity."""
 
-    def __init__(self, in_channels: int, hidden: int, out_channels: int, dims: int) -> None:
+    def __init__(self, in_channels: int, hidden: int, out_channels: int, dims: int, **factory: Any) -> None:
         conv = _CONVOLUTIONS[dims]
-        last = conv(hidden, out_channels, 3, padding=1)
-        for parameter in last.parameters():
-            nn.init.zeros_(parameter)
-        first, middle = conv(in_channels, hidden, 3, padding=1), conv(hidden, hidden, 1)
+        last = _ZERO_CONVOLUTIONS[dims](hidden, out_channels, 3, padding=1, **factory)
+        first, middle = conv(in_channels, hidden, 3, padding=1, **factory), conv(hidden, hidden, 1, **factory)
         super().__init__(first, nn.ReLU(inplace=True), middle, nn.ReLU(inplace=True), last)
+
+    def reset_parameters(self) -> None:
+        """Zeroes the last layer, which in a pickled model may be a plain convolution."""
+        _zero(self[-1])
 
 
 class _ConditionalSubnetwork(_Subnetwork):
@@ -57,22 +89,28 @@ class _OnFirst(Composite):
         route.advance((route.value, second))
 
 
-def _level(channels: int, levels: int, steps: int, hidden: int, cond_channels: int, dims: int) -> OrderedDict[str, Any]:
-    """The layers of a level, which hold the coarser levels. Their names are the keys of `state_dict`."""
+def _level(
+    channels: int, levels: int, steps: int, hidden: int, cond_channels: int, dims: int, **factory: Any
+) -> OrderedDict[str, Any]:
+    """The layers of a level, which hold the coarser levels. Their names are the keys of `state_dict`.
+
+    `factory` holds the `device` and the `dtype`.
+    """
     channels *= 2**dims
     half, subnetwork = channels // 2, _ConditionalSubnetwork if cond_channels else _Subnetwork
     layers: OrderedDict[str, Any] = OrderedDict(squeeze=Squeeze())
     for step in range(steps):
-        coupling = AffineCoupling(subnetwork(half + cond_channels, hidden, channels, dims))
-        layers[f"step{step}"] = _Step(ActNorm(channels), Conv1x1(channels), coupling)
+        coupling = AffineCoupling(subnetwork(half + cond_channels, hidden, channels, dims, **factory))
+        layers[f"step{step}"] = _Step(ActNorm(channels, **factory), Conv1x1(channels, **factory), coupling)
     if levels > 1:
-        coarser = InvertibleSequential(_level(half, levels - 1, steps, hidden, cond_channels, dims), keep_input=False)
+        rest = _level(half, levels - 1, steps, hidden, cond_channels, dims, **factory)
+        coarser = InvertibleSequential(rest, keep_input=False)
         layers.update(split=Split(half), coarser=_OnFirst(coarser), concat=Concat(half))
     layers["unsqueeze"] = Squeeze().reversed()
     return layers
 
 
-class Glow(InvertibleSequential):
+class Glow(HoldsSubnetworks, InvertibleSequential):
     """Each level is `Squeeze`, then `steps` times `ActNorm`, `Conv1x1` and `AffineCoupling`.
 
     Half of a level's channels go on to the next level. The latents are then unsqueezed back into place.
@@ -101,11 +139,16 @@ class Glow(InvertibleSequential):
         dims: int = 2,
         keep_input: bool = True,
         budget: float = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        require_positive(self, channels=channels, levels=levels, steps=steps, hidden=hidden)
+        channels, levels, steps, hidden = require_positive(
+            self, channels=channels, levels=levels, steps=steps, hidden=hidden
+        )
+        cond_channels, dims = operator.index(cond_channels), operator.index(dims)
         if dims not in _CONVOLUTIONS or cond_channels < 0:
             raise ValueError(f"Glow needs dims of 1, 2 or 3 and cond_channels >= 0, not {dims} and {cond_channels}.")
-        layers = _level(channels, levels, steps, hidden, cond_channels, dims)
+        layers = _level(channels, levels, steps, hidden, cond_channels, dims, device=device, dtype=dtype)
         super().__init__(layers, keep_input=keep_input, budget=budget)
         self.channels, self.levels, self.cond_channels, self.dims = channels, levels, cond_channels, dims
 

@@ -11,9 +11,10 @@ from .._engine import reuse
 from .._module import InvertibleModule
 from ._affine import Affine, require_clamp
 from ._base import require_channels, require_positive, sum_per_sample
+from ._state import Device, HoldsSubnetworks
 
 
-class HINTCoupling(InvertibleModule):
+class HINTCoupling(HoldsSubnetworks, InvertibleModule):
     """`H(x) = [H(x1), H(x2) * exp(s) + t]`, where `(s, t)` come from a subnetwork of `x1`.
 
     The recursion halves the channels, larger half first, until one is left or after `depth` levels. In full,
@@ -22,7 +23,7 @@ class HINTCoupling(InvertibleModule):
     leaves the rest to its halves.
 
     Shapes: `(N, channels, *)` to the same. `subnet(in_channels, out_channels)` builds each subnetwork.
-    `options` are those of `InvertibleModule`.
+    `device` and `dtype` move the subnetworks. `options` are those of `InvertibleModule`.
 
     Kruse et al., "HINT: Hierarchical Invertible Neural Transport for Density Estimation and Bayesian Inference"
     (2021), arXiv:1905.10687.
@@ -39,20 +40,23 @@ class HINTCoupling(InvertibleModule):
         *,
         depth: int | None = None,
         clamp: float = 2.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         **options: bool,
     ) -> None:
         super().__init__(**options)
-        require_positive(self, channels=channels, depth=1 if depth is None else depth)
+        channels, depth = require_positive(self, channels=channels, depth=channels if depth is None else depth)
         if channels < 2:
             raise ValueError(f"HINTCoupling needs 2 channels or more to split, not {channels}.")
         self.channels, self.clamp = channels, require_clamp(clamp)
         self.sizes = [channels - channels // 2, channels // 2]
         self.subnet = subnet(self.sizes[0], 2 * self.sizes[1])
-        self.depth = min(depth or channels, (channels - 1).bit_length())
+        self.depth = min(depth, (channels - 1).bit_length())
         rest: dict[str, Any] = {"depth": self.depth - 1, "clamp": clamp - clamp / self.depth}
         self.first, self.second = (
             HINTCoupling(size, subnet, **rest) if size > 1 and self.depth > 1 else None for size in self.sizes
         )
+        self._move(device, dtype)
 
     def _keywords(self) -> _context.Keywords:
         return _context.union_of(each for each in (self.subnet, self.first, self.second) if each is not None)

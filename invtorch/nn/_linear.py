@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._module import InvertibleModule
 from .._route import Route
 from ._base import at_each_position, require_channels, require_positive, widen
+from ._state import Device, HoldsPermutation
 
 
 def without_autocast(x: Tensor) -> Any:
@@ -18,7 +19,14 @@ def without_autocast(x: Tensor) -> Any:
 
 
 def under_autocast_as(x: Tensor, weight: Tensor) -> Tensor:
-    return x.to(weight.dtype) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return x.to(weight.dtype) if is_on and not x.is_complex() else x
+
+
+def _random_orthonormal(like: Tensor) -> Tensor:
+    """A matrix with orthonormal columns, in float32 at least. Unlike `nn.init.orthogonal_`, it may be complex."""
+    q, r = torch.linalg.qr(torch.randn_like(widen(like), memory_format=torch.contiguous_format))
+    return (q * r.diagonal().sgn()).contiguous()
 
 
 def _eye_like(matrix: Tensor) -> Tensor:
@@ -41,7 +49,8 @@ class InvertibleLinear(InvertibleModule):
 
     Shapes: `(*, in_features)` to `(*, out_features)`, with `out_features >= in_features`. `W` starts with
     orthonormal columns; nothing but the loss keeps it from becoming singular, unlike that of `Conv1x1`. Only a
-    square layer has a log-determinant. `options` are those of `InvertibleModule`.
+    square layer has a log-determinant. With a complex `dtype` it is `2 log |det W|`, that of the map on the real
+    and imaginary parts. `options` are those of `InvertibleModule`.
 
     Saxe et al., "Exact solutions to the nonlinear dynamics of learning in deep linear neural networks" (2014),
     arXiv:1312.6120, for the orthogonal start.
@@ -54,17 +63,34 @@ class InvertibleLinear(InvertibleModule):
     True
     """
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True, **options: bool) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: bool,
+    ) -> None:
         super().__init__(**options)
-        require_positive(self, in_features=in_features, out_features=out_features)
+        in_features, out_features = require_positive(self, in_features=in_features, out_features=out_features)
         if out_features < in_features:
             raise ValueError(
                 f"InvertibleLinear needs out_features >= in_features: a map from {in_features} features to "
                 f"{out_features} loses information."
             )
         self.in_features, self.out_features = in_features, out_features
-        self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(out_features, in_features)))
-        self.bias = nn.Parameter(torch.zeros(out_features)) if bias else None
+        self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
+        InvertibleLinear.reset_parameters(self)  # A subclass's version may need attributes that are not set yet.
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws new orthonormal columns, and zeroes the bias."""
+        self.weight.copy_(_random_orthonormal(self.weight))
+        if self.bias is not None:
+            self.bias.zero_()
 
     def _require_features(self, x: Tensor, features: int) -> None:
         if x.shape[-1:] != (features,):
@@ -104,7 +130,7 @@ class InvertibleLinear(InvertibleModule):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
 
 
-class Conv1x1(InvertibleModule):
+class Conv1x1(HoldsPermutation, InvertibleModule):
     """`y[:, :, p] = W @ x[:, :, p]` at every position `p`, with a `W` that cannot become singular.
 
     `W = P L U`: a fixed permutation, a unit lower triangle, and an upper triangle whose diagonal is
@@ -121,31 +147,57 @@ class Conv1x1(InvertibleModule):
     tensor([0., 0.])
     """
 
-    permutation: Tensor
+    _permutation_name = "permutation"
     sign: Tensor
 
-    def __init__(self, channels: int, *, orthogonal: bool = False, **options: bool) -> None:
+    def __init__(
+        self,
+        channels: int,
+        *,
+        orthogonal: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: bool,
+    ) -> None:
         super().__init__(**options)
-        require_positive(self, channels=channels)
+        (channels,) = require_positive(self, channels=channels)
         self.channels, self.orthogonal = channels, orthogonal
+        square = torch.empty(channels, channels, device=device, dtype=dtype)
         if orthogonal:
-            self.reflections = nn.Parameter(torch.randn(channels, channels))
+            self.reflections = nn.Parameter(square)
+        else:
+            self.register_buffer("permutation", torch.arange(channels, device=device))
+            self.register_buffer("sign", square.new_empty(channels))
+            self.triangles = nn.Parameter(square)
+            self.log_scale = nn.Parameter(square.new_empty(channels))
+        Conv1x1.reset_parameters(self)  # A subclass's version may need attributes that are not set yet.
+
+    @property
+    def permutation(self) -> Tensor:
+        """A copy of `P`, as the row of `L U` that each row of `W` is. Assign to this attribute to change it."""
+        return self._read_permutation()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws a new orthogonal matrix."""
+        if self.orthogonal:
+            self.reflections.normal_()
             return
-        permutation, lower, upper = torch.linalg.lu(nn.init.orthogonal_(torch.empty(channels, channels)))
-        self.register_buffer("permutation", permutation.argmax(1))
-        self.register_buffer("sign", upper.diagonal().sign())
-        self.triangles = nn.Parameter((lower.tril(-1) + upper.triu(1)).contiguous())
-        self.log_scale = nn.Parameter(upper.diagonal().abs().log())
+        permutation, lower, upper = torch.linalg.lu(_random_orthonormal(self.triangles))
+        self._write_permutation(permutation.real.argmax(1))
+        self.sign.copy_(upper.diagonal().sgn())
+        self.triangles.copy_(lower.tril(-1) + upper.triu(1))
+        self.log_scale.copy_(upper.diagonal().abs().log())
 
     def _matrix(self, inverse: bool) -> Tensor:
         solve = torch.linalg.solve_triangular
         parameter = widen(self.reflections if self.orthogonal else self.triangles)
         if self.orthogonal:  # the product of the reflections, in one solve
             eye = _eye_like(parameter)
-            gram = parameter @ parameter.T
-            squares = gram.diagonal().clamp_min(1e-30)  # a vector that decays to zero stops reflecting
-            matrix = eye - parameter.T @ solve(gram.triu(1) + eye * squares / 2, parameter, upper=True)
-            return matrix.T if inverse else matrix
+            gram = parameter.conj() @ parameter.T
+            squares = gram.diagonal().real.clamp_min(1e-30)  # a vector that decays to zero stops reflecting
+            matrix = eye - parameter.T @ solve(gram.triu(1) + eye * squares / 2, parameter.conj(), upper=True)
+            return matrix.mH if inverse else matrix
         below, upper = parameter.tril(-1), parameter.triu(1) + (self.sign * self.log_scale.exp()).diag()
         matrix = upper.addmm(below, upper)
         if inverse:
@@ -169,7 +221,7 @@ class Conv1x1(InvertibleModule):
         return self._mix(y, inverse=True)
 
     def _log_det(self) -> Tensor:
-        return self.reflections.new_zeros(()) if self.orthogonal else self.log_scale.sum()
+        return (self.reflections.new_zeros(()) if self.orthogonal else self.log_scale.sum()).real
 
     def log_det(self, x: Tensor) -> Tensor:
         return at_each_position(self._log_det(), x, self.channels)

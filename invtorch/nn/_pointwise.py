@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from .._module import InvertibleModule
 from .._route import zero_log_det
 from ._base import require_channels, require_positive, sum_per_sample
+from ._state import Device, HoldsPermutation
 
 
-class Permute(InvertibleModule):
+class Permute(HoldsPermutation, InvertibleModule):
     """`y[:, i] = x[:, order[i]]`, for a random `order` that is drawn once and kept in `state_dict`.
 
-    Shapes: `(N, channels, *)` to the same. `options` are those of `InvertibleModule`.
+    Shapes: `(N, channels, *)` to the same. `dtype` has no effect, since the layer holds only integers. `options`
+    are those of `InvertibleModule`.
 
     Kingma and Dhariwal, "Glow" (2018), arXiv:1807.03039, compare it with `Conv1x1`.
 
@@ -21,13 +23,23 @@ class Permute(InvertibleModule):
     True
     """
 
-    order: Tensor
+    _permutation_name = "order"
 
-    def __init__(self, channels: int, **options: bool) -> None:
+    def __init__(
+        self, channels: int, *, device: Device = None, dtype: torch.dtype | None = None, **options: bool
+    ) -> None:
         super().__init__(**options)
-        require_positive(self, channels=channels)
-        self.channels = channels
-        self.register_buffer("order", torch.randperm(channels))
+        (self.channels,) = require_positive(self, channels=channels)
+        self.register_buffer("order", torch.randperm(self.channels, device=device))
+
+    @property
+    def order(self) -> Tensor:
+        """A copy of the permutation. Assign to this attribute to change it."""
+        return self._read_permutation()
+
+    def reset_parameters(self) -> None:
+        """Draws a new order."""
+        self._write_permutation(torch.randperm(self.channels, device=self._stored_permutation().device))
 
     def function(self, x: Tensor) -> Tensor:
         require_channels(self, x, self.channels)
@@ -35,7 +47,7 @@ class Permute(InvertibleModule):
 
     def inverse(self, y: Tensor) -> Tensor:
         require_channels(self, y, self.channels)
-        return y.index_select(1, self.order.argsort())
+        return y.index_select(1, self._stored_permutation().argsort(stable=True))
 
     def log_det(self, x: Tensor) -> Tensor:
         return zero_log_det(x)

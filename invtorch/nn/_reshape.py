@@ -1,5 +1,6 @@
 """Layers that move values between dimensions or tensors. They all preserve volume."""
 
+import operator
 from typing import Any
 
 import torch
@@ -80,8 +81,8 @@ class Haar(_Downsampling):
 class _Cut(_VolumePreserving):
     def __init__(self, size: int, dim: int = 1, **options: bool) -> None:
         super().__init__(**options)
-        require_positive(self, size=size)
-        self.size, self.dim = size, dim
+        (self.size,) = require_positive(self, size=size)
+        self.dim = operator.index(dim)
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.size(self.dim) <= self.size:
