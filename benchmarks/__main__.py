@@ -11,9 +11,10 @@ import torch
 from . import accuracy, report
 from .measure import measure, show_progress
 from .methods import METHODS
+from .overhead import overhead, python_calls
 from .workloads import WORKLOADS, deep
 
-PARTS = [*WORKLOADS, "depth", "accuracy"]
+PARTS = [*WORKLOADS, "tiny", "depth", "accuracy"]
 
 
 def run(part: str, options: argparse.Namespace) -> str:
@@ -23,6 +24,10 @@ def run(part: str, options: argparse.Namespace) -> str:
         rows = [[kind, str(depth), *accuracy.errors(kind, depth, options.device)] for kind, depth in cases]
         title = "Relative error of the first subnetwork's gradient: MLP couplings, streams of 32"
         return report.table(title, ["precision", "blocks", *accuracy.METHODS], rows)
+    elif part == "tiny":
+        case = overhead()
+        calls = {name: python_calls(step) for name, step in case.steps.items() if step is not None}
+        return report.host_work(case, measure(case, options.rounds, options.device), calls)
     elif part == "depth":
         depths = {depth: measure(deep(depth), options.rounds, options.device) for depth in options.depths}
         report.plot_depth(depths, options.out / "memory-depth.png")

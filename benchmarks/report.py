@@ -28,6 +28,19 @@ def comparison(case: Case, results: Results) -> str:
     return table(case.title, header, map(row, case.steps))
 
 
+def host_work(case: Case, results: Results, calls: dict[str, float]) -> str:
+    references = [name for name in ("plain", "revtorch", "checkpoint") if name in results]
+
+    def row(name: str) -> list[str]:
+        if name not in results:
+            return [name, "skipped: not installed", *[""] * len(references), ""]
+        ratios = [f"{results[name].ratio(results[each])[1]:.2f}" for each in references]
+        return [name, f"{calls[name]:.0f}", *ratios, f"{results[name].peak / 1024:.1f}"]
+
+    header = ["method", "Python calls per subnetwork", *(f"time / {name}'s" for name in references), "peak KiB"]
+    return table(case.title, header, map(row, case.steps))
+
+
 def by_depth(names: list[str], depths: dict[int, Results]) -> str:
     def cell(depth: int, name: str) -> str:
         result = depths[depth].get(name)

@@ -79,11 +79,6 @@ def revnet(channels: int) -> Case:
     return couplings(f"RevNet: 6 blocks, streams of {channels} channels, batch 8 x 32 x 32", pairs, x, 1)
 
 
-def tiny() -> Case:
-    pairs = [(mlp(16), mlp(16)) for _ in range(16)]
-    return couplings("Tiny layers: 16 blocks, streams of 16, batch 16", pairs, torch.randn(16, 32), 1, pace=10)
-
-
 def deep(depth: int) -> Case:
     pairs = [(feed_forward(32), feed_forward(32)) for _ in range(depth)]
     return couplings(f"{depth} blocks", pairs, torch.randn(256, 64), 1, pace=1 / 4)
@@ -156,13 +151,12 @@ def free_inverse(width: int) -> Case:
 
 WORKLOADS: dict[str, Callable[[], Case]] = {
     "transformer": functools.partial(transformer, 256, with_options=True),
-    "revnet": functools.partial(revnet, 64),
-    "glow": functools.partial(glow, 512),
-    "free-inverse": functools.partial(free_inverse, 1024),
-    "tiny": tiny,
-    "scaling": scaling,
     "narrow-transformer": functools.partial(transformer, 128),
+    "revnet": functools.partial(revnet, 64),
     "narrow-revnet": functools.partial(revnet, 32),
+    "glow": functools.partial(glow, 512),
     "narrow-glow": functools.partial(glow, 128),
+    "free-inverse": functools.partial(free_inverse, 1024),
     "narrow-free-inverse": functools.partial(free_inverse, 512),
+    "scaling": scaling,
 }

@@ -176,7 +176,7 @@ class InvertibleModule(nn.Module):
         """Applies the layer's options around its steps. One that is cleared is cleared for the layers inside, too."""
         if route.split_by is not None and not self._takes_halves(route.split_by):
             route.join()
-        if self._keeps_input(in_chain):
+        if (self.keep_input or not in_chain) and self._keeps_input(in_chain):
             route.recorder.keep(route.args)
         if self._invertible and self.check:
             return self._add_steps(route, context)

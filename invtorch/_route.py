@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import _engine
 
 
 def zero_log_det(like: Tensor) -> Tensor:
-    return like.new_zeros(like.shape[:1])
+    return (like.real if like.is_complex() else like).new_zeros(like.shape[:1])
 
 
 class Route:
@@ -52,9 +52,9 @@ class Route:
 class _Join(_engine.Bijection):
     is_lossless = is_stateless = is_trusted = True
 
-    def __init__(self, coupling: nn.Module, first: Tensor, second: Tensor) -> None:
+    def __init__(self, coupling: Any, first: Tensor, second: Tensor) -> None:
         self.layer = coupling
-        self.dim: Any = coupling.dim
+        self.dim = coupling.dim
         self.sizes, self.dtypes = [first.size(self.dim), second.size(self.dim)], (first.dtype, second.dtype)
 
     def function(self, first: Tensor, second: Tensor) -> Tensor:

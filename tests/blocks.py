@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import mlp
+from helpers import engine_runs, mlp
 from torch import nn
 
 from invtorch import InvertibleModule, InvertibleSequential, invertible_checkpoint, reuse
@@ -84,8 +84,11 @@ def loss(y):
     return y.sin().sum()
 
 
-def assert_same(form, program, tolerance=1e-9, **options):
-    """`program(net)` gives the results, gradients, buffers and random stream that it gives for `Plain`."""
+def assert_same(form, program, tolerance=1e-9, fallback=False, **options):
+    """`program(net)` gives the results, gradients, buffers and random stream that it gives for `Plain`.
+
+    The engine has to have done the work, unless the test expects a `fallback` on plain autograd.
+    """
 
     def run(form):
         torch.manual_seed(0)
@@ -95,4 +98,6 @@ def assert_same(form, program, tolerance=1e-9, **options):
 
     expected = run(Plain)
     assert expected[0] is not None or any(each is not None for each in expected[1])
-    torch.testing.assert_close(run(form), expected, rtol=tolerance, atol=tolerance)
+    with engine_runs(fallback):
+        actual = run(form)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

@@ -2,13 +2,16 @@
 
 import copy
 import io
+import itertools
 import pickle
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from blocks import Subclass, assert_same, batch, freeing_forms, loss, stack
+from blocks import Plain, Subclass, assert_same, batch, freeing_forms, loss, stack
 from helpers import is_freed
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -303,3 +306,59 @@ def test_a_freed_tensor_as_context_or_in_a_closure(form):
         return x.grad
 
     assert_same(form, program)
+
+
+def interrupted(step, count):
+    """Raises KeyboardInterrupt at the `count`-th place in the library where Python could. False if there is none."""
+    places = itertools.count(1)
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and "invtorch" in frame.f_code.co_filename and next(places) == count:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        step()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("form", [Subclass, invtorch.nn.AdditiveCoupling])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment_leaves_the_batch_and_the_model_usable(form):
+    net, values = stack(form, 1, lambda: nn.Linear(4, 4)), batch(requires_grad=False)
+    expected = torch.autograd.grad(loss(Plain(net[0].f, net[0].g)(values)), list(net.parameters()))
+
+    def trial(count):
+        x = values.clone()
+        was_interrupted = interrupted(lambda: loss(net(x)).backward(), count)
+        torch.testing.assert_close(x, values)
+        y = net(x := values.clone())
+        assert is_freed(x)
+        torch.testing.assert_close(torch.autograd.grad(loss(y), list(net.parameters())), expected)
+        return was_interrupted
+
+    assert len(list(itertools.takewhile(trial, itertools.count(1)))) > 300
+
+
+def test_threads_with_models_of_their_own():
+    def work(net):
+        optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+        for _ in range(60):
+            x = batch(requires_grad=False)
+            values = x.clone()
+            loss(net(x)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.testing.assert_close(x, values)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(work, [stack(Subclass), stack(invtorch.nn.AdditiveCoupling)]))
+    finally:
+        sys.setswitchinterval(interval)

@@ -1,15 +1,21 @@
+import contextlib
 import subprocess
 import sys
 import textwrap
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
 
+from invtorch._engine.recording import Recording
+from invtorch._engine.tape import Tape
 from invtorch._meter import peak_bytes
 
 ROOT = Path(__file__).parent.parent
+COUNTS = weakref.WeakKeyDictionary()
 
 
 def mlp(width, *middle):
@@ -19,19 +25,56 @@ def mlp(width, *middle):
 class Counted(nn.Module):
     """Counts its evaluations, replays included. A replay leaves no trace on a module, so the counts lie outside."""
 
-    counts = weakref.WeakKeyDictionary()
-
     def __init__(self, inner):
         super().__init__()
         self.inner = inner
 
     @property
     def calls(self):
-        return self.counts.get(self, 0)
+        return COUNTS.get(self, 0)
 
     def forward(self, x):
-        self.counts[self] = self.calls + 1
+        COUNTS[self] = self.calls + 1
         return self.inner(x)
+
+
+@contextlib.contextmanager
+def engine_runs(fallback=False):
+    """Fails unless the block drops saved tensors and refills them by a replay, and leaves no step to plain autograd.
+
+    With `fallback`, it fails unless the engine leaves some step to plain autograd, or does not run at all.
+    """
+    log = SimpleNamespace(dropped=0, refilled=0, fallbacks=[])
+    drop, keep, fill_gaps, fill_views = Recording.drop, Recording.keep, Tape.fill_gaps, Tape.fill_views
+
+    def spy_on_drop(recording):
+        step = recording.step
+        slots = [slot for call in (step, *step.reuses) for slot in call.slots] + [view[0] for view in step.views]
+        full = [slot for slot in slots if slot]
+        drop(recording)
+        log.dropped += sum(not slot for slot in full)
+
+    def spy_on_keep(recording, reason):
+        log.fallbacks += [reason] if reason not in (None, "no output needs a gradient") else []
+        keep(recording, reason)
+
+    def spy_on_fill_gaps(tape, tensors, result):
+        fill_gaps(tape, tensors, result)
+        log.refilled += len(tensors)
+
+    def spy_on_fill_views(tape, streams):
+        fill_views(tape, streams)
+        log.refilled += len(tape.views)
+
+    with (
+        mock.patch.multiple(Recording, drop=spy_on_drop, keep=spy_on_keep),
+        mock.patch.multiple(Tape, fill_gaps=spy_on_fill_gaps, fill_views=spy_on_fill_views),
+    ):
+        yield log
+    if fallback:
+        assert log.fallbacks or not log.dropped, "the engine was expected to fall back on plain autograd"
+    else:
+        assert log.dropped and log.refilled and not log.fallbacks, f"the engine did not do the work: {log}"
 
 
 def is_freed(tensor):

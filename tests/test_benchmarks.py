@@ -26,7 +26,7 @@ def test_the_accuracy_table_has_each_precision(monkeypatch):
 
 def test_a_peer_that_is_not_installed_is_skipped(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    case = workloads.tiny()
+    case = workloads.deep(2)
     monkeypatch.undo()
     results = measure.measure(case, 2, torch.device("cpu"))
     assert report.comparison(case, results).count("skipped: not installed") == 3

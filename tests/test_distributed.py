@@ -20,7 +20,7 @@ def torchrun(*arguments):
 
 
 def test_ddp_and_fsdp_on_two_processes():
-    torchrun("-m", "pytest", "-qx", "-p", "no:cacheprovider", "tests/ranks.py")
+    torchrun("-m", "pytest", "-qx", "-n0", "-p", "no:cacheprovider", "tests/ranks.py")
 
 
 def test_the_demo_on_two_processes():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import gradients, is_freed, mlp, peak, relative_error
+from helpers import engine_runs, gradients, is_freed, mlp, peak, relative_error
 from torch import nn
 
 import invtorch
@@ -31,7 +31,9 @@ def assert_bits_equal(net, x, forward=contextlib.nullcontext):
         y.float().square().mean().backward()
         return [y, leaf, leaf.grad, *gradients(net)]
 
-    actual, expected = run(contextlib.nullcontext), run(invtorch.disabled)
+    with engine_runs(fallback=bool(getattr(net, "budget", 0))):
+        actual = run(contextlib.nullcontext)
+    expected = run(invtorch.disabled)
     assert all(each.isfinite().all() for each in expected) and expected[2].any()
     assert all(map(torch.equal, actual, expected))
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Counted, gradients, is_freed, peak, relative_error
+from helpers import Counted, engine_runs, gradients, is_freed, peak, relative_error
 from layers import CASES, Case, conv, dense
 from torch import nn
 
@@ -20,7 +20,8 @@ def train_step(flow, x, logdet):
 
 def check_gradients(loss, leaves):
     """Against plain autograd, and against a central difference in a random direction."""
-    grads = torch.autograd.grad(loss(), leaves)
+    with engine_runs():
+        grads = torch.autograd.grad(loss(), leaves)
     with invtorch.disabled():
         assert relative_error(grads, torch.autograd.grad(loss(), leaves)) < 1e-10
     # Uphill in every element, and far enough that the change stands clear of the loss's own rounding.

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import gradients
+from helpers import engine_runs, gradients
 from torch import nn
 
 import invtorch
@@ -59,7 +59,8 @@ def test_it_equals_its_layers_in_turn(change, reverse, device):
 
     with invtorch.disabled():
         expected = run(list(step))
-    torch.testing.assert_close(run([step]), expected, rtol=1e-9, atol=1e-9)
+    with engine_runs():
+        torch.testing.assert_close(run([step]), expected, rtol=1e-9, atol=1e-9)
 
 
 def test_backward_uses_the_layers_that_forward_did():

@@ -225,7 +225,7 @@ def test_a_subnetwork_that_takes_gradients_itself(form):
 def test_torch_func_runs_plain_with_one_warning(form, transform, monkeypatch):
     monkeypatch.setattr(sys.modules["invtorch._engine.scope"], "_refusal_was_reported", False)
     with pytest.warns(InversionWarning, match="torch.func") as caught:
-        assert_same(form, lambda net: transform(net)(batch()))
+        assert_same(form, lambda net: transform(net)(batch()), fallback=True)
     assert [each.category for each in caught].count(InversionWarning) == 1
 
 
@@ -237,6 +237,13 @@ def test_reuse_on_a_view_made_without_gradients(keep_input):
     expected = torch.autograd.grad(loss(x + f(b)), list(f.parameters()))
     y, _ = invtorch.nn.AdditiveCoupling(f, keep_input=keep_input)(x * 1, b)
     torch.testing.assert_close(torch.autograd.grad(loss(y), list(f.parameters())), expected)
+
+
+def test_the_comparison_fails_if_the_engine_does_not_run():
+    with invtorch.disabled(), pytest.raises(AssertionError, match="the engine did not do the work"):
+        assert_same(Subclass, leaf_input)
+    with pytest.raises(AssertionError, match="expected to fall back"):
+        assert_same(Subclass, leaf_input, fallback=True)
 
 
 def test_a_second_backward_is_refused_as_in_plain_autograd():

@@ -12,7 +12,7 @@ from torch import nn
 import invtorch
 from invtorch import InvertibleLinear, InvertibleSequential, invertible_checkpoint
 from invtorch._engine import allocations
-from invtorch._engine.step import Step as Frame
+from invtorch._engine.step import Step
 from invtorch.nn import AdditiveCoupling, AffineCoupling
 
 
@@ -139,11 +139,11 @@ def test_everything_goes_with_the_output(form, backward, no_collector):
             y.sum().backward(retain_graph=backward == "retained")
 
     step()
-    frames = sum(type(each) is Frame for each in gc.get_objects())
+    steps = sum(type(each) is Step for each in gc.get_objects())
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     assert sum(allocations(profile)) == 0
-    assert sum(type(each) is Frame for each in gc.get_objects()) == frames
+    assert sum(type(each) is Step for each in gc.get_objects()) == steps
 
 
 def test_context_from_earlier_in_the_chain_makes_no_cycle(no_collector):

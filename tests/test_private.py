@@ -8,7 +8,7 @@ from helpers import ROOT, is_freed, run_python
 from torch import nn
 
 import invtorch
-from invtorch._engine import private
+from invtorch._engine import private, trees
 
 
 def test_no_other_file_uses_one():
@@ -20,16 +20,19 @@ def test_no_other_file_uses_one():
 def test_containers():
     x = torch.ones(1)
     tree = [x, {"a": (x, 1)}, torch.return_types.max((x, x))]
-    assert private.map_leaves(torch.Tensor.item, tree) == [1, {"a": (1, 1)}, (1, 1)]
-    assert len(private.tensors_in(tree)) == 4
+    assert trees.map_leaves(torch.Tensor.item, tree) == [1, {"a": (1, 1)}, (1, 1)]
+    assert len(trees.tensors_in(tree)) == 4
 
 
 def test_module_registries():
     norm = nn.BatchNorm1d(1)
-    parameters, buffers, _ = private.registries(norm)
+    parameters, buffers, *_ = private.registries_in(vars(norm))
     assert (list(parameters), list(buffers)[:1]) == (["weight", "bias"], ["running_mean"])
     assert list(private.children(nn.Sequential(norm, norm)).values()) == [norm, norm]
-    assert vars(nn.ReLU()).keys() - private.MODULE_INTERNALS == {"training", "inplace"}
+    assert vars(nn.ReLU()).keys() - private.MODULE_INTERNALS == {"inplace"}
+    assert len(private.hook_options_in(vars(norm))) == 3
+    assert private.is_built(norm) and not private.is_built(nn.Module.__new__(nn.Module))
+    assert private.only_writes_buffers(norm) and not private.only_writes_buffers(norm.eval())
 
 
 @pytest.mark.parametrize(
@@ -43,11 +46,41 @@ def test_module_registries():
         lambda _, hook: nn.modules.module.register_module_forward_pre_hook(hook),
     ],
 )
-def test_has_hooks(register):
+def test_a_hook_sees_the_call(register):
     module = nn.Identity()
     with register(module, print):
-        assert private.has_hooks(module)
-    assert not private.has_hooks(module)
+        assert not private.is_bare_call(module)
+    assert private.is_bare_call(module)
+
+
+def test_watching_module_calls_is_no_hook_of_the_users():
+    module, seen = nn.Identity(), []
+    private.watch_module_calls(lambda module, args: seen.append(module), True)
+    try:
+        assert module(1) == 1 and private.is_bare_call(module)
+    finally:
+        private.watch_module_calls(print, False)
+    assert module(1) == 1 and seen == [module]
+
+
+def test_the_modes():
+    get, put = private.SWITCHES[-1]
+    with torch.device("meta"):
+        modes = get()
+    assert get() == ()
+    put(modes)
+    try:
+        assert torch.ones(1).is_meta
+    finally:
+        put(())
+    assert torch.ones(1).is_cpu
+
+
+def test_the_innermost_saver():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, print):
+        assert private.saver() is saved
+    assert private.saver() is None
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -55,6 +88,8 @@ def test_the_compiler():
     module = nn.Identity()
     assert private.uncompiled(torch.compile(module, backend="eager")) is private.uncompiled(module) is module
     assert private.set_compiler(None) is None
+    assert private.is_compiled_class(type(torch.compile(module))) and not private.is_compiled_class(nn.Identity)
+    assert private.is_compiled_function(torch.compile(lambda: 0)) and not private.is_compiled_function(lambda: 0)
 
 
 @pytest.mark.parametrize("retain", [False, True])
@@ -114,8 +149,8 @@ def test_attention_switches(chosen):
     kinds = torch.nn.attention.SDPBackend
     kernels = [kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.CUDNN_ATTENTION, kinds.MATH]
     with torch.nn.attention.sdpa_kernel(kernels[chosen]):
-        assert [get() for get, _ in private.ATTENTION_SWITCHES] == [index == chosen for index in range(4)]
-        get, put = private.ATTENTION_SWITCHES[chosen]
+        assert [get() for get, _ in private.SWITCHES[:4]] == [index == chosen for index in range(4)]
+        get, put = private.SWITCHES[chosen]
         put(False)
         assert not get()
 
@@ -136,7 +171,9 @@ def test_saving_hooks():
 
 def test_without_autocast():
     with torch.autocast("cpu", torch.bfloat16):
-        assert private.without_autocast(lambda x: x @ x, torch.eye(2)).dtype == torch.float32
+        assert private.is_any_autocast_enabled()
+        with private.without_autocast():
+            assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
 
 
 def test_versions_and_parameters():
@@ -146,7 +183,7 @@ def test_versions_and_parameters():
     with torch.inference_mode():
         assert private.version(torch.ones(1).add_(1)) == 0
         uncounted = torch.ones(1)
-    assert private.versions([uncounted, torch.ones(1).add_(1)]) == (0, 1)
+    assert private.versions([uncounted, torch.ones(1).add_(1)]) == [0, 1]
     assert private.is_cut_off(torch.no_grad()(lambda: weight[1:])()) and not private.is_cut_off(weight[1:])
     assert private.is_parameter(weight) and private.is_parameter(weight[1:]) and not private.is_parameter(weight * 1)
 

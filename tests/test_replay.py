@@ -6,12 +6,12 @@ import types
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
-from helpers import Counted, gradients, mlp, relative_error
+from helpers import Counted, engine_runs, gradients, mlp, relative_error
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import invtorch
-from invtorch import InversionError, InversionWarning, invertible_checkpoint, reuse
+from invtorch import InversionError, invertible_checkpoint, reuse
 
 
 class Stateful(nn.Module):
@@ -63,7 +63,7 @@ SUBNETS = {
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
     "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
-    "torchscript": lambda: torch.jit.script(nn.Linear(4, 4)),
+    "torchscript": lambda: torch.jit.script(mlp(4, nn.BatchNorm1d(8), nn.Dropout())),
     "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.Dropout()),
     "in-place activation": lambda: mlp(4, nn.Linear(8, 8), nn.ELU(inplace=True)),
     "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, activation="gelu"),
@@ -88,7 +88,7 @@ def test_two_forwards_then_backwards(form, subnet):
         (first + second).backward()
         loss(net(batch())).backward()
 
-    assert_same(form, program, subnet=subnet)
+    assert_same(form, program, fallback=subnet is SUBNETS["lazy"], subnet=subnet)
 
 
 @all_forms
@@ -241,18 +241,19 @@ def test_a_closure_over_a_model_depends_only_on_the_block_it_indexes():
 
 
 @pytest.mark.parametrize("keep_input", [False, True])
-@pytest.mark.parametrize(("effect", "report"), [(0.1, pytest.raises), (0.005, pytest.warns)])
-def test_a_changed_flag_is_named(keep_input, effect, report):
-    settings = types.SimpleNamespace(boost=False)
-    y = invertible_checkpoint(
-        lambda x: (x * (1 + effect * settings.boost)).sinh(),
-        lambda y: y.asinh() / (1 + effect * settings.boost),
-        batch(),
-        keep_input=keep_input,
-    )
-    settings.boost = True
-    with report(InversionError if report is pytest.raises else InversionWarning, match="`boost` was False in forward"):
-        loss(y).backward()
+def test_a_flag_that_changes_before_backward(keep_input):
+    settings, x = types.SimpleNamespace(boost=False), batch()
+    with engine_runs():
+        y = invertible_checkpoint(
+            lambda x: (x * (1 + settings.boost)).sinh(),
+            lambda y: y.asinh() / (1 + settings.boost),
+            x,
+            keep_input=keep_input,
+        )
+        settings.boost = True
+        y.sum().backward()
+    assert settings.boost
+    torch.testing.assert_close(x.grad, x.cosh())
 
 
 class WarmUp(nn.Linear):
@@ -265,12 +266,17 @@ class WarmUp(nn.Linear):
         return super().forward(x) * self.steps / 200
 
 
-def test_a_counter_that_matters_is_named():
-    with pytest.warns(InversionWarning, match="counts `steps` up again: if it matters, make it a buffer"):
-        loss(stack(Subclass, 1, WarmUp)(batch())).backward()
+@all_forms
+def test_a_counter_moves_once_per_step(form):
+    def program(net):
+        for _ in range(2):
+            loss(net(batch())).backward()
+        return [each.steps for each in net.modules() if isinstance(each, WarmUp)]
+
+    assert_same(form, program, subnet=WarmUp)
 
 
-def test_a_shared_counter_counts_every_evaluation():
+def test_a_shared_subnetwork_runs_twice_per_use():
     f = Counted(mlp(4)).double()
     loss(nn.Sequential(Subclass(f, f), Subclass(f, f))(batch())).backward()
     assert f.calls == 8

@@ -45,10 +45,10 @@ def train(layer, shape=(16, 64)):
 
 
 def test_a_small_error_passes():
-    assert not is_freed(train(Skewed(lambda x: x * 1.009)))
+    assert not is_freed(train(Skewed(lambda x: x * 1.00009)))
 
 
-@pytest.mark.parametrize("factor", [1.011, 1.24])
+@pytest.mark.parametrize("factor", [1.00012, 1.011, 1.24])
 def test_a_moderate_error_warns_once_per_layer(factor):
     layers = Skewed(lambda x: x * factor), Skewed(lambda x: x * factor)
     with pytest.warns(InversionWarning, match=r"Skewed: input 0.*relative error") as caught:
@@ -207,11 +207,12 @@ def test_an_input_is_never_refilled_with_the_nan_of_an_overflow(checks):
         assert torch.equal(x, torch.ones(3))
 
 
-class Failing(nn.Module):
-    fail = False
+FAILURES = {"armed": set()}
 
+
+class Failing(nn.Module):
     def forward(self, x):
-        if self.fail:
+        if self in FAILURES["armed"]:
             raise ZeroDivisionError
         return x
 
@@ -223,16 +224,17 @@ def test_an_exception_inside_a_block(form, when):
         x, failing = batch(), [each for each in net[1].modules() if isinstance(each, Failing)][1]
         values = x.detach().clone()
         if when == "forward":
-            failing.fail = True
+            FAILURES["armed"].add(failing)
             with pytest.raises(ZeroDivisionError):
                 net(x)
         else:
             y = net(x)
-            failing.fail = True
+            FAILURES["armed"].add(failing)
             if type(net[0]) is not Plain:
-                with pytest.raises(ZeroDivisionError):
+                with pytest.raises(ZeroDivisionError) as caught:
                     loss(y).backward()
-        failing.fail = False
+                assert isinstance(caught.value, InversionError)
+        FAILURES["armed"].clear()
         torch.testing.assert_close(x.detach(), values)
         net.zero_grad()
         loss(net(x)).backward()

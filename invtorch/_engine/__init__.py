@@ -1,19 +1,19 @@
 """The engine: autograd's own graph, with the saved tensors taken out and put back on demand.
 
-It knows nothing of layers. A *step* is one call of a function that has an inverse. A *run* is a list of steps
-that feed each other, and a lone call is a run of one. A *stream* is a tensor on its way from one step to the next.
+It knows nothing of layers. A *step* is one call of a function that has an inverse. A *run* is a list of steps that
+feed each other, and a lone call is a run of one. The code refers to these rules by number.
 
 1. Keep the real graph. A step runs once, with gradients on, and autograd saves its tensors into slots (`tape`).
-2. Drop only when the step is over. A step that cannot be replayed, or that fits the budget, keeps its slots and
-   is plain autograd (`recording`, `budget`).
-3. Inside a run, a stream is dropped by letting go of it (`run`, `stream`). Only the caller's own tensors, at the
-   edge of a run, are resized and guarded (`freed`).
-4. Links point forwards only: from a dropped stream to the step that rebuilds it, and on to that step's outputs.
+2. Drop only when the step is over. A step that cannot be replayed, or that fits the budget, keeps its slots and is
+   plain autograd (`recording`, `budget`).
+3. Inside a run, an input is dropped by letting go of it (`recorder`). Only the caller's own tensors, at the edge of
+   a run, are resized and guarded (`edge`, `stream`, `freed`).
+4. Links point forwards only: from a dropped input to the step that rebuilds it, and on to the next step (`step`).
    So reference counting frees everything, and backward follows the links with a loop (`backward`).
-5. Recompute only what is missing. The inverse's `reuse` calls fill the slots of the same calls in forward. The
-   function runs again only if slots are still empty after that (`step`, `reuse`).
-6. A replay sees what forward saw, and leaves no trace (`calls`, `search`, `snapshot`, `settings`).
-7. Check every replay against a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
+5. Recompute only what is missing. The inverse's `reuse` calls fill the slots that the same calls had in forward
+   (`inversion`, `reuse`). The function runs again only if slots are still empty after that (`rerun`).
+6. A replay sees what forward saw, and leaves no trace (`calls`, `snapshot`, `search`, `settings`).
+7. Compare every replay with a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
 
 Every private PyTorch name is in `private`.
 """
@@ -22,9 +22,9 @@ from .budget import Budget
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
 from .errors import InversionError, InversionWarning, public_name
-from .memory import remember, replaying
 from .private import allocations, children, is_bare_call, uncompiled
 from .recorder import Recorder
+from .remembering import remember, replaying
 from .reuse import reuse
 from .run import Bijection
 from .sandbox import held_tensors, sandbox

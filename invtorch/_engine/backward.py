@@ -100,7 +100,7 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
     """Replays one step, whose outputs are at hand, in the settings of its run."""
     undo: Undo = []
     run, later = step.run, step.later
-    options, compiler, caching = state.options, private.set_compiler(None), torch.is_autocast_cache_enabled()
+    options, caching, compiler = state.options, torch.is_autocast_cache_enabled(), private.set_compiler(None)
     try:
         if run.settings is not current.settings or not fill:
             run.settings.apply(undo)

@@ -43,29 +43,37 @@ class Call(Tape):
 
     def record(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any, before: list[bytes] | None) -> R:
         """Makes the call. `before` are the states of its generators, if they are known."""
-        snapshot, outer, is_watched = self.snapshot, state.call, False
+        snapshot, outer, was_watching = self.snapshot, state.call, state.is_watching
+        is_users = is_watched = False
         if snapshot is not None:
             self.versions = list(map(private.saved_version, snapshot.watched))
             self.forms = list(map(_form, snapshot.watched))
             # Compiled code is not watched, or Dynamo would compile it once with the hook and once without.
-            is_watched = snapshot.has_user_code and not (snapshot.has_compiled_code or state.options.compiler)
+            is_users = snapshot.has_user_code
+            is_watched = is_users and not (snapshot.has_compiled_code or state.options.compiler)
         before = before or [get() for get, _ in self.generators] if self.generators else []
-        if is_switched := is_watched is not state.is_watching:
-            state.is_watching = private.watch_module_calls(_on_module_call, is_watched)
-        if is_users := snapshot is not None and snapshot.has_user_code:
-            optimises = private.set_script_optimisation(False)
-        self.has_grad, self.saver = torch.is_grad_enabled(), self
-        private.push_saving_hooks(self.pack, unpack)
-        try:
-            state.call = self
+        self.has_grad, self.saver, optimises = (
+            torch.is_grad_enabled(),
+            self,
+            is_users and private.may_optimise_scripts(),
+        )
+        try:  # Ctrl-C can strike after any call, which is why each is undone in a `finally` of its own.
+            private.push_saving_hooks(self.pack, unpack)
+            state.call, state.is_watching = self, is_watched
+            if optimises:
+                private.may_optimise_scripts(False)
+            if is_watched is not was_watching:
+                private.watch_module_calls(_on_module_call, is_watched)
             result = code(*args, **kwargs)
         finally:
-            state.call, self.saver, self.on_reuse = outer, None, None
-            private.pop_saving_hooks()
-            if is_users:
-                private.set_script_optimisation(optimises)
-            if is_switched:
-                state.is_watching = private.watch_module_calls(_on_module_call, not is_watched)
+            state.call, state.is_watching, self.saver, self.on_reuse = outer, was_watching, None, None
+            try:
+                private.pop_saving_hooks()
+            finally:
+                if optimises:
+                    private.may_optimise_scripts(True)
+            if is_watched is not was_watching:
+                private.watch_module_calls(_on_module_call, was_watching)
         self.after = after = []
         for generator, old in zip(self.generators, before):  # noqa: B905
             after.append(now := generator[0]())
@@ -98,11 +106,13 @@ class Call(Tape):
         It puts back what the call saw in forward, and at the end rolls back `undo`, which `code` may add to.
         """
         outer, had_grad, snapshot = state.call, torch.is_grad_enabled(), self.snapshot
-        self.saver = saved = []
+        saved: list[Tensor] = []
+        self.saver = saved
         # Only code that takes gradients itself unpacks what it has saved, and needs positions to do so.
         pack = functools.partial(_append, saved) if self.takes_gradients or not has_grad else saved.append
-        private.push_saving_hooks(pack, functools.partial(_look_up, saved, self.layer))
+        look_up = functools.partial(_look_up, saved, self.layer)
         try:
+            private.push_saving_hooks(pack, look_up)
             if self.settings is not None:
                 self.settings.apply(undo)
             if snapshot is not None:
@@ -114,7 +124,7 @@ class Call(Tape):
                     self._put_tensors_back(snapshot, undo)
                 snapshot.apply(undo, self.layer, bool(self.generators))
                 if snapshot.has_user_code:
-                    undo.append((private.set_script_optimisation, private.set_script_optimisation(False)))
+                    undo.append((private.may_optimise_scripts, private.may_optimise_scripts(False)))
             for (get, put), old in self.random:
                 undo.append((put, get()))
                 put(old)
@@ -126,11 +136,15 @@ class Call(Tape):
             return result
         finally:
             state.call, self.saver, self.on_reuse = outer, None, None
-            private.set_grad_enabled(had_grad)
-            private.pop_saving_hooks()
-            saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
-            if undo:
-                roll_back(undo)
+            try:
+                private.pop_saving_hooks()
+                saved.clear()  # or it would keep the replay's graph alive, and the graph would keep it
+                if undo:
+                    roll_back(undo)
+            finally:
+                if undo:
+                    roll_back(undo)
+                private.set_grad_enabled(had_grad)
 
     def _put_tensors_back(self, snapshot: Snapshot, undo: Undo) -> None:
         """Undoes `requires_grad_` and `to` for the replay. A change of values cannot be undone."""
@@ -164,9 +178,11 @@ def _look_up(saved: list[Tensor], layer: Any, position: int | None) -> Tensor:
 
 def _on_module_call(module: nn.Module, args: Any) -> None:
     """Adds a module that the search did not find to the snapshot, just before it runs."""
-    if not torch.compiler.is_dynamo_compiling() and state.is_watching:
-        call = state.call
-        if call.to_recall is None and id(module) not in call.snapshot.module_ids:
-            call.snapshot = call.snapshot.unshared()
-            call.snapshot.add((module,))
-            call.note_new_tensors()
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if not state.is_watching:  # The hook is another thread's, or Ctrl-C has left it behind.
+        private.watch_module_calls(_on_module_call, False)
+    elif (call := state.call).to_recall is None and id(module) not in call.snapshot.module_ids:
+        call.snapshot = call.snapshot.unshared()
+        call.snapshot.add((module,))
+        call.note_new_tensors()

@@ -1,6 +1,6 @@
 """The engine's entry points."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -59,12 +59,10 @@ def invertible_checkpoint(
     if must_leave_graph():
         flags = {"keep_input": keep_input, "preserve_rng_state": preserve_rng_state, "check": check}
         return outside_graph(invertible_checkpoint, function, inverse, *args, **flags, **context)
-    if not is_recording():
-        return function(*args, **context)
     owner = getattr(function, "__self__", None)
     bijection = Bijection(function, inverse, owner if isinstance(owner, nn.Module) else function)
     bijection.replays_random = preserve_rng_state
-    return checkpoint(Recorder(is_recording=True), bijection, args, context, keep_input, check)
+    return checkpoint(Recorder(is_recording()), bijection, args, context, keep_input, check)
 
 
 def checkpoint(
@@ -76,7 +74,7 @@ def checkpoint(
     check: bool,
 ) -> Any:
     """A run of one step."""
-    if not (check or state.options.check is False):
+    if recorder.is_recording and state.options.check and not check:
         with scope(check=False):
             return checkpoint(recorder, bijection, args, context, keep_input, check)
     if keep_input:
@@ -86,7 +84,7 @@ def checkpoint(
     return result
 
 
-def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> tuple[Any, ...]:
+def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Sequence[Any]:
     """What backward would rebuild for `args`. It changes no input, buffer or random stream."""
     roots = bijection.layer, bijection.function, bijection.inverse, args, context
     with sandbox(*roots), torch.inference_mode(False), torch.no_grad():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import private
-from .scope import scope, state
+from .scope import state
 
 
 def must_leave_graph() -> bool:
@@ -24,11 +24,6 @@ def outside_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from .graph_break import invtorch_needs_fullgraph_false_or_compile_only_the_subnetworks as leave
 
     return leave(fn, args, kwargs)
-
-
-def run_eagerly(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], compiler: Any) -> Any:
-    with scope(compiler=compiler):
-        return fn(*args, **kwargs)
 
 
 def _subnetwork(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -39,7 +39,7 @@ def likely_causes(layer: Any) -> str | None:
     """What a layer of the same model says, in `_likely_cause`, about a state of its own that spoils inversion."""
     model = _locate(layer)[0]
     for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
-        if hasattr(type(module), "_likely_cause") and (cause := module._likely_cause()):  # type: ignore[operator]
+        if hasattr(type(module), "_likely_cause") and (cause := module._likely_cause()):
             return f"The likely cause is {public_name(module)}{f' (layer {path})' if path else ''}: {cause}"
     return None
 

@@ -22,7 +22,10 @@ _ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prim
 
 reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor without waiting for a device
 # Array types of any length, which read a few elements in a fraction of the time that PyTorch's operations take
-_ARRAYS = {torch.float32: ctypes.c_float * (sys.maxsize // 8), torch.float64: ctypes.c_double * (sys.maxsize // 8)}
+_ARRAYS: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float * (sys.maxsize // 8),
+    torch.float64: ctypes.c_double * (sys.maxsize // 8),
+}
 
 
 class Summary:

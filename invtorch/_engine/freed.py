@@ -75,7 +75,7 @@ class Vacancy:
 
     def restore(self, tensor: Tensor) -> None:
         if type(tensor) is Freed:
-            tensor.__class__ = Tensor
+            tensor.__class__ = Tensor  # type: ignore[assignment]
         private.set_data(tensor, self.data)
 
     @private.never_compiled
@@ -109,7 +109,8 @@ def _vacancy_of(tensor: Tensor) -> Vacancy | None:
     return None
 
 
-def _rebuild_all(tree: Any) -> None:
+def bring_back(tree: Any) -> None:
+    """Rebuilds the freed tensors in `tree`."""
     for tensor in tensors_in(tree):
         vacancy = _vacancy_of(tensor)
         if vacancy is not None:
@@ -128,10 +129,10 @@ class Freed(Emptied):
             return _vacancy_of(args[0]).data.untyped_storage()  # type: ignore[union-attr]
         if func is torch.autograd.grad and not kwargs.get("materialize_grads"):
             args = (args[0], map_leaves(_edge, args[1], Freed))
-        elif func in _NEEDS_NO_DATA:
+        elif func in _NEEDS_NO_DATA and not private.is_tracing():
             with private.without_subclasses():
                 return func(*args, **kwargs)
-        _rebuild_all((args, kwargs))
+        bring_back((args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -145,7 +146,7 @@ def _edge(tensor: Tensor) -> Any:
 
 @private.on_trap
 def _trapped(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    _rebuild_all((args, kwargs))
+    bring_back((args, kwargs))
     return operator(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from . import private
-from .compiler import run_eagerly
+from .scope import scope
 
 
 # `fullgraph=True` stops at this function and quotes its name, so the name gives the fix.
@@ -16,6 +16,7 @@ def invtorch_needs_fullgraph_false_or_compile_only_the_subnetworks(
 ) -> Any:
     compiler = private.set_compiler(None)
     try:
-        return run_eagerly(fn, args, kwargs, compiler)
+        with scope(compiler=compiler):
+            return fn(*args, **kwargs)
     finally:
         private.set_compiler(compiler)

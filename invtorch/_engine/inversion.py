@@ -57,7 +57,7 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
     made: list[tuple[ReuseCall, list[Tensor], list[int]]] = []  # each call, with its results and their versions
 
     def on_reuse(fn: Any, args: Any, kwargs: Any) -> Any:
-        key, tensors = key_of(fn, args, kwargs)
+        key, tensors = key_of(fn, args, kwargs, context)
         if (call := take_match(calls, key, tensors, outputs)) is None:
             return call_plainly(step, fn, args, kwargs)
         if pairs is not None:
@@ -126,6 +126,8 @@ def _conformed(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tensor:
 
 def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], judge: verify.Judge) -> None:
     advice = verify.BUILT_IN if step.bijection.is_trusted else verify.INVERSE
+    for call in step.reuses if advice is verify.INVERSE else ():
+        advice = verify.INVERSE_OR_STATE if call.doubts else advice
     for index, expected in step.expected.items():
         actual = Fingerprint(inputs[index], step.bijection.checks_bits and not step.is_rounded)
         judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)

@@ -116,4 +116,10 @@ class GeneratorState:
     """The state of a random generator of the user's own."""
 
     def __init__(self, generator: torch.Generator) -> None:
-        self.read, self.write = generator.get_state, generator.set_state
+        self.generator = generator
+
+    def read(self) -> Any:
+        return self.generator.get_state()
+
+    def write(self, value: Any) -> None:
+        self.generator.set_state(value)

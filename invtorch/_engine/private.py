@@ -28,7 +28,7 @@ _GLOBAL_BACKWARD_PRE_HOOKS, _GLOBAL_BACKWARD_HOOKS = (
     _GLOBALS._global_backward_hooks,
 )
 _MODULE_CALL = nn.Module.__call__
-_NORMALISATIONS = {nn.modules.batchnorm._BatchNorm.forward, nn.SyncBatchNorm.forward}
+_NORMALISATIONS: set[Any] = {nn.modules.batchnorm._BatchNorm.forward, nn.SyncBatchNorm.forward}
 _NORMALISATIONS.add(nn.modules.instancenorm._InstanceNorm.forward)
 
 
@@ -66,13 +66,12 @@ def is_bare_call(module: nn.Module) -> bool:
     return type(module).__call__ is _MODULE_CALL and "forward" not in own and own.get(COMPILED_CALL) is None
 
 
-def watch_module_calls(hook: Callable[..., None], is_on: bool) -> bool:
+def watch_module_calls(hook: Callable[..., None], is_on: bool) -> None:
     """Adds or removes a global forward pre-hook for this thread. Its key is negative, unlike that of a user's hook."""
     if is_on:
         _GLOBAL_PRE_HOOKS[-threading.get_ident()] = hook
     else:
         _GLOBAL_PRE_HOOKS.pop(-threading.get_ident(), None)
-    return is_on
 
 
 def is_compiled_class(kind: type) -> bool:
@@ -106,8 +105,8 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
 
-# Sets whether TorchScript may optimise code on this thread, and returns the setting before.
-set_script_optimisation: Callable[[bool], bool] = _C._get_graph_executor_optimize
+# Whether TorchScript may optimise code on this thread. Given a new setting, it returns the one before.
+may_optimise_scripts: Callable[..., bool] = _C._get_graph_executor_optimize
 is_tracing: Callable[[], bool] = _C._is_tracing
 
 
@@ -198,15 +197,16 @@ def hooks_are_refused() -> bool:
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     """Suspends `torch.func`, its ban on saved-tensor hooks, and `torch.jit.trace`."""
-    trace = _C._get_tracing_state()
-    _C._set_tracing_state(None)
+    if (trace := _C._get_tracing_state()) is not None:
+        _C._set_tracing_state(None)
     ban = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
     _C._autograd._saved_tensors_hooks_enable()
     try:
         with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode)):
             yield
     finally:
-        _C._set_tracing_state(trace)
+        if trace is not None:
+            _C._set_tracing_state(trace)
         if ban is not None:
             _C._autograd._saved_tensors_hooks_disable(ban)
 

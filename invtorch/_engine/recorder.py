@@ -5,10 +5,12 @@ from __future__ import annotations
 from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .edge import OpenRun, publish, published, take
 from .fingerprint import Fingerprint
+from .freed import bring_back
 from .layout import Layout, why_not_rebuild
 from .recording import CHANGED, Recording
 from .run import Bijection
@@ -35,6 +37,8 @@ class Recorder:
     def step(self, bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
         """Returns `bijection.function(*args, **context)`."""
         if not self.is_recording:
+            if torch.jit.is_tracing():  # or the trace would differ from the next, which `jit.trace` compares it with
+                bring_back(args)
             return bijection.function(*args, **context)
         options, open_run, layouts = state.options, self.open, None
         if open_run is not None:

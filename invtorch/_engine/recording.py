@@ -34,7 +34,7 @@ class Recording:
     def __init__(self, bijection: Bijection, run: Run, args: Any, context: dict[str, Any], layouts: Any = None) -> None:
         self.step = step = Step(bijection, run)
         self.bijection, self.unpack = bijection, functools.partial(backward.unpack, step)
-        self.args = self.tensors = args
+        self.args, self.tensors, self.context = args, args, context
         self.arguments: list[Any] = []  # the tensors that each `reuse` call got
         if layouts is not None:
             step.layouts = layouts
@@ -91,6 +91,7 @@ class Recording:
 
     def _on_reuse(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step, call = self.step, ReuseCall()
+        tensors: Sequence[Tensor]
         bijection, run, call.layer, call.slots = step.bijection, step.run, step.layer, []
         if len(args) == 1 and not kwargs and type(args[0]) is Tensor and isinstance(fn, nn.Module):
             tensors, call.snapshot = args, snapshot_of(fn)
@@ -101,7 +102,7 @@ class Recording:
         if not bijection.is_trusted:
             if not is_inside_step():
                 return call_plainly(step, fn, args, kwargs)
-            call.key, tensors = key_of(fn, args, kwargs)
+            call.key, tensors = key_of(fn, args, kwargs, self.context)
         if bijection.is_stateless:
             call.has_effects = False
         elif run.settings.read() != run.settings.values:
@@ -182,7 +183,7 @@ class Recording:
         """
         step = self.step
         step.empty()
-        args, self.args, self.tensors, self.arguments = self.args, (), (), []
+        args, self.args, self.tensors, self.arguments, self.context = self.args, (), (), [], {}
         is_sharded = step.snapshot is not None and step.snapshot.is_sharded
         for call in step.reuses:
             is_sharded = is_sharded or call.snapshot.is_sharded  # type: ignore[union-attr]

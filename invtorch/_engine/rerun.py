@@ -48,7 +48,7 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
         if (call := next(calls, None)) is None:
             raise Diverged("the tensors of one more `reuse` call", "none")
         if call.outcome is None:
-            key, tensors = (None, None) if bijection.is_trusted else key_of(fn, args, kwargs)
+            key, tensors = (None, None) if bijection.is_trusted else key_of(fn, args, kwargs, context)
             if key is not None and key[1:] != call.key[1:]:
                 raise Diverged("the tensors of another `reuse` call", "those of its own")
             call.repeat(fill, True, fn, args, kwargs, tensors)

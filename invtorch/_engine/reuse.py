@@ -53,11 +53,17 @@ def call_plainly(step: Call, fn: Any, args: Any, kwargs: Any) -> Any:
         step.on_reuse = on_reuse
 
 
-def key_of(fn: Any, args: Any, kwargs: Any) -> tuple[Any, Sequence[Tensor]]:
+def key_of(fn: Any, args: Any, kwargs: Any, context: dict[str, Any]) -> tuple[Any, Sequence[Tensor]]:
     """What the inverse's call has to have in common with the function's, and the tensors among the arguments."""
     if len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_nested:
         return (fn, args[0].shape), args
     tensors: list[Tensor] = []
+    # A list in the context goes by its name, since the calls may append to it.
+    names = {id(value): name for name, value in context.items() if type(value) is list}
+    args, kwargs = (
+        [names.get(id(each), each) for each in args],
+        {key: names.get(id(each), each) for key, each in kwargs.items()},
+    )
     return (fn, _outline(args, tensors), _outline(kwargs, tensors)), tensors
 
 
@@ -67,7 +73,7 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
         tensors.append(value)
         return None if value.is_nested else value.shape
     if isinstance(value, (tuple, list)):
-        return list(map(_outline, value, repeat(tensors))) if len(value) <= LONG else len(value)
+        return list(map(_outline, value, repeat(tensors))) if len(value) <= LONG else None
     if isinstance(value, dict):
         return {key: _outline(value[key], tensors) for key in sorted(value, key=str)} if value else {}
     return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)

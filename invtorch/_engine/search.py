@@ -93,7 +93,8 @@ class Search:
         seen, dicts, modules = self.seen, self.dicts, [root]
         seen[id(root)] = root
         for module in modules:
-            if (kind := _kind_of(type(module))) and self._is_scripted(module, kind):
+            class_: Any = type(module)
+            if (kind := _kind_of(class_)) and self._note_class(module, kind).is_scripted:
                 continue
             attributes = module.__dict__
             parameters, buffers, children, pre_hooks, hooks = private.registries_in(attributes)
@@ -135,7 +136,7 @@ class Search:
         else:
             self.places.append((Contents(attributes), contents))
 
-    def _is_scripted(self, module: nn.Module, kind: _Kind) -> bool:
+    def _note_class(self, module: nn.Module, kind: _Kind) -> _Kind:
         """Notes what is special about the class of `module`."""
         self.has_user_code |= kind.is_users
         self.has_compiled_code |= kind.is_compiled
@@ -143,7 +144,7 @@ class Search:
             self.invertibles = [*self.invertibles, weakref.ref(module)]
         if kind.is_scripted:
             self._scripted(module)
-        return kind.is_scripted
+        return kind
 
     def _scripted(self, module: nn.Module) -> None:
         """A TorchScript module keeps its state outside Python."""
@@ -251,7 +252,8 @@ def _mentioned_parts(value: Any, mentions: _Mentions) -> list[tuple[Place | None
         for name in namespace.keys() & (mentions.names | mentions.indices):
             if not (type(value) is ModuleType and _is_imported(namespace[name], None)):
                 parts.append((Entry(namespace, name), name, namespace[name]))
-    for name, member in _class_members(type(value), mentions.names):
+    class_: Any = type(value)
+    for name, member in _class_members(class_, mentions.names):
         method = member.fget if isinstance(member, property) else member
         if type(method) is FunctionType:
             parts.append((None, name, MethodType(method, value)))
@@ -261,7 +263,7 @@ def _mentioned_parts(value: Any, mentions: _Mentions) -> list[tuple[Place | None
 
 
 @functools.lru_cache(maxsize=1024)
-def _class_members(kind: type, names: frozenset[str]) -> list[tuple[str, Any]]:
+def _class_members(kind: Any, names: frozenset[str]) -> list[tuple[str, Any]]:
     """It leaves out those of `nn.Module`, whose names (`to`, `float`) code mostly uses on tensors."""
     bases = [base for base in reversed(kind.__mro__) if base not in (object, nn.Module, ModuleType)]
     members = {name: member for base in bases for name, member in vars(base).items()}
@@ -333,7 +335,7 @@ class _Kind(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _kind_of(kind: type[nn.Module]) -> _Kind | None:
+def _kind_of(kind: Any) -> _Kind | None:
     """None for PyTorch's ordinary modules."""
     is_users = not all(_is_library(base.__module__) for base in kind.__mro__[:-1])
     is_scripted = issubclass(kind, torch.jit.ScriptModule)

@@ -18,9 +18,11 @@ Devices = frozenset[torch.device]  # other than the CPU
 
 
 def roll_back(undo: Undo) -> None:
+    """If Ctrl-C interrupts it, a second call finishes the job."""
     while undo:
-        put, value = undo.pop()
+        put, value = undo[-1]
         put(value)
+        del undo[-1]
 
 
 @functools.cache

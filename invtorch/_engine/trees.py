@@ -41,7 +41,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def other_leaves(tree: Any) -> list[Any]:
     """The leaves that are not tensors, leaving out those of long containers."""
-    found = []
+    found: list[Any] = []
     for item in tree.values() if type(tree) is dict else tree:
         if type(item) in (tuple, list, dict):
             found += other_leaves(item) if 0 < len(item) <= LONG else ()

@@ -36,6 +36,7 @@ _STATE = (
     "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, or a global, a context or a "
     "cache that a subnetwork reads: pass the value by keyword, or change it after backward."
 )
+INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer works in every case."
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."

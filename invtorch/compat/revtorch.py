@@ -33,7 +33,7 @@ class ReversibleBlock(AdditiveCoupling):
         self.split_along_dim, self.fix_random_seed = split_along_dim, fix_random_seed
 
     def _keeps_input(self, in_chain: bool) -> bool:
-        return self._keep_input or not in_chain  # outside a sequence, the input is the caller's
+        return self.keep_input or not in_chain  # outside a sequence, the input is the caller's
 
     # Stored models have this attribute under its private name.
     keep_input = property(attrgetter("_keep_input"), lambda self, value: setattr(self, "_keep_input", value))

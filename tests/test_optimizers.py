@@ -1,0 +1,129 @@
+"""Optimizers move the weights that a replay needs: after backward, during it, or with no backward at all."""
+
+import pytest
+import torch
+from blocks import all_forms, assert_same, batch, freeing_forms, loss, stack
+from helpers import Counted, engine_runs, is_freed, mlp
+from torch import nn
+
+import invtorch
+from invtorch import InvertibleModule, InvertibleSequential
+from invtorch.nn import ActNorm, Conv1x1
+
+
+def with_optimizer(parameter):
+    optimizer = torch.optim.AdamW([parameter], 0.1)
+    parameter.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+
+
+def through_data(parameter):
+    def hook(parameter):
+        parameter.data -= 0.1 * parameter.grad.sign()
+
+    parameter.register_post_accumulate_grad_hook(hook)
+
+
+updates = pytest.mark.parametrize("update", [with_optimizer, through_data])
+
+
+class BiasLast(nn.Linear):
+    """Its bias gets a gradient before any saved tensor is needed."""
+
+    def forward(self, x):
+        return (x @ self.weight).tanh() + self.bias
+
+
+@all_forms
+@updates
+def test_a_step_during_backward(form, update):
+    def program(net):
+        y = net(batch())
+        for parameter in net.parameters():
+            update(parameter)
+        loss(y).backward()
+        return list(net.parameters())
+
+    assert_same(form, program, subnet=lambda: BiasLast(4, 4))
+
+
+class Scale(InvertibleModule):
+    def __init__(self):
+        super().__init__()
+        self.log_scale, self.shift = nn.Parameter(torch.randn(8) / 10), nn.Parameter(torch.randn(8))
+
+    def function(self, x):
+        return x * self.log_scale.exp() + self.shift
+
+    def inverse(self, y):
+        return (y - self.shift) / self.log_scale.exp()
+
+    def log_det(self, x):
+        return self.log_scale.sum().expand(len(x))
+
+
+@updates
+@pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
+def test_a_step_during_backward_in_layers_with_weights_of_their_own(update, chain):
+    def run(is_plain):
+        torch.manual_seed(0)
+        net, h = chain(Scale(), ActNorm(8).eval(), Conv1x1(8), Scale()).double(), batch()
+        for parameter in net.parameters():
+            update(parameter)
+        for call in [layer.function for layer in net] if is_plain else [net]:
+            h = call(h)
+        loss(h).backward()
+        return [(each, each.grad) for each in net.parameters()]
+
+    with engine_runs():
+        torch.testing.assert_close(run(False), run(True))
+
+
+@freeing_forms
+def test_an_optimizer_leaves_alone_what_does_not_depend_on_it(form):
+    generator, critic, z = stack(form, subnet=lambda: Counted(mlp(4))), nn.Linear(8, 1).double(), batch()
+    fake = generator(z)
+    critic(fake.detach()).sum().backward()
+    torch.optim.SGD(critic.parameters(), 0.1).step()
+    assert is_freed(z)
+    loss(fake).backward()
+    assert {each.calls for each in generator.modules() if isinstance(each, Counted)} == {2}
+
+
+def lbfgs(net, x):
+    optimizer, train = torch.optim.LBFGS(net.parameters(), max_iter=4), batch()
+
+    def closure():
+        optimizer.zero_grad()
+        (value := loss(net(train))).backward()
+        net(x)
+        return value
+
+    optimizer.step(closure)
+
+
+def last_layer_only(net, x):
+    loss(net(batch())).backward()
+    net(x)
+    torch.optim.SGD(net[-1].parameters(), 0.1).step()
+
+
+@freeing_forms
+@pytest.mark.parametrize("event", [lbfgs, last_layer_only, lambda net, x: (net(x), net.float())])
+def test_the_batch_outlives(form, event):
+    x = batch(requires_grad=False)
+    values = x.clone()
+    event(stack(form), x)
+    torch.testing.assert_close(x, values, atol=1e-6, rtol=0)
+
+
+@freeing_forms
+@pytest.mark.parametrize("export", [torch.jit.trace, lambda net, args: torch.export.export(net, args).module()])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+def test_a_freed_batch_serves_as_the_example_for_export(form, export):
+    net, x = stack(form), batch(requires_grad=False)
+    values = x.clone()
+    with invtorch.disabled():
+        expected = net(values)
+    net(x)
+    assert is_freed(x)
+    torch.testing.assert_close(export(net, (x,))(values), expected)

@@ -1,0 +1,209 @@
+"""A report comes when the gradients are off and only then, names the layer, and gives a remedy that works."""
+
+import contextlib
+import contextvars
+import warnings
+
+import pytest
+import torch
+from blocks import Plain, Subclass, all_forms, batch, loss, stack
+from helpers import engine_runs, gradients, mlp, relative_error
+from torch import nn
+
+import invtorch
+from invtorch import InversionError, InversionWarning, InvertibleModule, InvertibleSequential, invertible_checkpoint
+from invtorch.nn import AdditiveCoupling, Glow
+
+
+@contextlib.contextmanager
+def reports():
+    """Collects the messages of warnings and of an error."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InversionWarning)
+        try:
+            yield messages
+        except InversionError as error:
+            messages.append(str(error))
+    messages[:0] = [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
+@pytest.mark.parametrize("form", [AdditiveCoupling, Subclass])
+@pytest.mark.parametrize("scale", [0, 1e-8, 1e-4])
+def test_a_tiny_input_is_no_fault(chain, form, scale):
+    def run(chain, form):
+        torch.manual_seed(0)
+        net = chain(*stack(form, 6, dtype=torch.float32))
+        loss(net(batch(dtype=torch.float32) * scale)).backward()
+        return gradients(net)
+
+    with engine_runs():
+        assert relative_error(run(chain, form), run(nn.Sequential, Plain)) < 1e-5
+
+
+SOURCE = torch.arange(64).sin()
+
+
+class Leapfrog(InvertibleModule):
+    """A damped wave, whose inverse magnifies rounding. It hands one of its inputs on."""
+
+    def function(self, a, b, *, speed):
+        return b, 1.7 * b + speed * (b.roll(1) + b.roll(-1) - 2 * b) - 0.8 * a + SOURCE
+
+    def inverse(self, b, y, *, speed):
+        return (1.7 * b + speed * (b.roll(1) + b.roll(-1) - 2 * b) + SOURCE - y) / 0.8, b
+
+
+@pytest.mark.parametrize("how", ["functions", "layers", "chain"])
+def test_keep_input_cures_drift(how):
+    speed, start = torch.full((64,), 0.2, requires_grad=True), torch.randn(2, 64)
+
+    def gradient(every, how=how):
+        layers = [Leapfrog(keep_input=index % every == 0) for index in range(200)]
+        streams = start[0].clone(), start[1].clone()
+        for layer in [InvertibleSequential(*layers)] if how == "chain" else layers:
+            if how == "functions":
+                pair = layer.function, layer.inverse
+                streams = invertible_checkpoint(*pair, *streams, keep_input=layer.keep_input, speed=speed)
+            else:
+                streams = (layer.function if how == "plain" else layer)(*streams, speed=speed)
+        return torch.autograd.grad(streams[1].square().sum(), speed)
+
+    with reports() as messages:
+        gradient(every=1000)
+    assert len(messages) == 1 and "`keep_input=True`" in messages[0]
+    with engine_runs():
+        assert relative_error(gradient(every=10), gradient(1, "plain")) < 1e-4
+
+
+def test_each_chain_in_16_bits_warns_once_and_exact_cures_it():
+    def model(exact):
+        torch.manual_seed(0)
+        chains = [[AdditiveCoupling(mlp(8), mlp(8), exact=exact) for _ in range(40)] for _ in range(2)]
+        chains = [InvertibleSequential(*layers) for layers in chains]
+        return nn.Sequential(chains[0], nn.LayerNorm(16), chains[1]).bfloat16()
+
+    net, x = model(exact=False), torch.randn(64, 16).bfloat16()
+    with reports() as messages:
+        for _ in range(2):
+            net(x).float().square().mean().backward()
+    assert len(messages) == 2
+    assert all(each.index("exact=True") < each.index("keep_input=True") for each in messages)
+    with engine_runs():
+        model(exact=True)(x).float().square().mean().backward()
+
+
+class Skewed(InvertibleModule):
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.factor = factor
+
+    def function(self, x):
+        return x.clone()
+
+    def inverse(self, y):
+        return y * self.factor
+
+
+@pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
+def test_one_warning_names_the_worst_layer_by_its_path(chain):
+    model = nn.ModuleDict({"encoder": chain(Skewed(), Skewed(), Skewed(1.05), Skewed(), Skewed(1.001))})
+    with reports() as messages:
+        model.encoder(batch() * 1).sum().backward()
+    assert len(messages) == 1 and messages[0].startswith("Skewed (layer encoder.2):")
+
+
+@pytest.mark.parametrize(("precision", "count"), [("highest", 1), ("high", 0)])
+def test_the_limit_follows_the_precision_of_products(precision, count):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with reports() as messages:
+            Skewed(1.001)(batch(dtype=torch.float32)).sum().backward()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert len(messages) == count
+
+
+def test_a_report_names_no_private_class():
+    flow, x = Glow(2, 1, 2, 8), torch.randn(4, 2, 8, 8)
+    flow(x)
+    z = flow(x)
+    flow.step1.coupling.f[0].weight.data.normal_()
+    with pytest.raises(InversionError, match=r"^InvertibleSequential \(layer step1\)"):
+        loss(z).backward()
+
+
+def test_actnorm_that_was_set_from_too_few_values_is_named():
+    flow = Glow(3, 3, 16, 8)
+    with reports() as messages:
+        flow(torch.rand(1, 3, 8, 8) * torch.ones(1, 1, 1, 1))
+        for parameter in flow.parameters():
+            parameter.data += 1e-2 * torch.randn_like(parameter)
+        flow(torch.rand(4, 3, 16, 16)).square().mean().backward()
+    assert messages and all("ActNorm" in each and "fix the inverse" not in each for each in messages)
+
+
+GATE = contextvars.ContextVar("gate", default=None)
+
+
+class Gated(nn.Linear):
+    def __init__(self, has_default, size):
+        super().__init__(4, 4)
+        self.has_default, self.size = has_default, size
+
+    def forward(self, x):
+        gate = 1.0 if self.has_default and GATE.get() is None else GATE.get().gate
+        return super().forward(x).tanh() * self.size * gate
+
+
+@all_forms
+@pytest.mark.parametrize(("has_default", "size"), [(False, 1), (True, 1), (True, 0.01)])
+def test_a_context_that_has_ended_is_named_and_staying_in_it_cures_that(form, has_default, size):
+    class Scope:
+        gate = 0.5
+
+    net = stack(form, subnet=lambda: Gated(has_default, size))
+    token = GATE.set(Scope)
+    loss(net(batch())).backward()
+    y = net(batch())
+    GATE.reset(token)
+    with reports() as messages:
+        loss(y).backward()
+    assert messages and all("context" in each for each in messages)
+
+
+def test_a_subnetwork_that_returns_a_tuple_is_told_how_to_pass_a_loss_out():
+    with pytest.raises(ValueError, match=r"auxiliary loss.*list"):
+        AdditiveCoupling(lambda x: (x, x.sum()))(batch())
+
+
+@pytest.mark.parametrize("form", [AdditiveCoupling, Subclass])
+def test_an_inf_in_the_middle_of_a_chain_leaves_the_other_samples_right(form):
+    class Spoiling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.nan_to_num(0, 0, 0)).tanh().index_fill(0, torch.tensor(0), self.value)
+
+    def run(chain, form):
+        torch.manual_seed(0)
+        net = chain(*stack(form, 4, lambda: Spoiling(4, 4)))
+        for index, each in enumerate(each for each in net.modules() if isinstance(each, Spoiling)):
+            each.value = torch.inf if index == 3 else 0
+        loss(net(batch())[1:]).backward()
+        return gradients(net)
+
+    with engine_runs():
+        torch.testing.assert_close(run(InvertibleSequential, form), run(nn.Sequential, Plain))
+
+
+def test_diagnose_takes_sparse_context():
+    class Graph(nn.Linear):
+        def forward(self, x, adjacency):
+            return adjacency @ super().forward(x)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR")
+        adjacency = torch.eye(6).to_sparse_csr()
+    assert (
+        invtorch.diagnose(AdditiveCoupling(Graph(4, 4)), torch.randn(6, 8), adjacency=adjacency).gradient_error < 1e-5
+    )

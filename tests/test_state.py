@@ -1,0 +1,411 @@
+"""A replay sees the modules as forward saw them, and leaves them as it found them, wherever they keep state."""
+
+import collections
+import dataclasses
+import gc
+import random
+import types
+import weakref
+
+import pytest
+import torch
+from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
+from helpers import engine_runs, gradients, mlp, peak
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import invtorch
+from invtorch import InversionError, InvertibleModule, InvertibleSequential, invertible_checkpoint, remember, replaying
+from invtorch.nn import AdditiveCoupling
+
+
+def of_type(net, kind):
+    return [each for each in net.modules() if isinstance(each, kind)]
+
+
+# Each gives a holder of one value, and functions that read and write the value.
+HOLDERS = {
+    "list": (lambda v: [v], lambda h: h[-1], lambda h, v: h.__setitem__(-1, v)),
+    "long list": (lambda v: [0] * 500 + [v], lambda h: h[-1], lambda h, v: h.__setitem__(-1, v)),
+    "growing list": (lambda v: [v], lambda h: h[-1], list.append),
+    "deque": (lambda v: collections.deque([v], 2), lambda h: h[-1], collections.deque.append),
+    "dict": (lambda v: {"v": v}, lambda h: h["v"], lambda h, v: h.update(v=v)),
+    "list in a dict": (lambda v: {"v": [v]}, lambda h: h["v"][-1], lambda h, v: h["v"].append(v)),
+    "list in a list": (lambda v: [[v]], lambda h: h[0][0], lambda h, v: h[0].__setitem__(0, v)),
+    "object": (lambda v: types.SimpleNamespace(v=v), lambda h: h.v, lambda h, v: setattr(h, "v", v)),
+}
+
+
+class Recurrent(nn.Linear):
+    def __init__(self, holder):
+        super().__init__(4, 4)
+        self.holder, self.state = holder, HOLDERS[holder][0](torch.zeros(6, 4))
+
+    def forward(self, x):
+        _, read, write = HOLDERS[self.holder]
+        h = (super().forward(x) + read(self.state)).tanh()
+        write(self.state, h.detach())
+        return h
+
+
+@all_forms
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_state_that_forward_updates(form, holder):
+    def program(net):
+        (loss(net(batch())) + loss(net(batch()))).backward()
+        loss(net(batch())).backward()
+        return [HOLDERS[holder][1](each.state) for each in of_type(net, Recurrent)]
+
+    assert_same(form, program, subnet=lambda: Recurrent(holder))
+
+
+class Tunable(nn.Linear):
+    scale = 1.0
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.gains, self.active = [1.0], {"a"}
+        self.register_buffer("temperature", torch.ones(()))
+
+    def forward(self, x):
+        return (super().forward(x) * self.scale * self.gains[0] * len(self.active) + self.temperature).tanh()
+
+
+SETTINGS = {
+    "a default is overridden": lambda each: setattr(each, "scale", 1.02),
+    "an item of a list": lambda each: each.gains.__setitem__(0, 1.02),
+    "a set": lambda each: each.active.add("b"),
+    "a buffer, in place": lambda each: each.temperature.mul_(2),
+    "a hook is added": lambda each: each.register_forward_hook(lambda module, inputs, output: 2 * output),
+}
+
+
+@all_forms
+@pytest.mark.parametrize("change", SETTINGS.values(), ids=SETTINGS)
+def test_a_setting_changes_between_two_forwards_and_one_backward(form, change):
+    def program(net):
+        first = loss(net(batch()))
+        for each in of_type(net, Tunable):
+            change(each)
+        (first + loss(net(batch()))).backward()
+        return net(batch())
+
+    assert_same(form, program, subnet=Tunable)
+
+
+@all_forms
+@pytest.mark.parametrize("width", [8, 5000])
+def test_statistics_that_a_first_call_leaves_as_they_are(form, width):
+    def subnet():
+        return nn.Sequential(nn.Linear(4, width, bias=False), nn.BatchNorm1d(width), nn.Linear(width, 4))
+
+    def program(net):
+        net[0](torch.zeros(2, 8, dtype=torch.float64))
+        loss(net(batch())).backward()
+
+    assert_same(form, program, subnet=subnet, depth=1)
+
+
+def test_batch_norm_keeps_no_copies():
+    def peak_at(depth):
+        net = InvertibleSequential(*(AdditiveCoupling(mlp(256, nn.BatchNorm1d(512))) for _ in range(depth)))
+        return peak(lambda: net(torch.randn(4, 512)).sum().backward())
+
+    assert peak_at(30) <= peak_at(3)
+
+
+@dataclasses.dataclass(slots=True)
+class Box:
+    net: object
+
+
+REGISTRY = {}
+
+
+class Hiding(nn.Module):
+    """Calls a module that is not among its children."""
+
+    def __init__(self, hide, net):
+        super().__init__()
+        self.get = hide(net)
+
+    def forward(self, x):
+        return (REGISTRY[self.get] if isinstance(self.get, str) else self.get())(x)
+
+
+@all_forms
+@pytest.mark.parametrize(
+    "hide",
+    [
+        weakref.ref,
+        lambda net: lambda box=Box(net): box.net,  # noqa: B008
+        lambda net: lambda rows=((((net,),),),): rows[0][0][0][0],
+        lambda net: REGISTRY.update({str(id(net)): net}) or str(id(net)),
+    ],
+)
+def test_a_module_is_found_when_it_is_called(form, hide):
+    hidden = []
+
+    def subnet():
+        hidden.append(mlp(4, nn.BatchNorm1d(8), nn.Dropout()).double())
+        return Hiding(hide, hidden[-1])
+
+    def program(net):
+        own = nn.ModuleList(hidden[-6:])
+        y = net(batch())
+        own.eval()
+        loss(y).backward()
+        return gradients(own), list(own.buffers())
+
+    assert_same(form, program, subnet=subnet)
+
+
+class Hooking(nn.Sequential):
+    def forward(self, x):
+        with self[0].register_forward_hook(lambda module, inputs, output: output.sin()):
+            return super().forward(x)
+
+
+@all_forms
+def test_a_hook_that_lives_only_during_the_call(form):
+    assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: Hooking(*mlp(4)))
+
+
+@all_forms
+def test_a_global_hook_that_is_gone_by_backward(form):
+    def program(net):
+        def hook(module, inputs, output):
+            return output.sin() if type(module) is nn.Tanh else None
+
+        with nn.modules.module.register_module_forward_hook(hook):
+            y = net(batch())
+        loss(y).backward()
+
+    assert_same(form, program)
+
+
+@all_forms
+@pytest.mark.filterwarnings("ignore")
+def test_adapters_are_switched_between_forwards(form):
+    peft = pytest.importorskip("peft")
+
+    def program(net):
+        names = [name for name, each in net.named_modules() if type(each) is nn.Linear]
+        config = peft.LoraConfig(r=2, target_modules=names, init_lora_weights=False)
+        model = peft.get_peft_model(net, config, adapter_name="a", autocast_adapter_dtype=False)
+        model.add_adapter("b", config)
+        model.double()
+        total = loss(model(batch()))
+        model.set_adapter("b")
+        total = total + loss(model(batch()))
+        with model.disable_adapter():
+            total = total + loss(model(x := batch()))
+        total.backward()
+        return x.grad
+
+    assert_same(form, program)
+
+
+class SwapFunction(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return (torch.sigmoid if func is torch.tanh else func)(*args, **(kwargs or {}))
+
+
+class SwapOperator(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(1.03 * args[0]) if func is torch.ops.aten.tanh.default else func(*args, **(kwargs or {}))
+
+
+@all_forms
+@pytest.mark.parametrize("mode", [SwapFunction, SwapOperator])
+@pytest.mark.parametrize("around", ["forward", "backward", "both"])
+def test_a_mode(form, mode, around):
+    def program(net):
+        with mode() if around != "backward" else torch.enable_grad():
+            value = loss(net(batch()))
+            if around == "both":
+                return value.backward()
+        with mode() if around == "backward" else torch.enable_grad():
+            return value.backward()
+
+    assert_same(form, program)
+
+
+def test_the_default_device():
+    x, seen = batch(), []
+    function = lambda x: seen.append(torch.empty(0).device.type) or (2 * x).sinh()  # noqa: E731
+    with torch.device("meta"):
+        y = invertible_checkpoint(function, lambda y: y.asinh() / 2, x)
+    y.sum().backward()
+    assert seen == ["meta", "meta"]
+    torch.testing.assert_close(x.grad, 2 * (2 * x).cosh())
+
+
+@all_forms
+@pytest.mark.parametrize("when", ["never", "before", "between"])
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_that_gets_optimised(form, when):
+    def program(net):
+        def optimise():
+            for each in [each for each in net.modules() if hasattr(each, "f")] * 3:
+                each.f(torch.ones(6, 4, dtype=torch.float64, requires_grad=True))
+
+        for _ in range(3):
+            optimise() if when == "before" else None
+            y = net(batch())
+            optimise() if when == "between" else None
+            loss(y).backward()
+
+    layers = lambda: (nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Sigmoid())  # noqa: E731
+    assert_same(form, program, subnet=lambda: torch.jit.script(nn.Sequential(*layers())))
+
+
+class Standardise(InvertibleModule):
+    def __init__(self, as_buffers):
+        super().__init__()
+        self.gain, self.as_buffers = nn.Parameter(torch.ones(8)), as_buffers
+        for name in ("mean", "std") if as_buffers else ():
+            self.register_buffer(name, torch.ones(8))
+
+    def function(self, x):
+        mean, std = x.mean(0), x.std(0)
+        if self.as_buffers:
+            self.mean.copy_(mean.detach()), self.std.copy_(std.detach())
+        else:
+            self.mean, self.std = mean, std
+        return (x - mean) / std * self.gain
+
+    def inverse(self, y):
+        return y / self.gain * self.std + self.mean
+
+
+@pytest.mark.parametrize("as_buffers", [False, True])
+def test_an_inverse_reads_what_its_function_stored(as_buffers):
+    layers = [Standardise(as_buffers).double() for _ in range(2)]
+    net, batches = InvertibleSequential(layers[0], invtorch.nn.LeakyReLU(0.5), *layers), [batch(), batch()]
+
+    def plain(x):
+        for index, layer in enumerate([layers[0], *layers]):
+            x = (x - x.mean(0)) / x.std(0) * layer.gain
+            x = nn.functional.leaky_relu(x, 0.5) if index == 0 else x
+        return x
+
+    leaves = [*batches, *net.parameters()]
+    with engine_runs():
+        actual = torch.autograd.grad(sum(loss(net(x)) for x in batches), leaves)
+    torch.testing.assert_close(actual, torch.autograd.grad(sum(loss(plain(x)) for x in batches), leaves))
+
+
+@all_forms
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_a_subnetwork_has_an_invertible_layer(form, reentrant):
+    class Checkpointed(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner(mlp(2), mlp(2))
+
+        def forward(self, x):
+            return checkpoint(lambda x: self.inner(x.sin()).tanh(), x, use_reentrant=reentrant)
+
+    def run(form, inner):
+        torch.manual_seed(0)
+        net = stack(form, 2, lambda: Checkpointed(inner))
+        loss(net(batch())).backward()
+        return gradients(net)
+
+    with engine_runs():
+        torch.testing.assert_close(run(form, AdditiveCoupling), run(Plain, Plain))
+
+
+class Auxiliary(nn.Linear):
+    def forward(self, x, losses):
+        y = super().forward(x).tanh()
+        losses.append(y.square().mean())
+        return y
+
+
+@all_forms
+def test_auxiliary_losses_in_a_list_that_is_passed_as_context(form):
+    def program(net):
+        h, losses = batch(), []
+        for block in net:
+            h = block(h, losses=losses)
+        (loss(h) + sum(losses)).backward()
+        return len(losses)
+
+    assert_same(form, program, subnet=lambda: Auxiliary(4, 4), depth=40)
+
+
+def test_a_model_goes_as_soon_as_it_is_dropped():
+    net = stack(Subclass)
+    loss(net(batch())).backward()
+    links = [weakref.ref(each) for each in (*net.modules(), *net.parameters())]
+    gc.disable()
+    try:
+        del net
+        assert not any(link() is not None for link in links)
+    finally:
+        gc.enable()
+
+
+# `replaying` and `remember`
+
+LOG = []
+
+
+class Noting(nn.Linear):
+    def forward(self, x):
+        LOG.append(replaying())
+        return super().forward(x)
+
+
+@all_forms
+def test_replaying(form):
+    LOG.clear()
+    loss(stack(form, 1, lambda: Noting(4, 4))(batch())).backward()
+    assert LOG == [False, False, True, True] and not replaying()
+
+
+class Routed(nn.Linear):
+    def forward(self, x):
+        scores = super().forward(x)
+        gain = remember(random.uniform, 1, 2)
+        values, indices = remember(lambda: (scores + torch.rand_like(scores)).topk(2))
+        shift = remember(torch.ones, (), dtype=torch.long)
+        shift += 1
+        return nn.functional.dropout(scores.gather(1, (indices + shift).repeat(1, 2) % 4).sin()) * gain * values[:, :1]
+
+
+@all_forms
+def test_remember(form):
+    def program(net):
+        random.seed(0)
+        value = loss(net(batch()))
+        value.backward(retain_graph=True)
+        value.backward()
+        return random.random()
+
+    assert_same(form, program, subnet=lambda: Routed(4, 4))
+
+
+def test_remember_is_a_plain_call_elsewhere():
+    assert remember(lambda a, b: a - b, 3, b=1) == 2
+
+
+@pytest.mark.parametrize("is_remembered", [False, True])
+def test_a_choice_that_flips_asks_for_remember(is_remembered):
+    turns = iter([True, False])
+
+    def function(x):
+        is_first = remember(next, turns) if is_remembered else next(turns)
+        return (2 * x).sin() if is_first else -2 * x
+
+    y = invertible_checkpoint(function, None, x := batch(), keep_input=True)
+    if is_remembered:
+        y.sum().backward()
+        torch.testing.assert_close(x.grad, 2 * (2 * x).cos())
+    else:
+        with pytest.raises(InversionError, match="wrap that in `remember`"):
+            y.sum().backward()

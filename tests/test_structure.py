@@ -1,0 +1,70 @@
+"""What keeps the engine cheap and easy to change: few Python calls, and imports that point one way."""
+
+import ast
+import gc
+import graphlib
+import importlib.util
+
+import pytest
+import torch
+from helpers import ROOT, engine_runs
+from torch import nn
+
+import invtorch
+from benchmarks.overhead import overhead, python_calls
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("invtorch", 100), ("own layers in a chain", 170), ("own layers, alone", 300), ("bare functions", 300)],
+)
+def test_python_calls_for_each_subnetwork(name, most):
+    step = overhead(with_peers=False).steps[name]
+    with engine_runs():
+        step()
+    gc.collect()
+    assert 30 < python_calls(step) <= most
+
+
+class Logging(nn.Linear):
+    def forward(self, x):
+        self.log.append({"step": len(self.log)})
+        return super().forward(x)
+
+
+def test_a_log_costs_no_python_work_for_each_item():
+    def calls(length):
+        f = Logging(2, 2)
+        f.log = [{"step": step} for step in range(length)]
+        layer = invtorch.nn.AdditiveCoupling(f)
+        count = python_calls(lambda: layer(torch.ones(1, 4)).sum().backward())
+        assert len(f.log) == length + 2
+        return count
+
+    assert calls(10_000) <= calls(100) <= calls(10)
+
+
+def imports_of(path):
+    """Every module of the package that a file imports, for types or inside a function too."""
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{each.name}" if f"{base}.{each.name}" in MODULES else base for each in node.names)
+
+
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "invtorch").rglob("*.py")
+}
+
+
+def test_there_is_no_import_cycle():
+    graph = {name: set(imports_of(path)) & MODULES.keys() for name, path in MODULES.items()}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("invtorch._engine.private") < order.index("invtorch._engine.step") < order.index("invtorch.nn")
+    for name, imported in graph.items():
+        if name.startswith("invtorch._engine"):
+            assert all(each.startswith("invtorch._engine") for each in imported), name
