@@ -126,9 +126,12 @@ class InvertibleModule(nn.Module):
         route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording()), inputs, logdet, reverse)
         try:
             self._enter(route, context, in_chain)
-            return route.finish(inputs)
-        finally:
-            route.recorder.end_run()
+            result = route.finish(inputs)
+        except BaseException:
+            route.recorder.abandon()
+            raise
+        route.recorder.end_run()
+        return result
 
     def reversed(self) -> InvertibleModule:
         """A layer on the same parameters that runs the other way, and saves memory just the same."""
@@ -183,7 +186,7 @@ class InvertibleModule(nn.Module):
         cleared = {name: False for name, flag in (("invertible", self._invertible), ("check", self.check)) if not flag}
         with _engine.scope(**cleared) if self._checkpoint else _engine.disabled():
             self._add_steps(route, context)
-            if not in_chain:
+            if not (in_chain and self._checkpoint):
                 route.join()
         return None
 

@@ -45,7 +45,7 @@ def engine_runs(fallback=False):
     With `fallback`, it fails unless the engine leaves some step to plain autograd, or does not run at all.
     """
     log = SimpleNamespace(dropped=0, refilled=0, fallbacks=[])
-    drop, keep, fill_gaps, fill_views = Recording.drop, Recording.keep, Tape.fill_gaps, Tape.fill_views
+    drop, keep, fill_gaps, fill_views = Recording.drop, Recording.leave_as_plain, Tape.fill_gaps, Tape.fill_views
 
     def spy_on_drop(recording):
         step = recording.step
@@ -67,7 +67,7 @@ def engine_runs(fallback=False):
         log.refilled += len(tape.views)
 
     with (
-        mock.patch.multiple(Recording, drop=spy_on_drop, keep=spy_on_keep),
+        mock.patch.multiple(Recording, drop=spy_on_drop, leave_as_plain=spy_on_keep),
         mock.patch.multiple(Tape, fill_gaps=spy_on_fill_gaps, fill_views=spy_on_fill_views),
     ):
         yield log

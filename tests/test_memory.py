@@ -120,6 +120,20 @@ def test_other_layers_are_flat_too(layer, step, device):
     assert peak_at(40, build, step, device) <= 1.05 * peak_at(4, build, step, device)
 
 
+class Swap(invtorch.InvertibleModule):
+    function = inverse = staticmethod(lambda a, b: (b, a))
+
+
+def test_a_layer_that_only_hands_its_inputs_on_is_flat():
+    def build(depth):
+        return InvertibleSequential(*(layer for _ in range(depth) for layer in (AdditiveCoupling(mlp(16)), Swap())))
+
+    def step(net, x):
+        torch.mul(*net(*x.chunk(2, 1))).mean().backward()
+
+    assert peak_at(40, build, step) <= 1.05 * peak_at(4, build, step)
+
+
 @pytest.fixture
 def no_collector():
     gc.collect()

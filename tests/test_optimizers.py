@@ -8,7 +8,7 @@ from torch import nn
 
 import invtorch
 from invtorch import InvertibleModule, InvertibleSequential
-from invtorch.nn import ActNorm, Conv1x1
+from invtorch.nn import ActNorm, AffineCoupling, Conv1x1
 
 
 def with_optimizer(parameter):
@@ -127,3 +127,17 @@ def test_a_freed_batch_serves_as_the_example_for_export(form, export):
     net(x)
     assert is_freed(x)
     torch.testing.assert_close(export(net, (x,))(values), expected)
+
+
+@updates
+def test_a_step_during_backward_from_the_log_determinant_alone(update):
+    def run(is_plain):
+        torch.manual_seed(0)
+        net, x = InvertibleSequential(Scale(), AffineCoupling(nn.Linear(4, 8)), Scale()).double(), batch()
+        for parameter in net.parameters():
+            update(parameter)
+        (net.function_and_log_det(x) if is_plain else net(x, logdet=True))[1].sum().backward()
+        return [(each, each.grad) for each in net.parameters()]
+
+    with engine_runs():
+        torch.testing.assert_close(run(False), run(True))

@@ -339,7 +339,7 @@ def test_caches(form, subnet):
         for rows in (3, 4, 9, 2):
             loss(net(torch.randn(rows, 8, dtype=torch.float64))).backward()
 
-    assert_same(form, program, subnet=subnet)
+    assert_same(form, program, fallback=True, subnet=subnet)  # in the first call, which switches a flag
 
 
 class Switched(nn.Module):

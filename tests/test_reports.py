@@ -125,6 +125,28 @@ def test_the_limit_follows_the_precision_of_products(precision, count):
     assert len(messages) == count
 
 
+@pytest.mark.parametrize("gain", [1e4, 1e8])
+def test_a_large_stream_later_does_not_hide_a_wrong_inverse(gain):
+    h = Skewed(1.3)(batch(dtype=torch.float32) * 1)
+    y = invertible_checkpoint(lambda x: x * gain, lambda y: y / gain, h)
+    with pytest.raises(InversionError, match=r"^Skewed.*30\.0%.*fix the inverse"):
+        y.sum().backward()
+
+
+def test_a_warning_comes_again_when_the_error_has_grown_tenfold():
+    layer = Skewed()
+    with reports() as messages:
+        for layer.factor in (1.001, 1.002, 1.2, 1.2):
+            layer(batch()).sum().backward()
+    assert len(messages) == 2 and "20.0%" in messages[1]
+
+
+def test_checkpoint_false_allows_a_change_of_the_output():
+    net, x = InvertibleSequential(*stack(lambda f, g: AdditiveCoupling(f, g, checkpoint=False))), batch()
+    plain = nn.Sequential(*(Plain(each.f, each.g) for each in net))
+    torch.testing.assert_close(*(torch.autograd.grad(loss(each(x).relu_()), x) for each in (net, plain)))
+
+
 def test_a_report_names_no_private_class():
     flow, x = Glow(2, 1, 2, 8), torch.randn(4, 2, 8, 8)
     flow(x)

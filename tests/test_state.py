@@ -1,7 +1,9 @@
 """A replay sees the modules as forward saw them, and leaves them as it found them, wherever they keep state."""
 
 import collections
+import copy
 import dataclasses
+import functools
 import gc
 import random
 import types
@@ -409,3 +411,68 @@ def test_a_choice_that_flips_asks_for_remember(is_remembered):
     else:
         with pytest.raises(InversionError, match="wrap that in `remember`"):
             y.sum().backward()
+
+
+@all_forms
+@pytest.mark.parametrize(
+    "draw",
+    [lambda y: remember(y.argmax, 1)[:, None], lambda y: remember(functools.partial(random.uniform, 1), 2)],
+    ids=["method of an activation", "partial"],
+)
+def test_remember_takes_callables_that_are_new_in_each_call(form, draw):
+    class Drawing(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return (y * draw(y)).sin()
+
+    def program(net):
+        random.seed(0)
+        loss(net(batch())).backward()
+
+    assert_same(form, program, subnet=lambda: Drawing(4, 4))
+
+
+class Rescaling(nn.Linear):
+    is_ready = False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.weight.data.mul_(0.1)
+            self.is_ready = True
+        return super().forward(x).tanh()
+
+
+@all_forms
+def test_code_that_runs_once_is_not_replayed(form):
+    def program(net):
+        for _ in range(2):
+            loss(net(batch())).backward()
+        return list(net.parameters())
+
+    assert_same(form, program, fallback=True, subnet=lambda: Rescaling(4, 4))
+
+
+@all_forms
+def test_a_parameter_is_replaced_by_an_equal_one(form):
+    def program(net):
+        loss(net(batch())).backward()
+        net.load_state_dict(copy.deepcopy(net.state_dict()), assign=True)
+        y = net(batch())
+        net.eval()
+        loss(y).backward()
+
+    assert_same(form, program, subnet=nn.PReLU)
+
+
+@pytest.mark.parametrize("tie", ["hook", "parametrization"])
+def test_a_model_that_refers_to_itself_is_collected(tie):
+    net = stack(Subclass)
+    if tie == "hook":
+        net[0].f[0].weight.register_hook(lambda grad, net=net: None)
+    else:
+        nn.utils.parametrizations.weight_norm(net[0].f[0])
+    loss(net(batch())).backward()
+    link = weakref.ref(net[0].f[0])
+    del net
+    gc.collect()
+    assert link() is None

@@ -27,7 +27,7 @@ class Pass(verify.Judge):
     """One backward pass, or one read of a freed tensor outside any."""
 
     filled: Step | None = None  # the step whose slots are full, while the graph is retained
-    settings: Settings | None = None  # a run's, once they have been found to be in force in this pass anyway
+    settings: Settings | None = None  # those of a run, if they equal this pass's own and so need no applying
 
     def __init__(self, in_backward: bool) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
         stream.forget()
     if later is not None and later.inverts:
         later.inputs = None
-    if fill and current.is_last:
+    if current.is_last and (fill or not (step.slots or step.reuses)):
         step.release()
 
 

@@ -74,5 +74,5 @@ class Budget:
         while self._waiting:
             run, _, arguments = self._waiting.popleft()
             self._held.remove(arguments)
-            run.last.keep("it fits the budget")
+            run.last.leave_as_plain("it fits the budget")
         self._has_just_dropped = False

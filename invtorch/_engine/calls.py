@@ -33,6 +33,7 @@ class Call(Tape):
     random: RandomStates = ()  # those of them that it drew from, as they were before
     after: list[bytes]  # the states of all of them after the call, until the run has taken note
     takes_gradients = False  # whether the code unpacks saved tensors itself
+    changed_state = False  # True if it may have changed something in its snapshot
     memories: Sequence[Any] = ()  # what `remember` keeps
     # While its code runs
     on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
@@ -51,7 +52,8 @@ class Call(Tape):
             # Compiled code is not watched, or Dynamo would compile it once with the hook and once without.
             is_users = snapshot.has_user_code
             is_watched = is_users and not (snapshot.has_compiled_code or state.options.compiler)
-        before = before or [get() for get, _ in self.generators] if self.generators else []
+        if before is None:
+            before = [get() for get, _ in self.generators] if self.generators else []
         self.has_grad, self.saver, optimises = (
             torch.is_grad_enabled(),
             self,
@@ -82,6 +84,9 @@ class Call(Tape):
         if (snapshot := self.snapshot) is not None:
             if [*map(private.saved_version, snapshot.watched)] != self.versions:
                 self.not_replayable_because = "the call changed a parameter, or a tensor that is no buffer, in place"
+            self.changed_state = snapshot.has_user_code and (bool(snapshot.places) or not snapshot.is_current())
+            if self.changed_state and snapshot.has_new_flag():  # It may have set the weights, through `.data`.
+                self.not_replayable_because = "the call switched a flag, as one does that initialises a layer"
             if not snapshot.is_shared:
                 self._close(snapshot)
         return result

@@ -131,7 +131,7 @@ class OpenRun:
     def can_go_on(self) -> bool:
         """Whether the run can take more steps after its first."""
         step = self.first
-        if any(index in step.handed_on for index in step.held):  # a kept tensor has to start the next run
+        if any(index in step.handed_on for index in step.held):  # only a first step can hold an input exactly
             return False
         # A trusted inverse costs nothing more than a rerun, so it may as well fetch the inputs that were handed on.
         is_cheap = step.bijection.is_trusted and not step.bijection.checks_bits
@@ -146,7 +146,7 @@ class OpenRun:
 
     def _fingerprint(self, tensor: Tensor, stream: Stream, with_bits: bool) -> Fingerprint:
         """It is kept with the stream, since one run's output is the next one's input."""
-        if stream.fingerprint is None or with_bits > stream.fingerprint.is_exact:
+        if stream.fingerprint is None or (with_bits and not stream.fingerprint.is_exact):
             stream.fingerprint = Fingerprint(stream.value, with_bits)  # type: ignore[arg-type]
             self.run.gauge.fingerprints.append(stream.fingerprint)
             self.run.gauge.has_16_bits |= tensor.dtype in SIXTEEN_BITS
@@ -187,11 +187,8 @@ class OpenRun:
                 self._hold(index)
         if first is last and len(self.held) == len(self.streams):
             first.inverts = False
-        if (
-            first.inverts
-            and not is_stale
-            and not math.isfinite(sum([each.length for each in ends if each and each.pending is None]))
-        ):
+        run.overflowed |= not math.isfinite(sum([each.length for each in ends if each and each.pending is None]))
+        if run.overflowed and first.inverts and not is_stale:
             self._keep_all_inputs()
         last.result = None
         if last.inverts or last.views:

@@ -12,6 +12,7 @@ from . import private, verify
 from .errors import InversionError, describe
 from .fingerprint import Fingerprint
 from .layout import Layout, fills_storage, why_not_rebuild
+from .rerun import rerun
 from .reuse import ReuseCall, call_plainly, key_of, take_match
 from .settings import Undo
 from .step import Step
@@ -27,7 +28,7 @@ def rebuild(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge)
     step.is_rounded = not step.bijection.is_lossless or step.reads_rounded_values()
     inputs = _conform(step, results, outputs) if step.layouts else results
     if step.expected:
-        _check_inputs(step, inputs, results, judge)
+        _check_inputs(step, inputs, results, outputs, judge)
     for expected, actual in pairs:
         judge.compare(step, "what the inverse passed to `reuse`", expected, actual, verify.REUSE)
     if step.dropped:
@@ -41,7 +42,7 @@ def rebuild(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge)
 def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) -> Sequence[Any]:
     """The inverse's results. `pairs` collects the fingerprints of what it passes to `reuse`."""
     undo: Undo = []
-    inverse = step.bijection.inverse if step.left_by_call is None else functools.partial(_inverse_as_left, step, undo)
+    inverse = step.bijection.inverse if step.after_call is None else functools.partial(_inverse_after_call, step, undo)
     context = step.fresh_constants()[1] if step.constants else {}
     calls, may_rerun = step.reuses.copy(), fill and step.has_gaps
     if step.bijection.is_trusted:
@@ -85,9 +86,9 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
     return results
 
 
-def _inverse_as_left(step: Step, undo: Undo, /, *outputs: Any, **context: Any) -> Any:
-    assert step.left_by_call is not None
-    step.left_by_call.apply(undo, step.layer, with_generators=False)
+def _inverse_after_call(step: Step, undo: Undo, /, *outputs: Any, **context: Any) -> Any:
+    assert step.after_call is not None
+    step.after_call.apply(undo, step.layer, with_generators=False)
     return step.bijection.inverse(*outputs, **context)
 
 
@@ -124,19 +125,32 @@ def _conformed(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tensor:
     )
 
 
-def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], judge: verify.Judge) -> None:
+def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], outputs: Any, judge: verify.Judge) -> None:
     advice = verify.BUILT_IN if step.bijection.is_trusted else verify.INVERSE
     for call in step.reuses if advice is verify.INVERSE else ():
         advice = verify.INVERSE_OR_STATE if call.doubts else advice
     for index, expected in step.expected.items():
         actual = Fingerprint(inputs[index], step.bijection.checks_bits and not step.is_rounded)
         judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)
+        if judge.checks and not step.bijection.is_trusted and judge.is_excused_by_scale(judge.checks[-1], actual):
+            judge.checks[-1] = judge.checks[-1]._replace(uses_run_scale=_leads_to_outputs(step, inputs, outputs))
     # If those were only handed on, they say nothing about this step. Then the inputs that it kept have to.
     if step.held and step.bijection.is_trusted and step.expected.keys() <= step.handed_on.keys():
         for index, stream in step.held.items():
             if why_not_rebuild(kept := stream.read(step.layer, "an input")) is None:
                 expected, actual = Fingerprint(kept.contiguous()), Fingerprint(results[index].contiguous())
                 judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)
+
+
+def _leads_to_outputs(step: Step, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+    """Tells a small input that rounding has swallowed from one that a wrong inverse has spoilt."""
+    inputs = [step.held[at].read(step.layer, "an input") if at in step.held else each for at, each in enumerate(inputs)]
+    pairs = zip(tensors_in(outputs), tensors_in(rerun(step, inputs, fill=False)), strict=False)
+    return all(
+        (again.detach() - output).norm() <= verify.FAR_OFF * output.norm()
+        for output, again in pairs
+        if why_not_rebuild(output) is None
+    )
 
 
 def _refill_streams(step: Step, inputs: list[Any], judge: verify.Judge) -> list[Any]:

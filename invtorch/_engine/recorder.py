@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from operator import attrgetter, is_
 from typing import Any
 
@@ -32,7 +33,7 @@ class Recorder:
         """With `even_without_grad`, a step drops its inputs although backward will never ask for them."""
         self.is_recording, self.even_without_grad = is_recording, even_without_grad
         self.open: OpenRun | None = None
-        self.held: list[Stream] = []  # kept ones, until the next run can find them
+        self.kept: list[Stream] = []  # held here until the next run can find them
 
     def step(self, bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
         """Returns `bijection.function(*args, **context)`."""
@@ -66,7 +67,7 @@ class Recorder:
         if is_first and not (self.even_without_grad or any(map(_needs_grad, tensors_in(result)))):
             reason = "no output needs a gradient"
         if reason:
-            recording.keep(reason)
+            recording.leave_as_plain(reason)
             self.end_run(is_stale=reason is CHANGED)
             return result
         if is_first:
@@ -94,14 +95,20 @@ class Recorder:
             self.open = None
             open_run.end(is_stale)
             open_run.drop_inputs()
-            self.held += [stream for stream in open_run.outputs if stream.is_kept]
+            self.kept += [stream for stream in open_run.outputs if stream.is_kept]
+
+    def abandon(self) -> None:
+        """Ends the run after an exception, and leaves the caller's tensors alone."""
+        if (open_run := self.open) is not None:
+            self.open = None
+            open_run.end()
 
     def keep(self, tree: Any, reason: str = "`keep_input=True`") -> None:
         """No run will drop the tensors in `tree`."""
         if self.is_recording:
             self.end_run()
             for tensor in tensors_in(tree):
-                self.held.append(stream := take(tensor, None))
+                self.kept.append(stream := take(tensor, None))
                 stream.keep(reason)
                 publish(tensor, stream)
 
@@ -134,3 +141,4 @@ def _take_fingerprints(recording: Recording) -> None:
             if index not in handed_on:
                 expected[index] = fingerprint = Fingerprint(arg.detach(), step.bijection.checks_bits)
                 step.run.gauge.fingerprints.append(fingerprint)
+                step.run.overflowed |= fingerprint.pending is None and not math.isfinite(fingerprint.length)

@@ -29,7 +29,7 @@ CHANGED = "an argument was changed in place"
 
 
 class Recording:
-    """Making one runs the function. The graph then holds all that plain autograd's would, until `drop` or `keep`."""
+    """Making one runs the function. Until `drop`, the graph then holds all that plain autograd's would."""
 
     def __init__(self, bijection: Bijection, run: Run, args: Any, context: dict[str, Any], layouts: Any = None) -> None:
         self.step = step = Step(bijection, run)
@@ -41,7 +41,7 @@ class Recording:
             self.tensors = args if all(layouts) else [each for each in args if isinstance(each, Tensor)]
         if context or self.tensors is not args or not bijection.is_stateless:
             self._take_snapshot(context)
-        versions = bijection.is_trusted or private.versions(self.tensors)
+        versions = None if bijection.is_trusted else private.versions(self.tensors)
         caching, known = (
             torch.is_autocast_cache_enabled(),
             run.random_states if step.generators is run.generators else None,
@@ -51,16 +51,17 @@ class Recording:
             step.on_reuse = self._on_reuse
             self.result = result = step.record(bijection.function, args, context, self.unpack, known)
         except BaseException:
-            self.keep(None)
+            self.leave_as_plain(None)
             raise
         finally:
             torch.set_autocast_cache_enabled(caching)
         if not bijection.is_stateless:
-            run.random_states, step.after = step.after if step.generators is run.generators else None, []
+            run.random_states = step.after if step.generators is run.generators else None
+            del step.after
         self.main = main = result[0] if bijection.has_side_output else result
         self.outputs = main if type(main) is tuple else spread(main)
-        if (snapshot := step.snapshot) and snapshot.invertibles and (snapshot.places or not snapshot.is_current()):
-            step.left_by_call = snapshot.invertibles_as_left()
+        if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
+            step.after_call = snapshot.invertibles_after_call()
         if not bijection.is_trusted and private.versions(self.tensors) != versions:
             step.not_replayable_because = CHANGED
         if step.slots:
@@ -117,10 +118,11 @@ class Recording:
             fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
         is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
         result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
-        run.random_states, call.after = call.after if is_known else None, []
+        run.random_states = call.after if is_known else None
+        del call.after
         call.seal(result, tensors, run)
         if call.snapshot.copies and (read := call.snapshot.copied()):
-            call.spare(read, ())
+            call.exempt_slots(read, ())
         if list(map(private.saved_version, counted)) != versions:
             step.not_replayable_because = CHANGED
         elif call.not_replayable_because:
@@ -134,7 +136,7 @@ class Recording:
             step.layouts = list(map(Layout, self.args))
         if step.slots:
             lasting = {*step.snapshot.copies, *step.snapshot.stand_ins} if step.snapshot else ()
-            step.spare(lasting, [*self.args, *self.outputs] if step.inverts else self.args)
+            step.exempt_slots(lasting, [*self.args, *self.outputs] if step.inverts else self.args)
         if step.reuses and not step.bijection.is_trusted and step.inverts:
             self.note_reuse_arguments()
 
@@ -166,7 +168,7 @@ class Recording:
 
     # The two ways to end
 
-    def keep(self, reason: str | None) -> None:
+    def leave_as_plain(self, reason: str | None) -> None:
         """Leaves the step as plain autograd."""
         step = self.step
         if reason and step.run.options.observer is not None:
@@ -190,8 +192,10 @@ class Recording:
         if is_sharded:  # FSDP gathers the weights in a hook of its own, so the first slot to be unpacked is the cue.
             return
         old = set(map(id, args))
-        is_flat = step.bijection.is_trusted or _TENSOR.issuperset(map(type, self.outputs))
-        for output in self.outputs if is_flat else tensors_in(self.outputs):
+        is_flat = step.bijection.is_trusted or (
+            self.result is self.outputs and _TENSOR.issuperset(map(type, self.outputs))
+        )
+        for output in self.outputs if is_flat else tensors_in(self.result):
             if id(output) not in old and (node := output.grad_fn) is not None:
                 node.register_prehook(functools.partial(backward.replay, step, True))
 

@@ -45,7 +45,8 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Calls `fn` in forward and keeps the result. A replay gets that result, without the call.
 
     It is for small decisions that need no gradient and that a replay might make differently: an expert's indices,
-    a hash, a draw from Python's `random`. Outside an invertible layer it is a plain call.
+    a hash, a draw from Python's `random`. Calls of one function get their results back in forward's order, within
+    each `reuse` call. Outside an invertible layer it is a plain call.
 
     >>> import random, invtorch
     >>> gain = lambda: remember(random.uniform, 1, 2)
@@ -59,7 +60,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return outside_graph(remember, fn, *args, **kwargs)
     if not is_inside_step():
         return fn(*args, **kwargs)
-    call, key = state.call, getattr(fn, "__code__", fn)  # a lambda is a new object each time, but its code is not
+    call, key = state.call, _key_of(fn)
     if replaying():
         index = next((index for index, memory in enumerate(call.to_recall) if memory.key == key), None)
         if index is None:  # only the inverse makes this call
@@ -78,6 +79,13 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     random = [(generator, generator[0]()) for generator, _ in own.random]
     call.memories = [*call.memories, _Memory(key, map_leaves(_copy, result), random)]
     return result
+
+
+def _key_of(fn: Any) -> Any:
+    """A lambda, a partial or a method of an activation is a new object in each replay, but its code is not."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Run:
     """All of this is read once, at the first step. It holds no step, since every step holds it."""
 
     ends: Sequence[Fingerprint | None] = ()  # of the last outputs, which everything is rebuilt from
+    overflowed = False  # whether an input of a step is known to have an inf or a NaN
     random_states: list[bytes] | None = None  # of `generators` after the latest call, while the run is open
 
     def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:

@@ -36,7 +36,7 @@ class Search:
     has_user_code = False  # which may call modules that the search cannot see
     has_compiled_code = False
     has_hooks = False
-    lists: Sequence[list[Any]] = ()  # those that only functions hold, which a replay may append to
+    function_lists: Sequence[list[Any]] = ()  # lists that only functions hold, which a replay may append to
     invertibles: Sequence[weakref.ref[nn.Module]] = ()  # the modules that have an `inverse`
 
     def __init__(self) -> None:
@@ -213,7 +213,7 @@ class Search:
                 is_split = depth and (self.follows_names or type(value) is ModuleType)
                 inner = _mentioned_parts(value, mentions) if is_split else []
                 if type(value) is list:
-                    self.lists = [*self.lists, value]
+                    self.function_lists = [*self.function_lists, value]
                 if inner or type(value) in _SEQUENCES:
                     self.seen[id(value), mentions.names] = value
                 if inner:
@@ -325,6 +325,12 @@ def _is_imported(value: Any, namespace: dict[str, Any] | None) -> bool:
     if type(value) in (FunctionType, MethodType):
         return getattr(value, "__globals__", None) is not namespace
     return isinstance(value, (type, BuiltinFunctionType))
+
+
+def forget_classes() -> None:
+    """A class can hold one of its own instances, as that of a parametrized module does."""
+    for cache in (_class_members, _needs_only_self, _kind_of):
+        cache.cache_clear()
 
 
 class _Kind(NamedTuple):

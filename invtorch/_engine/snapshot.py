@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import weakref
 from collections.abc import Iterable, Sequence
-from itertools import compress
-from operator import not_
+from itertools import chain, compress
+from operator import is_, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from . import fingerprint, private
 from .errors import InversionError, describe
 from .layout import Emptied, Layout, is_plain
 from .places import Contents, GeneratorState, write_dict
-from .search import Search, adds_nothing
+from .search import Search, adds_nothing, forget_classes
 from .settings import Undo
 from .trees import LONG, map_leaves
 
@@ -44,6 +45,16 @@ def snapshot_of(module: nn.Module) -> Snapshot:
         snapshot.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
         _latest[id(module)] = snapshot
     return snapshot
+
+
+def _forget_modules(phase: str, info: dict[str, int]) -> None:
+    """The caches lead to modules. If one of those leads back to its model, a full collection must still free it."""
+    if phase == "start" and info["generation"] == 2:
+        _latest.clear()
+        forget_classes()
+
+
+gc.callbacks.append(_forget_modules)
 
 
 def snapshot_with(module: nn.Module | None, code: Sequence[Any], arguments: Sequence[Any]) -> Snapshot:
@@ -95,7 +106,8 @@ class Snapshot(Search):
             self.visit(root)
         self.saved += map(dict.copy, self.dicts[len(self.saved) :])
         self._empty = list(compress(self.dicts, map(not_, self.saved)))
-        self._full, self._full_saved = list(compress(self.dicts, self.saved)), list(filter(None, self.saved))
+        self._full = list(compress(self.dicts, self.saved))
+        self._values = list(chain.from_iterable(map(dict.values, self.saved)))
 
     def freeze(self, tree: Any) -> Any:
         """A copy of the containers in a tree of arguments, whose tensors are watched and hold no graph."""
@@ -155,7 +167,17 @@ class Snapshot(Search):
                 self._watch(each.tensor, each.tensor, each.name)
         self.seen, self.arguments = {}, ()
 
-    def invertibles_as_left(self) -> Snapshot:
+    def has_new_flag(self) -> bool:
+        """Whether the call has switched a flag, as code does that runs only once."""
+        pairs = [(place.container, old) for place, old in self.places if type(place) is Contents and type(old) is dict]
+        return any(
+            type(value) is bool and value is not old.get(key, False)
+            for now, old in (*zip(self.dicts, self.saved, strict=True), *pairs)
+            if len(now) <= LONG
+            for key, value in now.items()
+        )
+
+    def invertibles_after_call(self) -> Snapshot:
         """The modules that have an `inverse`, as they are after the call. That may read what the call stored."""
         left = Snapshot(())
         left.seen = dict.fromkeys(self.module_ids)  # so that the search does not go on to the other modules
@@ -176,11 +198,9 @@ class Snapshot(Search):
     # Backward
 
     def is_current(self) -> bool:
-        """Whether the `dicts` are as they were. It is quick, since Python takes each object to equal itself."""
-        try:
-            return self._full == self._full_saved and not any(self._empty)
-        except Exception:  # a value has been replaced by a tensor or an array, for which `==` has no single answer
-            return False
+        """Whether the `dicts` still hold the very same objects. It does no Python work for each."""
+        values = list(chain.from_iterable(map(dict.values, self._full)))
+        return len(values) == len(self._values) and all(map(is_, values, self._values)) and not any(self._empty)
 
     def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
         if self.is_current():
@@ -198,7 +218,7 @@ class Snapshot(Search):
                     place.write(
                         _with_clones(value, clones) if type(place) is Contents else clones.get(id(value), value)
                     )
-        for items in self.lists:
+        for items in self.function_lists:
             undo.append((functools.partial(_remove_activations, items), len(items)))
 
     def _write_dicts(self, contents: Sequence[dict[Any, Any]]) -> None:

@@ -25,7 +25,7 @@ _NONE: Mapping[int, Any] = MappingProxyType({})
 class Step(Call):
     """A `Recording` fills it in. The graph holds it, through the hooks that unpack its slots."""
 
-    left_by_call: Snapshot | None = None  # what the function stored for the inverse to read
+    after_call: Snapshot | None = None  # what the function stored for the inverse to read
     constants: Any = None  # the positional arguments that are no tensors, and the context; or None for neither
     layouts: Sequence[Any] = ()  # of the inputs, if the step needs them just as they were
     handed_on: Mapping[int, int] = _NONE  # for each input that it returns, the position among the outputs
@@ -95,7 +95,7 @@ class Step(Call):
         for call in self.reuses:  # The graph holds these as well, through the hooks that pack their slots.
             call.slots, call.snapshot, call.outcome = [], None, None
             call.random = call.memories = call.samples = call.expected = ()
-        self.bijection = self.snapshot = self.left_by_call = self.constants = self.later = self.result = None
+        self.bijection = self.snapshot = self.after_call = self.constants = self.later = self.result = None
         self.slots, self.reuses = [], []
         self.random = self.memories = self.views = self.sources = self.products = ()
         self.held = self.dropped = _NONE

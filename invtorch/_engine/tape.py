@@ -76,7 +76,7 @@ class Tape:
                 chosen.append(position)
         self.samples = sample(tensors, chosen, _SAMPLES)
 
-    def spare(self, lasting: Container[int], streams: Sequence[Any]) -> None:
+    def exempt_slots(self, lasting: Container[int], streams: Sequence[Any]) -> None:
         """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.
 
         A parameter stays in its slot, and so does a tensor whose id is in `lasting`. A slot that lies in one of

@@ -20,6 +20,7 @@ STREAM_LIMIT, REDUCED_STREAM_LIMIT = 1e-4, 1e-2
 ACTIVATION_LIMIT, REDUCED_ACTIVATION_LIMIT = 1e-2, 1e-1
 RAISE_ABOVE = 0.25
 RAISE_ABOVE_IF_SUSPECT = 0.01
+FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked into however small it is.
 
 _ROUNDING = (
     "If rounding has piled up, set `keep_input=True` on some layers, or use `AdditiveCoupling(..., exact=True)`."
@@ -45,7 +46,8 @@ _NOT_DETERMINISTIC = (
     "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`."
 )
 
-_has_warned = WeakIdKeyDictionary()  # by the first layer of a run
+# By the first layer of a run. Another warning comes only if the error has grown tenfold.
+_last_warning = WeakIdKeyDictionary()
 
 
 class Observer(Protocol):
@@ -88,6 +90,7 @@ class Check(NamedTuple):
     suspect: str  # a cause other than rounding that the step knows of, if any
     advice: str
     observer: Observer | None
+    uses_run_scale: bool = True
 
 
 class _Finding(NamedTuple):
@@ -113,6 +116,12 @@ class Judge:
         sources = [*filter(None, run.ends)] if step.inverts else ()
         self.checks.append(Check(step.layer, run.gauge, what, expected, actual, sources, suspect, advice, observer))
 
+    def is_excused_by_scale(self, check: Check, actual: Fingerprint) -> bool:
+        """Whether `check` is about `actual`, which is far off for its own size but not for that of the run."""
+        if check.actual is not actual or actual.pending is not None or not check.expected.error(actual) > FAR_OFF:
+            return False
+        return check.expected.error(actual, check.gauge.scale()) <= RAISE_ABOVE
+
     def judge(self, may_wait: bool) -> None:
         """Judges the checks so far, unless that would wait for a device and may not."""
         if not may_wait and self.checks[-1].actual.pending is not None:
@@ -131,7 +140,7 @@ class Judge:
             error = check.expected.error(check.actual)
             is_off = error > (REDUCED_ACTIVATION_LIMIT if is_reduced else ACTIVATION_LIMIT)
         else:
-            error = check.expected.error(check.actual, check.gauge.scale())
+            error = check.expected.error(check.actual, check.gauge.scale() if check.uses_run_scale else 0)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else STREAM_LIMIT) or _differs_in_bits(check)
         if check.observer is not None:
             if check.sources and not is_activation:
@@ -146,11 +155,12 @@ class Judge:
     def warn(self) -> None:
         findings, self._findings = self._findings, {}
         for gauge, found in findings.items():
+            check, error = _worst(found)
             with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
-                if gauge.first_layer in _has_warned:
+                if error <= 10 * _last_warning.get(gauge.first_layer, -1):
                     continue
-                _has_warned[gauge.first_layer] = True
-            warnings.warn(_message(*_worst(found)), InversionWarning, stacklevel=2)
+                _last_warning[gauge.first_layer] = error
+            warnings.warn(_message(check, error), InversionWarning, stacklevel=2)
 
 
 def _differs_in_bits(check: Check) -> bool:
@@ -180,5 +190,5 @@ def _message(check: Check, error: float) -> str:
         advice = [cause]
     return (
         f"{describe(check.layer)}: {check.what} differs from forward's, with a relative error of up to {error:.3g} "
-        f"({error:.1%}), so gradients are off too. {' '.join(filter(None, advice))}"
+        f"({error:.{1 if error > 0.01 else 3}%}), so gradients are off too. {' '.join(filter(None, advice))}"
     )

@@ -41,6 +41,8 @@ class AdditiveCoupling(Coupling):
     >>> y1, y2 = layer(torch.randn(5, 3), torch.randn(5, 3))
     """
 
+    _half, _exact_half = _AdditiveHalf, ExactHalf
+
     def __init__(
         self,
         f: Subnetwork,
@@ -54,6 +56,3 @@ class AdditiveCoupling(Coupling):
     ) -> None:
         super().__init__(f, g, dim, device=device, dtype=dtype, **options)
         self.exact = exact
-
-    def _half(self) -> type[Half]:
-        return ExactHalf if self.exact else _AdditiveHalf

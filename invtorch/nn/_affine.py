@@ -85,6 +85,8 @@ class AffineCoupling(Coupling):
     (torch.Size([5, 6]), torch.Size([5]))
     """
 
+    _half = _exact_half = AffineHalf
+
     def __init__(
         self,
         f: Subnetwork,
@@ -98,6 +100,3 @@ class AffineCoupling(Coupling):
     ) -> None:
         super().__init__(f, g, dim, device=device, dtype=dtype, **options)
         self.clamp = require_clamp(clamp)
-
-    def _half(self) -> type[Half]:
-        return AffineHalf

@@ -69,6 +69,8 @@ class Coupling(HoldsSubnetworks, Composite):
 
     exact = False
     _is_coupling = True
+    _half: type[Half]
+    _exact_half: type[Half]
 
     def __init__(
         self,
@@ -89,9 +91,6 @@ class Coupling(HoldsSubnetworks, Composite):
         self.f, self.g, self.dim = f, g, operator.index(dim)
         self._move(device, dtype)
 
-    def _half(self) -> type[Half]:
-        raise NotImplementedError
-
     def _takes_halves(self, coupling: Any) -> bool:
         return coupling.dim == self.dim and self._is_stock()
 
@@ -103,7 +102,10 @@ class Coupling(HoldsSubnetworks, Composite):
             _context.refuse_unused(self, context)
         if route.split_by is None:
             self._require_streams(route.args)
-        is_split, kind = route.split_by is not None or len(route.args) == 1, self._half()
+        is_split, kind = (
+            route.split_by is not None or len(route.args) == 1,
+            self._exact_half if self.exact else self._half,
+        )
         halves = [(0, self.f), (1, g)] if (g := self.g) is not None else [(0, self.f)]
         for target, subnetwork in reversed(halves) if route.reverse else halves:
             route.step(
