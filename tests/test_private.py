@@ -53,6 +53,22 @@ def test_a_hook_sees_the_call(register):
     assert private.is_bare_call(module)
 
 
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        nn.Module.register_state_dict_post_hook,
+        lambda module, hook: module.weight.register_hook(hook),
+        lambda module, hook: module.weight.register_post_accumulate_grad_hook(hook),
+    ],
+)
+def test_hooks_of_any_kind_are_found(register):
+    module = nn.Linear(1, 1)
+    assert not private.has_any_hook([vars(module)], module.parameters())
+    register(module, lambda *args: None)
+    assert private.has_any_hook([vars(module)], module.parameters())
+
+
 def test_watching_module_calls_is_no_hook_of_the_users():
     module, seen = nn.Identity(), []
     private.watch_module_calls(lambda module, args: seen.append(module), True)

@@ -1,6 +1,7 @@
 """The library's error and warning, and the names that they give to layers."""
 
 import gc
+from itertools import compress
 from typing import Any
 
 from torch import nn
@@ -31,24 +32,29 @@ def _is_private(kind: type) -> bool:
 
 def describe(layer: Any) -> str:
     """The layer's name, and its path in the model. It takes a moment, so it is for reports only."""
-    path = _locate(layer)[1]
-    return f"{public_name(layer)} (layer {path})" if path else public_name(layer)
+    return _with_path(layer, _locate(layer)[1])
 
 
-def likely_causes(layer: Any) -> str | None:
-    """What a layer of the same model says, in `_likely_cause`, about a state of its own that spoils inversion."""
-    model = _locate(layer)[0]
-    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
+def describe_with_cause(layer: Any) -> tuple[str, str | None]:
+    """The same, and what a layer of that model says, in `_likely_cause`, about a state that spoils inversion."""
+    model, path = _locate(layer)
+    for other, module in model.named_modules() if isinstance(model, nn.Module) else ():
         if hasattr(type(module), "_likely_cause") and (cause := module._likely_cause()):
-            return f"The likely cause is {public_name(module)}{f' (layer {path})' if path else ''}: {cause}"
-    return None
+            return _with_path(layer, path), f"The likely cause is {_with_path(module, other)}: {cause}"
+    return _with_path(layer, path), None
+
+
+def _with_path(layer: Any, path: str) -> str:
+    return f"{public_name(layer)} (layer {path})" if path else public_name(layer)
 
 
 def _locate(layer: Any) -> tuple[Any, str]:
     """The largest model that holds `layer`, and the path to it. A module does not know its parents, so it searches."""
     model, size, path = layer, 0, ""
     if isinstance(layer, nn.Module):
-        modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and private.is_built(each)]
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+        modules = list(filter(private.is_built, compress(objects, map(kinds.__contains__, map(type, objects)))))
         held = {id(child) for module in modules for child in private.children(module).values()}
         for root in modules:
             paths = {id(module): name for name, module in root.named_modules()} if id(root) not in held else {}

@@ -66,6 +66,14 @@ def is_bare_call(module: nn.Module) -> bool:
     return type(module).__call__ is _MODULE_CALL and "forward" not in own and own.get(COMPILED_CALL) is None
 
 
+def has_any_hook(namespaces: Iterable[dict[str, Any]], parameters: Iterable[Any]) -> bool:
+    """Whether one of `parameters`, or a module whose `__dict__` is among `namespaces`, has a hook of any kind."""
+    names = [name for name in MODULE_INTERNALS if name.endswith("_hooks")]
+    if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in parameters):
+        return True
+    return any(namespace.get(name) for namespace in namespaces for name in names)
+
+
 def watch_module_calls(hook: Callable[..., None], is_on: bool) -> None:
     """Adds or removes a global forward pre-hook for this thread. Its key is negative, unlike that of a user's hook."""
     if is_on:

@@ -48,10 +48,12 @@ def snapshot_of(module: nn.Module) -> Snapshot:
 
 
 def _forget_modules(phase: str, info: dict[str, int]) -> None:
-    """The caches lead to modules. If one of those leads back to its model, a full collection must still free it."""
+    """A hook can lead from a cached snapshot back to its model, which a full collection must still be able to free."""
     if phase == "start" and info["generation"] == 2:
-        _latest.clear()
         forget_classes()
+        for key, snapshot in list(_latest.items()):
+            if not snapshot.is_current() or private.has_any_hook(snapshot.dicts, snapshot.watched):
+                _latest.pop(key, None)
 
 
 gc.callbacks.append(_forget_modules)

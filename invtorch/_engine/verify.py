@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import private
-from .errors import InversionError, InversionWarning, describe, likely_causes
+from .errors import InversionError, InversionWarning, describe_with_cause
 from .fingerprint import Fingerprint, Sample, Summary, fetch
 from .settings import Devices
 
@@ -182,13 +182,14 @@ def _worst(findings: list[_Finding]) -> _Finding:
 
 
 def _message(check: Check, error: float) -> str:
+    name, cause = describe_with_cause(check.layer)
     likeliest = _REDUCED if check.gauge.has_16_bits else ""
     advice = [check.suspect or likeliest, check.advice]
     if _differs_in_bits(check):
         advice = [_NOT_DETERMINISTIC, _STATE]
-    elif cause := likely_causes(check.layer):
+    elif cause:
         advice = [cause]
     return (
-        f"{describe(check.layer)}: {check.what} differs from forward's, with a relative error of up to {error:.3g} "
+        f"{name}: {check.what} differs from forward's, with a relative error of up to {error:.3g} "
         f"({error:.{1 if error > 0.01 else 3}%}), so gradients are off too. {' '.join(filter(None, advice))}"
     )
