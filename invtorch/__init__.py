@@ -9,6 +9,7 @@ from . import nn as nn  # not in `__all__`, or `import *` would hide `torch.nn`
 from ._diagnose import diagnose
 from ._engine import InversionError, InversionWarning, disabled, invertible_checkpoint, remember, replaying, reuse
 from ._module import InvertibleModule
+from ._scan import scan
 from ._sequential import InvertibleSequential
 from ._wrapper import InvertibleWrapper
 from .nn import InvertibleLinear
@@ -26,4 +27,5 @@ __all__ = [
     "remember",
     "replaying",
     "reuse",
+    "scan",
 ]

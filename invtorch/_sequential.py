@@ -25,6 +25,8 @@ class InvertibleSequential(Composite):
         layers: The layers, or one `OrderedDict` of them.
         keep_input: Keep the caller's input, exactly as it is. It has no effect on a layer of another chain.
         budget: The bytes of activations that it may keep, for its last layers, to skip recomputing them.
+        tolerance: The error that a rebuilt input may have, relative to the chain's largest stream. Beyond it,
+            backward recomputes the input from an earlier one, so the chain's own is always kept.
 
     >>> import torch
     >>> from invtorch.nn import AdditiveCoupling
@@ -34,9 +36,13 @@ class InvertibleSequential(Composite):
     True
     """
 
-    def __init__(self, *layers: Any, keep_input: bool = True, budget: float = 0) -> None:
+    _tolerance: float | None = None  # a chain that was stored without one has none
+
+    def __init__(
+        self, *layers: Any, keep_input: bool = True, budget: float = 0, tolerance: float | None = None
+    ) -> None:
         super().__init__(keep_input=keep_input)
-        self.budget = budget
+        self.budget, self.tolerance = budget, tolerance
         is_named = len(layers) == 1 and isinstance(layers[0], OrderedDict)
         for name, layer in layers[0].items() if is_named else enumerate(layers):
             self._add(str(name), layer)
@@ -52,6 +58,15 @@ class InvertibleSequential(Composite):
         if not value >= 0:
             raise ValueError(f"budget is a number of bytes, 0 or more, not {value!r}.")
         self._budget = value
+
+    @property
+    def tolerance(self) -> float | None:
+        return self._tolerance
+
+    @tolerance.setter
+    def tolerance(self, value: float | None) -> None:
+        _engine.require_tolerance(value)
+        self._tolerance = value
 
     def _add(self, name: str, layer: Any) -> None:
         if not isinstance(layer, nn.Module):
@@ -78,7 +93,7 @@ class InvertibleSequential(Composite):
         if not isinstance(index, slice):
             return self._parts()[index]
         layers = OrderedDict(list(_engine.children(self).items())[index])
-        part = InvertibleSequential(layers, keep_input=self.keep_input, budget=self.budget)
+        part = InvertibleSequential(layers, keep_input=self.keep_input, budget=self.budget, tolerance=self.tolerance)
         part.invertible, part.checkpoint, part.check = self.invertible, self.checkpoint, self.check
         part.training = self.training
         return part
@@ -99,14 +114,16 @@ class InvertibleSequential(Composite):
         if route.wants_log_det and route.log_det is None:
             route.log_det = zero_log_det(route.args[0])
         route.advance(route.args[0] if len(route.args) == 1 else route.args)
-        if not (self.budget and route.recorder.is_recording):
+        if not (route.recorder.is_recording and (self.budget or self.tolerance is not None)):
             return self._add_layers(route, context, None)
-        budget = _engine.Budget(self.budget)
+        budget = _engine.Budget(self.budget) if self.budget else None
+        options = {"budget": budget, "tolerance": self.tolerance}
         try:
-            with _engine.scope(budget=budget):
+            with _engine.scope(**{name: value for name, value in options.items() if value is not None}):
                 return self._add_layers(route, context, budget)
         finally:
-            budget.settle()
+            if budget is not None:
+                budget.settle()
 
     def _add_layers(self, route: Route, context: dict[str, Any], budget: _engine.Budget | None) -> None:
         layers = self._parts()

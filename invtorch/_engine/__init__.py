@@ -14,6 +14,8 @@ feed each other, and a lone call is a run of one. The code refers to these rules
    (`inversion`, `reuse`). The function runs again only if slots are still empty after that (`rerun`).
 6. A replay sees what forward saw, and leaves no trace (`calls`, `snapshot`, `search`, `settings`).
 7. Compare every replay with a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
+8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`mending`). A loop makes
+   one step of several turns (`stretch`).
 
 Every private PyTorch name is in `private`.
 """
@@ -28,15 +30,20 @@ from .remembering import remember, replaying
 from .reuse import reuse
 from .run import Bijection
 from .sandbox import held_tensors, sandbox
-from .scope import disabled, is_recording, scope
+from .scope import disabled, is_recording, require_tolerance, scope
+from .stretch import LONGEST as LONGEST_STRETCH
+from .stretch import Pace, ReuseLog
 from .trees import map_leaves, spread, tensors_in
 
 __all__ = [
+    "LONGEST_STRETCH",
     "Bijection",
     "Budget",
     "InversionError",
     "InversionWarning",
+    "Pace",
     "Recorder",
+    "ReuseLog",
     "allocations",
     "checkpoint",
     "children",
@@ -51,6 +58,7 @@ __all__ = [
     "public_name",
     "remember",
     "replaying",
+    "require_tolerance",
     "reuse",
     "round_trip",
     "sandbox",

@@ -14,6 +14,7 @@ from torch import Tensor
 from . import private, verify
 from .errors import InversionError, InversionWarning, describe, failed_replay, modified
 from .inversion import rebuild
+from .mending import Mender
 from .rerun import fill_slots
 from .scope import state
 from .settings import Settings, Undo, roll_back
@@ -27,6 +28,7 @@ class Pass(verify.Judge):
     """One backward pass, or one read of a freed tensor outside any."""
 
     filled: Step | None = None  # the step whose slots are full, while the graph is retained
+    mender: Mender | None = None
     settings: Settings | None = None  # those of a run, if they equal this pass's own and so need no applying
 
     def __init__(self, in_backward: bool) -> None:
@@ -41,6 +43,8 @@ class Pass(verify.Judge):
         if self.checks:
             self.judge(may_wait=True)
         self.warn()
+        if self.mender is not None:
+            self.mender.warn()
 
 
 _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autograd's number for them
@@ -108,11 +112,12 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
         state.options = run.options
         torch.set_autocast_cache_enabled(False)
         outputs: Any = _last_outputs(step) if later is None else later.inputs
-        inputs: Sequence[Any] = step.inputs or [None] * len(step.layouts)
-        if step.inverts:
-            inputs = rebuild(step, outputs, fill, current)
-        if fill:
-            fill_slots(step, inputs, outputs, current)
+        if step.earlier is None or not _mend(step, outputs, fill, current):
+            inputs = (
+                rebuild(step, outputs, fill, current) if step.inverts else step.inputs or [None] * len(step.layouts)
+            )
+            if fill:
+                fill_slots(step, inputs, outputs, current)
     except BaseException as error:
         step.empty()
         if (explained := _explained(step.layer, error)) is error:
@@ -130,6 +135,11 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
         later.inputs = None
     if current.is_last and (fill or not (step.slots or step.reuses)):
         step.release()
+
+
+def _mend(step: Step, outputs: Sequence[Any], fill: bool, current: Pass) -> bool:
+    current.mender = current.mender or Mender()
+    return step.inverts and current.mender.rewind(step, outputs, fill, current)
 
 
 def _last_outputs(step: Step) -> Sequence[Any]:

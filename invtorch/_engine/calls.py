@@ -114,8 +114,8 @@ class Call(Tape):
         saved: list[Tensor] = []
         self.saver = saved
         # Only code that takes gradients itself unpacks what it has saved, and needs positions to do so.
-        pack = functools.partial(_append, saved) if self.takes_gradients or not has_grad else saved.append
-        look_up = functools.partial(_look_up, saved, self.layer)
+        pack = functools.partial(append_saved, saved) if self.takes_gradients or not has_grad else saved.append
+        look_up = functools.partial(look_up_saved, saved, self.layer)
         try:
             private.push_saving_hooks(pack, look_up)
             if self.settings is not None:
@@ -166,13 +166,13 @@ class Call(Tape):
 
 
 @private.never_compiled
-def _append(saved: list[Tensor], tensor: Tensor) -> int:
+def append_saved(saved: list[Tensor], tensor: Tensor) -> int:
     saved.append(tensor)
     return len(saved) - 1
 
 
 @private.never_compiled
-def _look_up(saved: list[Tensor], layer: Any, position: int | None) -> Tensor:
+def look_up_saved(saved: list[Tensor], layer: Any, position: int | None) -> Tensor:
     if position is None or not saved:
         raise InversionError(
             f"{describe(layer)}: this backward starts from a tensor that the layer's recomputation made, which a "

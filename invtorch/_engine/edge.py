@@ -75,6 +75,8 @@ class OpenRun:
 
     first: Step
     last: Recording
+    earlier: weakref.ref[Step] | None  # see `Step`
+    positions: dict[int, int]
 
     def __init__(self, layer: Any, args: tuple[Any, ...], options: Options) -> None:
         self.streams: dict[int, Stream] = {}  # of the tensors in `args`, by position
@@ -92,6 +94,8 @@ class OpenRun:
                 gauge = gauge or stream.gauge
                 if not stream.is_kept and (reason := self._why_keep(arg, options)):
                     stream.keep(reason)
+        if options.tolerance is not None:
+            self._find_maker()
         self.run = Run(options, args, gauge)
         if gauge is None:
             self.run.gauge.first_layer = layer
@@ -109,6 +113,17 @@ class OpenRun:
         # An activation that cannot be freed is dropped all the same, and goes when its other holders do.
         return None if tensor.grad_fn is not None else _why_not_free(tensor, options)
 
+    def _find_maker(self) -> None:
+        """Under a tolerance, a run drops only inputs that one earlier step can make again."""
+        self.earlier, self.positions = None, {}
+        for index, stream in self.streams.items():
+            if stream.is_kept:
+                continue
+            if stream.maker is not None and self.earlier in (None, stream.maker[0]):
+                self.earlier, self.positions[index] = stream.maker
+            else:
+                stream.keep("`tolerance` recomputes from it")
+
     def begin(self, recording: Recording) -> None:
         """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
         self.first = step = recording.step
@@ -116,6 +131,8 @@ class OpenRun:
         self.held: dict[int, Stream] = {}
         self.expected: dict[int, Fingerprint] = {}
         step.held, step.expected, step.inverts = self.held, self.expected, False
+        if options.tolerance is not None:
+            step.earlier, step.positions = self.earlier, self.positions
         for index, stream in self.streams.items():
             if not stream.is_kept and options.check:
                 self.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
@@ -164,7 +181,8 @@ class OpenRun:
         """Gives the last step streams for its outputs. They are stale if the step after it has changed one in place."""
         first, last, run = self.first, self.last.step, self.run
         streams = self.taken.copy()
-        inputs, outputs, ends = set(streams.values()), [], []
+        inputs, ends = set(streams.values()), []
+        outputs: list[Stream] = []
 
         def stream_of(tensor: Tensor) -> Stream:
             if (stream := streams.get(id(tensor))) is None:
@@ -176,6 +194,7 @@ class OpenRun:
             is_checked = run.options.check and why_not_rebuild(tensor) is None
             ends.append(self._fingerprint(tensor, stream, self.last.bijection.checks_bits) if is_checked else None)
             stream.gauge = run.gauge
+            stream.maker = None if run.options.tolerance is None else (weakref.ref(last), len(outputs))
             publish(tensor, stream)
             outputs.append(stream)
             return stream

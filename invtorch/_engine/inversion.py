@@ -31,6 +31,11 @@ def rebuild(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge)
         _check_inputs(step, inputs, results, outputs, judge)
     for expected, actual in pairs:
         judge.compare(step, "what the inverse passed to `reuse`", expected, actual, verify.REUSE)
+    return hand_over(step, inputs, judge)
+
+
+def hand_over(step: Step, inputs: Sequence[Any], judge: verify.Judge) -> Sequence[Any]:
+    """Puts the inputs where the step before will look for its outputs."""
     if step.dropped:
         return _refill_streams(step, list(inputs), judge)
     if judge.checks:
@@ -68,7 +73,10 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
         made.append((call, parts, private.versions(parts)))
         return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)
 
-    step.on_reuse = on_reuse
+    if (log := step.bijection.log) is None:
+        step.on_reuse = on_reuse
+    elif may_rerun:
+        step.on_reuse, step.outcomes = functools.partial(log.collect, step), {}
     results = spread(step.replay(inverse, outputs, context, False, False, undo))
     if private.versions(given) != versions:
         raise InversionError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from operator import attrgetter, is_
 from typing import Any
 
@@ -49,6 +50,7 @@ class Recorder:
                 not (bijection.is_trusted and open_run.last.bijection.is_trusted)
                 or bijection.checks_bits
                 or options.observer
+                or options.tolerance is not None
             ):
                 is_checked = True
                 layouts = _layouts_if_all_can_be_rebuilt(args)
@@ -76,6 +78,7 @@ class Recorder:
             open_run.last.step.later, open_run.last.step.result = step, None
             if layouts is not None:
                 _take_fingerprints(recording)
+                step.earlier = None if options.tolerance is None else weakref.ref(open_run.last.step)
         if step.slots or layouts is not None:
             recording.prepare()
         open_run.last = recording

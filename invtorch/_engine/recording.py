@@ -48,7 +48,7 @@ class Recording:
         )
         try:
             torch.set_autocast_cache_enabled(False)  # it would hold a 16-bit copy of every layer's weights
-            step.on_reuse = self._on_reuse
+            step.on_reuse = self._on_reuse if bijection.log is None else functools.partial(bijection.log.note, step)
             self.result = result = step.record(bijection.function, args, context, self.unpack, known)
         except BaseException:
             self.leave_as_plain(None)
@@ -58,6 +58,8 @@ class Recording:
         if not bijection.is_stateless:
             run.random_states = step.after if step.generators is run.generators else None
             del step.after
+            if bijection.pace is not None:
+                bijection.pace.observe(step, self.tensors)
         self.main = main = result[0] if bijection.has_side_output else result
         self.outputs = main if type(main) is tuple else spread(main)
         if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
@@ -75,7 +77,8 @@ class Recording:
         if bijection.is_stateless:
             step.snapshot = Snapshot(())
         else:
-            layer, code = step.layer if has_inverse(step.layer) else None, (bijection.function, bijection.inverse)
+            layer = step.layer if has_inverse(step.layer) else None
+            code = bijection.code or (bijection.function, bijection.inverse)
             step.snapshot = snapshot_with(layer, code, other_leaves(constants) if constants else ())
             step.generators = self._generators(step.snapshot)
         if constants:

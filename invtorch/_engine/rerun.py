@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +58,8 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
         outcome, call.outcome = call.outcome, None
         return outcome.take(undo)
 
-    step.on_reuse = on_reuse
+    log = bijection.log
+    step.on_reuse = on_reuse if log is None else functools.partial(log.recall, step, itertools.count())
     result = step.replay(bijection.function, args, context, step.has_grad, fill, undo)
     if next(calls, None) is not None:
         raise Diverged("nothing", "the tensors of one more `reuse` call")
@@ -64,10 +67,13 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
 
 
 def _check_outputs(step: Step, result: Any, judge: verify.Judge) -> None:
-    """A run of one step that kept its inputs has nothing else to vouch for the replay."""
-    if step.inverts or step.later is not None or step.inputs is not None:
+    """Nothing else vouches for a run of one step that kept its inputs, or for the turns inside a stretch."""
+    if step.bijection.log is None and (step.inverts or step.later is not None or step.inputs is not None):
         return
+    outputs = tensors_in(result)
+    ends = step.run.ends if step.later is None else map(step.later.expected.get, range(len(outputs)))
     is_exact = step.bijection.checks_bits and not step.reads_rounded_values()
-    for output, expected in zip(tensors_in(result), step.run.ends, strict=False):
+    advice = verify.REUSE_IN_LOOP if step.inverts else verify.UNTRACKED
+    for output, expected in zip(outputs, ends, strict=False):
         if expected and (actual := Fingerprint(output.detach(), is_exact)).count == expected.count:
-            judge.compare(step, "the recomputed output", expected, actual, verify.UNTRACKED)
+            judge.compare(step, "the recomputed output", expected, actual, advice)

@@ -79,6 +79,15 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
     return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
 
 
+def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: list[Layout]) -> tuple[Any, Any]:
+    """The arguments for a replay, with `tensors` laid out as in forward. By default, those are the positional ones."""
+    if len(args) == len(layouts) == 1 and isinstance(args[0], Tensor):
+        return (layouts[0].leaf(args[0]),), kwargs
+    tensors = [each for each in args if isinstance(each, Tensor)] if tensors is None else tensors
+    leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, layouts, strict=True)}
+    return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
+
+
 class ReuseCall(Call):
     layouts: list[Layout]  # of the tensors among its arguments
     key: Any = None  # by which the inverse's call is matched
@@ -89,13 +98,8 @@ class ReuseCall(Call):
     outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
 
     def repeat(self, fill: bool, may_rerun: bool, fn: Any, args: Any, kwargs: Any, tensors: Any = None) -> Any:
-        """Makes the call again. It lays `tensors` out as in forward: by default, the positional ones."""
-        if len(args) == len(self.layouts) == 1 and isinstance(args[0], Tensor):
-            args = (self.layouts[0].leaf(args[0]),)
-        else:
-            tensors = [each for each in args if isinstance(each, Tensor)] if tensors is None else tensors
-            leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, self.layouts, strict=True)}
-            args, kwargs = map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
+        """Makes the call again."""
+        args, kwargs = with_leaves(args, kwargs, tensors, self.layouts)
         if compiler := state.options.compiler:
             fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
         if may_rerun:

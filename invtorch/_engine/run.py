@@ -21,6 +21,11 @@ class Bijection:
     is_lossless = False  # The inverse restores every bit.
     checks_bits = False  # Backward is to make sure that it has.
     replays_random = True  # A replay draws the same random numbers as forward.
+    warns_if_useless = True  # Under a tolerance, the user hears of an inverse that always has to be mended.
+
+    code: Sequence[Any] = ()  # the user's functions, if `function` and `inverse` only wrap them
+    pace: Any = None  # for a part of a loop: its `Pace`
+    log: Any = None  # and, if it has several turns, its `ReuseLog`
 
     def __init__(self, function: Any, inverse: Any, layer: Any) -> None:
         """`layer` is the module or function that reports are to name."""
@@ -32,6 +37,7 @@ class Run:
 
     ends: Sequence[Fingerprint | None] = ()  # of the last outputs, which everything is rebuilt from
     overflowed = False  # whether an input of a step is known to have an inf or a NaN
+    signatures: Sequence[Any] = ()  # of the latest `Tape`
     random_states: list[bytes] | None = None  # of `generators` after the latest call, while the run is open
 
     def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:

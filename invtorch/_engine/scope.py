@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from contextlib import ContextDecorator
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Options(NamedTuple):
     is_disabled: bool = False  # every layer runs as plain autograd
     invertible: bool = True  # a step may drop its inputs
     check: bool = True  # replays are compared with forward
+    tolerance: float | None = None  # an input that is rebuilt less well than this is recomputed
     budget: Any = None  # the `Budget` of the chain that is running
     observer: Any = None  # the `Observer` of `diagnose`
     compiler: Any = None  # what compiles `reuse` calls, under `torch.compile`
@@ -55,6 +57,13 @@ class scope(ContextDecorator):
 def disabled() -> scope:
     """A context manager under which every invertible layer and checkpoint runs as plain autograd."""
     return scope(is_disabled=True)
+
+
+def require_tolerance(tolerance: Any) -> None:
+    if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, Real)):
+        raise TypeError(f"`tolerance` is a relative error, such as 1e-4, or None, not {tolerance!r}.")
+    if tolerance is not None and not float(tolerance) >= 0:
+        raise ValueError(f"`tolerance` is a relative error, 0 or more, not {tolerance!r}.")
 
 
 def is_inside_step() -> bool:

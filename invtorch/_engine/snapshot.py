@@ -179,6 +179,20 @@ class Snapshot(Search):
             for key, value in now.items()
         )
 
+    def has_changed(self) -> bool:
+        """Whether the call has left any state other than it found it."""
+        if any(each.values is each.tensor or not _is_unchanged(each) for each in self.copies.values()):
+            return True
+        return not (self.is_current() and all(self._is_same(place.read(), old) for place, old in self.places))
+
+    def _is_same(self, now: Any, old: Any) -> bool:
+        if now is old or (id(now) in self.stand_ins and self.stand_ins[id(now)][0] is old):
+            return True
+        if type(now) is not type(old) or type(now) not in (tuple, list, dict) or len(now) != len(old):
+            return False
+        now, old = (now.values(), old.values()) if type(now) is dict else (now, old)
+        return all(map(is_ if len(now) > LONG else self._is_same, now, old))
+
     def invertibles_after_call(self) -> Snapshot:
         """The modules that have an `inverse`, as they are after the call. That may read what the call stored."""
         left = Snapshot(())

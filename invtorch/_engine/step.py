@@ -39,6 +39,11 @@ class Step(Call):
     inputs: Sequence[Any] | None = None
     is_rounded = False  # whether those differ from forward's by rounding
 
+    # Under a tolerance, a step can recompute its inputs from those of the step that made them.
+    earlier: weakref.ref[Step] | None = None
+    positions: Mapping[int, int] | None = None  # at the edge of a run: which of that step's outputs each input is
+    outcomes: Any = None  # of the inverse's `reuse` calls, if the step has a `ReuseLog`
+
     # The first step of a run has a stream for each input, by position.
     held: Mapping[int, Stream] = _NONE
     dropped: Mapping[int, weakref.ref[Stream]] = _NONE  # These hold the step, so it holds them weakly.
@@ -75,7 +80,7 @@ class Step(Call):
 
     def empty(self) -> None:
         """Drops the saved tensors."""
-        self.is_filled = self.is_released
+        self.is_filled, self.outcomes = self.is_released, None
         for call in self.reuses:
             call.is_filled, call.outcome = False, None
             for slot in call.slots:

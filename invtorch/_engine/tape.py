@@ -59,7 +59,9 @@ class Tape:
             self.signatures = signatures = list(map(private.signature, tensors))
         except RuntimeError:
             self.signatures = signatures = _signatures_of_nested(tensors)
-        self.has_gaps = bool(tensors)
+        if signatures == run.signatures:  # most calls are like the one before, and one list does for both
+            self.signatures = run.signatures
+        run.signatures, self.has_gaps = self.signatures, bool(tensors)
         if list(map(_third, signatures)) != list(map(_second, self.slots)):
             self.not_replayable_because = "a tensor was changed in place after it was saved"
         if not SIXTEEN_BITS.isdisjoint(map(_second, signatures)):

@@ -17,13 +17,14 @@ from .settings import Devices
 
 # The relative errors above which backward warns, in full precision and in reduced precision
 STREAM_LIMIT, REDUCED_STREAM_LIMIT = 1e-4, 1e-2
-ACTIVATION_LIMIT, REDUCED_ACTIVATION_LIMIT = 1e-2, 1e-1
+REDUCED_ACTIVATION_LIMIT = 1e-1  # in full precision, it is a hundred times that of streams
 RAISE_ABOVE = 0.25
 RAISE_ABOVE_IF_SUSPECT = 0.01
 FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked into however small it is.
 
 _ROUNDING = (
-    "If rounding has piled up, set `keep_input=True` on some layers, or use `AdditiveCoupling(..., exact=True)`."
+    "If rounding has piled up, give the `InvertibleSequential` or `scan` a `tolerance`, set `keep_input=True` on some "
+    "layers, or use `AdditiveCoupling(..., exact=True)`."
 )
 INVERSE = (
     f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
@@ -32,6 +33,7 @@ INVERSE = (
 REUSE = (
     f"`reuse` marks a call that `function` and `inverse` make on the same values: make any other directly. {INVERSE}"
 )
+REUSE_IN_LOOP = f"The inverse of a scan has to repeat the `reuse` calls of one function last first. {REUSE}"
 _STATE = (
     "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
     "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, or a global, a context or a "
@@ -101,6 +103,8 @@ class _Finding(NamedTuple):
 class Judge:
     """Judges the checks of one backward pass. It raises at once, and warns at the end, once for each run."""
 
+    passes_below = STREAM_LIMIT  # without a closer look
+
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.overflowed = False  # forward did, so no step before that one can be rebuilt
@@ -109,7 +113,7 @@ class Judge:
     def compare(self, step: Any, what: str, expected: Summary, actual: Summary, advice: str) -> None:
         """Notes a comparison that the replay of `step` calls for, unless it plainly passes."""
         run, observer = step.run, step.run.options.observer
-        if observer is None and expected.agrees_with(actual, STREAM_LIMIT):
+        if observer is None and expected.agrees_with(actual, self.passes_below):
             return
         is_unmarked = step.random and step.inverts and not any(call.random for call in step.reuses)
         suspect = "The layer drew random numbers outside `reuse`." if is_unmarked else ""
@@ -132,13 +136,13 @@ class Judge:
         for check in checks:
             self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
             if not self.overflowed and math.isfinite(check.expected.length):
-                self._judge(check)
+                self.decide(check)
 
-    def _judge(self, check: Check) -> None:
+    def decide(self, check: Check) -> None:
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
         if is_activation:
             error = check.expected.error(check.actual)
-            is_off = error > (REDUCED_ACTIVATION_LIMIT if is_reduced else ACTIVATION_LIMIT)
+            is_off = error > activation_limit(check.gauge, STREAM_LIMIT)
         else:
             error = check.expected.error(check.actual, check.gauge.scale() if check.uses_run_scale else 0)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else STREAM_LIMIT) or _differs_in_bits(check)
@@ -156,11 +160,25 @@ class Judge:
         findings, self._findings = self._findings, {}
         for gauge, found in findings.items():
             check, error = _worst(found)
-            with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
-                if error <= 10 * _last_warning.get(gauge.first_layer, -1):
-                    continue
-                _last_warning[gauge.first_layer] = error
-            warnings.warn(_message(check, error), InversionWarning, stacklevel=2)
+            if is_news(gauge, error):
+                warn(_message(check, error))
+
+
+def activation_limit(gauge: Gauge, stream_limit: float) -> float:
+    return max(100 * stream_limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
+
+
+def is_news(gauge: Gauge, error: float) -> bool:
+    """Whether the run is due a warning."""
+    with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
+        if error <= 10 * _last_warning.get(gauge.first_layer, -1):
+            return False
+        _last_warning[gauge.first_layer] = error
+    return True
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InversionWarning, stacklevel=3)
 
 
 def _differs_in_bits(check: Check) -> bool:

@@ -1,0 +1,74 @@
+"""The structure and the shapes of a tree of tensors, which other trees have to match."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Outline:
+    """Its containers are tuples, lists and dicts. Its leaves are tensors, numbers and None."""
+
+    def __init__(self, tree: Any, name: str) -> None:
+        """`name` is what errors call the tree."""
+        self.name, self.kind = name, type(tree)
+        self.parts: dict[Any, Outline] | None = None
+        self.leaf: Any = None
+        if isinstance(tree, (tuple, list, dict)):
+            items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+            self.parts = {key: Outline(part, f"item {key!r} of {name}") for key, part in items}
+        elif tree is None or isinstance(tree, (Tensor, Number)):
+            self.leaf = _form(tree)
+        else:
+            raise TypeError(
+                f"scan takes tensors in tuples, lists and dicts, but {name} is a {type(tree).__name__}. Pass "
+                "anything else by keyword."
+            )
+
+    def leaves(self, tree: Any) -> tuple[Any, ...]:
+        """The leaves of `tree`, in this outline's order."""
+        if self.parts is None:
+            if _form(tree) != self.leaf:
+                raise self._changed(self.leaf, tree)
+            return (tree,)
+        if issubclass(self.kind, dict):
+            if not isinstance(tree, dict) or tree.keys() != self.parts.keys():
+                raise self._changed(f"a dict of {list(self.parts)}", tree)
+        elif not isinstance(tree, (tuple, list)) or len(tree) != len(self.parts):
+            raise self._changed(f"{len(self.parts)} items", tree)
+        leaves: tuple[Any, ...] = ()
+        for key, part in self.parts.items():
+            leaves += part.leaves(tree[key])
+        return leaves
+
+    def fill(self, leaves: Sequence[Any]) -> Any:
+        """The tree that has these leaves."""
+        return self._take(iter(leaves))
+
+    def _take(self, leaves: Iterator[Any]) -> Any:
+        if self.parts is None:
+            return next(leaves)
+        parts = [part._take(leaves) for part in self.parts.values()]
+        if issubclass(self.kind, dict):
+            return self.kind(dict(zip(self.parts, parts, strict=True)))
+        return self.kind(*parts) if hasattr(self.kind, "_fields") else self.kind(parts)
+
+    def _changed(self, before: Any, now: Any) -> ValueError:
+        return ValueError(
+            f"The structure and the shapes must stay the same from step to step of a scan, but {self.name} went "
+            f"from {_in_words(before)} to {_in_words(_form(now))}."
+        )
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape
+    if isinstance(value, (tuple, list, dict)):
+        return f"a dict of {list(value)}" if isinstance(value, dict) else f"{len(value)} items"
+    return "None" if value is None else "a number" if isinstance(value, Number) else f"a {type(value).__name__}"
+
+
+def _in_words(form: Any) -> str:
+    return f"a tensor of shape {tuple(form)}" if isinstance(form, torch.Size) else form
