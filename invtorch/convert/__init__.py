@@ -1,0 +1,1 @@
+"""Saves memory in a model that was not written for invtorch. It imports none of the libraries that it serves."""

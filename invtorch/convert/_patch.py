@@ -1,0 +1,123 @@
+"""Changes how modules are called, in place, and changes it back.
+
+A patch is an attribute of one module, which hides a method of its class. So the class, the `state_dict` and the hooks
+stay as they were, and the patch is copied and pickled with the module. Stored models name `Patch` and its state.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _engine
+
+
+class Patch:
+    """Once applied, `module.name(*args, **kwargs)` gives `call(module, original, args, kwargs)`.
+
+    `original` is the method as it was. With gradients off, that is called instead. `call` has to be picklable, and
+    should not hold the module: the patch holds it weakly, so that `del model` frees the weights at once.
+    """
+
+    # Without a `__dict__`, the engine does not take what `call` holds for the module's state, to be replayed.
+    __slots__ = ("call", "hidden", "link", "name")
+
+    def __init__(self, module: nn.Module, call: Callable[..., Any], name: str = "forward") -> None:
+        self.link, self.name = weakref.ref(module), name
+        self.call: Callable[..., Any] | None = call  # None once it is removed
+        self.hidden = vars(module).get(name)  # another library's patch
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self.link()) is None:
+            raise ReferenceError(
+                f"This converted `{self.name}` has outlived its module. Keep the module, and copy it with "
+                "`copy.deepcopy`, since a shallow copy still calls the module that it was made from."
+            )
+        return module
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The original method. `inspect.signature` looks for it under this name."""
+        module = self.module
+        return MethodType(getattr(type(module), self.name), module) if self.hidden is None else self.hidden
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.call is None or not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        if _engine.must_leave_graph():
+            return _engine.outside_graph(self.call, self.module, self.__wrapped__, args, kwargs)
+        return self.call(self.module, self.__wrapped__, args, kwargs)
+
+    def remove(self) -> None:
+        """If another library has wrapped the patch since, it stays in place and only passes calls on."""
+        self.call = None
+        if (module := self.link()) is not None and vars(module).get(self.name) is self:
+            if self.hidden is None:
+                del vars(module)[self.name]
+            else:
+                vars(module)[self.name] = self.hidden
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "name": self.name, "call": self.call, "hidden": self.hidden}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.link = weakref.ref(state["module"])
+        self.name, self.call, self.hidden = state["name"], state["call"], state["hidden"]
+
+
+class Handle:
+    """What a conversion returns. It prints what was converted, and `remove()` undoes that."""
+
+    def __init__(self, patches: Sequence[Patch], summary: str) -> None:
+        self._patches, self._summary = list(patches), summary
+
+    def remove(self) -> None:
+        """Restores the model. A second call does nothing, and a copy of the model stays converted."""
+        while self._patches:
+            self._patches[-1].remove()
+            self._patches.pop()
+
+    def __repr__(self) -> str:
+        return self._summary if self._patches else "A conversion that has been removed"
+
+
+def apply(model: nn.Module, patches: Sequence[Patch], summary: str) -> Handle:
+    """Applies all of `patches` to the modules of `model`, or none. Each method may have only one."""
+    for path, module in model.named_modules():
+        if any(map(_is_live_patch, vars(module).values())):  # under any name, since a wrapper may have moved it
+            raise ValueError(
+                f"{_name(module, path)} is already converted, and a model can be converted only once. A copy of a "
+                "converted model is converted too. To convert it anew, first call `remove()` on the earlier handle."
+            )
+    patched = {id(patch.module) for patch in patches}
+    for path, module in model.named_modules():
+        if id(module) in patched and isinstance(module, torch.jit.ScriptModule):
+            raise TypeError(
+                f"{_name(module, path)} is TorchScript, whose calls cannot be changed. Convert the model that it was "
+                "made from."
+            )
+    handle = Handle(patches, summary)
+    try:
+        for patch in patches:
+            vars(patch.module)[patch.name] = patch
+    except BaseException:  # Ctrl-C
+        handle.remove()
+        raise
+    return handle
+
+
+def _is_live_patch(value: Any) -> bool:
+    """Whether `value` is one, or wraps one as `functools.wraps` does."""
+    while callable(value) and not (type(value) is Patch and value.call is not None):
+        value = value.hidden if type(value) is Patch else getattr(value, "__dict__", {}).get("__wrapped__")
+    return type(value) is Patch
+
+
+def _name(module: nn.Module, path: str) -> str:
+    return f"{type(module).__name__} (at `{path}`)" if path else type(module).__name__
