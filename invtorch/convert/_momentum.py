@@ -1,0 +1,102 @@
+"""One residual block, as a step that its inverse undoes bit for bit. `docs/pretrained.md` has the method.
+
+The streams are the `total` of all updates so far, and the `lag`: the part of that which the next block does not see.
+With `g = 2**-bits`,
+
+    x = total - lag,   f = block(x) - x,   total' = total + f,   lag' = g (lag + f)
+
+Both lie on a grid, where sums are exact. The product with `g` is a shift, and the bits that fall out are stored. So
+the inverse knows `lag + f`, and finds `x = total' - (lag + f)`, then `f`, and then both streams.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _engine
+from ._packing import pack, unpack
+
+_STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
+
+
+def snap(tensor: Tensor) -> Tensor:
+    """Rounds to the grid, in place and unseen by autograd, so that the gradient passes straight through."""
+    steps = _STEPS_PER_UNIT[tensor.dtype]
+    tensor.detach().mul_(steps).round_().mul_(1 / steps)
+    return tensor
+
+
+def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, kwargs: Any) -> Any:
+    """`block` is here for the engine to find its state. It gets a copy of `x`, which it may change in place."""
+    return forward(x.clone(), *args, **kwargs)
+
+
+def hidden_state(result: Any) -> Any:
+    return result[0] if isinstance(result, (tuple, list)) and result else result
+
+
+class MomentumStep(_engine.Bijection):
+    """One call of one block. Its side output is what the block returned."""
+
+    has_side_output = is_stateless = is_trusted = is_lossless = checks_bits = True
+
+    shifted_out: list[Tensor]
+    # Where the streams are too large for exact sums: flat indices (None for all), and the inputs there
+    lost: tuple[Tensor | None, Tensor, Tensor] | None = None
+
+    def __init__(self, block: nn.Module, forward: Any, dtype: torch.dtype, bits: int, may_invert: bool) -> None:
+        """`forward` takes the hidden state first, in `dtype`."""
+        self.layer, self.forward, self.dtype, self.bits, self.may_invert = block, forward, dtype, bits, may_invert
+
+    def _update(self, x: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Any]:
+        """`f`, and what the block returned."""
+        wide, x = x.dtype, x.to(self.dtype)
+        result = _engine.reuse(_evaluate, self.layer, self.forward, x, args, kwargs)
+        y = hidden_state(result)
+        if not (isinstance(y, Tensor) and y.shape == x.shape and y.is_floating_point()):
+            found = f"{y.dtype} of shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise ValueError(
+                f"{type(self.layer).__name__} was given a hidden state of shape {tuple(x.shape)}, and returned "
+                f"{found}. A residual block returns the shape that it gets, alone or first in a tuple. Call `remove()` "
+                "on the handle, and convert only the slices that keep their shape, as in `residual(blocks[2:6])`."
+            )
+        return snap(y.to(wide) - x.to(wide)), result
+
+    def function(self, total: Tensor, lag: Tensor, *, args: Any, kwargs: Any) -> Any:
+        f, result = self._update(total - lag, args, kwargs)
+        steps, unseen = _STEPS_PER_UNIT[f.dtype], lag + f
+        new_lag = unseen * 2.0**-self.bits
+        new_lag.detach().mul_(steps).floor_().mul_(1 / steps)
+        if self.may_invert and not _engine.replaying():
+            self.shifted_out = pack(unseen.detach().sub(new_lag.detach(), alpha=2**self.bits).mul_(steps), self.bits)
+            self._remember_lost(total.detach(), lag.detach(), f.detach())
+        return (total + f, new_lag), result
+
+    def _remember_lost(self, total: Tensor, lag: Tensor, f: Tensor) -> None:
+        """No sum in either direction exceeds `bound`, and a multiple of the grid's step below `limit` is a float."""
+        bound = total.abs().add_(lag.abs()).add_(f.abs())
+        limit = 2 / torch.finfo(f.dtype).eps / _STEPS_PER_UNIT[f.dtype]
+        if bound.numel() and not bound.max() < limit:
+            indices = (bound < limit).logical_not_().flatten().nonzero().squeeze(1)
+            is_dense = len(indices) * (indices.itemsize + 2 * f.itemsize) > 2 * f.nbytes
+            if is_dense:
+                self.lost = None, total.clone(), lag.clone()
+            else:
+                self.lost = indices, total.take(indices), lag.take(indices)
+
+    def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
+        where: Any = None
+        if self.lost is not None:
+            indices, old_total, old_lag = self.lost
+            where = ... if indices is None else torch.unravel_index(indices, new_total.shape)
+        low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
+        x = new_total - (new_lag * 2**self.bits).add_(low_bits, alpha=1 / _STEPS_PER_UNIT[new_lag.dtype])
+        if where is not None:
+            x[where] = old_total - old_lag
+        total = self._update(x, args, kwargs)[0].neg_().add_(new_total)
+        lag = total - x
+        if where is not None:
+            total[where], lag[where] = old_total, old_lag
+        return [total, lag]

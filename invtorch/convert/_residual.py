@@ -1,0 +1,220 @@
+"""Makes a stack of residual blocks reversible, while the model's own loop calls them.
+
+The loop hands on only the hidden state, so the two exact streams wait beside it for the next block. Each call is a
+run of its own, which links up with the one before. Thus nothing depends on which blocks are called, or in what order.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from .. import _engine
+from ._momentum import MomentumStep, hidden_state, snap
+from ._patch import Handle, Patch, apply
+
+_TRACKER = ModuleTracker()  # which can tell whether backward is running
+
+
+def residual(blocks: nn.ModuleList | nn.Sequential, *, bits: int = 4) -> Handle:
+    """With `f_k = block_k(x_k) - x_k` and `g = 2**-bits`, makes the blocks train as the reversible network
+
+        v_k = (1 - g) f_k + g v_{k-1},   x_{k+1} = x_k + v_k
+
+    in which the last block adds `v / (1 - g)`. That is close enough to the original to need no retraining, and keeps
+    `bits` bits per element and block for backward. With gradients off, the blocks are the original ones, bit for bit.
+
+    It is the momentum network of Sander et al., "Momentum Residual Neural Networks", with the side bits of Maclaurin
+    et al., "Gradient-based Hyperparameter Optimization through Reversible Learning".
+
+    Args:
+        blocks: They are changed in place. Each takes the hidden state as its first argument, and returns one of the
+            same shape, alone or first in a tuple.
+        bits: From 1 to 8. Each one more halves the distance from the original network.
+
+    Returns:
+        A handle whose `remove()` restores the blocks.
+
+    >>> blocks = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 32, norm_first=True) for _ in range(4)))
+    >>> handle = residual(blocks)
+    >>> blocks(torch.randn(10, 2, 16)).sum().backward()
+    >>> handle
+    4 residual blocks, reversible with 4 bits per element and block
+    >>> handle.remove()
+    """
+    if isinstance(bits, bool) or not isinstance(bits, int):
+        raise TypeError(f"`bits` is a whole number from 1 to 8, not {bits!r}.")
+    if not 1 <= bits <= 8:
+        raise ValueError(f"`bits` is what a block keeps of each element, from 1 to 8, not {bits}. Try 4.")
+    _require_blocks(blocks)
+    stack, listed = Stack(bits), list(blocks)
+    patches = [
+        Patch(block, Block(stack, is_first=block is listed[0], is_last=listed.index(block) == len(listed) - 1))
+        for block in blocks.children()  # once each
+    ]
+    summary = f"{len(listed)} residual blocks, reversible with {bits} bit{'s' * (bits > 1)} per element and block"
+    return apply(blocks, patches, summary)
+
+
+class Block:
+    """What a converted block does in place of its `forward`. Stored models name this class and its attributes."""
+
+    def __init__(self, stack: Stack, is_first: bool, is_last: bool) -> None:
+        self.stack, self.is_first, self.is_last = stack, is_first, is_last
+
+    def __call__(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        _refuse_checkpointing(block)
+        _refuse_cache(block, args, kwargs)
+        hidden, forward, args, kwargs = _split_arguments(block, forward, args, kwargs)
+        recorder = _engine.Recorder(_engine.is_recording() and not hidden.is_meta)
+        step = MomentumStep(block, forward, hidden.dtype, self.stack.bits, recorder.is_recording)
+        (total, lag), result = recorder.step(
+            step, self.stack.streams_of(hidden, self, recorder.is_recording), {"args": args, "kwargs": kwargs}
+        )
+        recorder.end_run()
+        hidden = total.to(hidden_state(result).dtype, copy=True)  # the model may keep it, or change it in place
+        if not self.is_last:
+            self.stack.set_aside(hidden, total.detach(), lag)
+        if isinstance(result, Tensor):
+            return hidden
+        return getattr(result, "_make", type(result))([hidden, *result[1:]])  # a named tuple has `_make`
+
+
+class Stack:
+    """What the blocks share: the streams that go with each hidden state, until a block takes it or it is gone."""
+
+    def __init__(self, bits: int) -> None:
+        self.bits = bits
+        self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
+        self.cut_before: Block | None = None  # the latest block, if it could not go on from another's streams
+
+    def __reduce__(self) -> Any:
+        return Stack, (self.bits,)
+
+    def set_aside(self, hidden: Tensor, total: Tensor, lag: Tensor) -> None:
+        self.waiting[id(hidden)] = weakref.ref(hidden, functools.partial(self.waiting.pop, id(hidden))), total, lag
+
+    def streams_of(self, hidden: Tensor, block: Block, is_recording: bool) -> tuple[Tensor, Tensor]:
+        """The total and the lag for `block` to go on from. The gradient of the total goes to `hidden`."""
+        if (streams := self._take(hidden)) is None:  # a new stack begins here
+            total = hidden.to(torch.promote_types(hidden.dtype, torch.float32), copy=True)
+            lag = torch.zeros_like(total)
+        else:
+            total, lag = streams
+            returned = total.to(hidden.dtype)
+            if is_recording and torch.equal(hidden, returned):
+                self.cut_before = None
+                return _WithValues.apply(hidden, total), lag
+            total = total + (hidden - returned)  # the model may have changed it in place
+        if is_recording:
+            self._note_cut(hidden, block)
+        return snap(total), lag
+
+    def _take(self, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
+        key = id(hidden)
+        if key not in self.waiting:
+            key = next((key for key, (link, _, _) in self.waiting.copy().items() if _is_alias(hidden, link())), key)
+        return self.waiting.pop(key)[1:] if key in self.waiting else None
+
+    def _note_cut(self, hidden: Tensor, block: Block) -> None:
+        """A cut keeps the streams before it. That is harmless now and then, but not after every block."""
+        before, self.cut_before = self.cut_before, None if block.is_first else block
+        if before not in (None, block) and not block.is_first and hidden.requires_grad and hidden.isfinite().all():
+            warnings.warn(
+                "The model changes the hidden state between one converted block and the next, so each block keeps two "
+                "tensors of its size, where checkpointing keeps one. Move that change into the blocks, or call "
+                "`remove()` on the handle and use checkpointing.",
+                _engine.InversionWarning,
+                stacklevel=2,
+            )
+
+
+def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
+    """FSDP and backward hooks hand a block an alias of its input. A detached one must not lead back into the graph."""
+    if returned is None or hidden.is_meta or hidden.device != returned.device:
+        return False
+    return (hidden.grad_fn is not None or not returned.requires_grad) and hidden.is_set_to(returned)
+
+
+class _WithValues(torch.autograd.Function):
+    """`hidden` to autograd, but in the very memory of `total`, by which the engine knows whose output it is."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, total: Tensor) -> Tensor:
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _split_arguments(block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Any, Any, Any]:
+    """The hidden state, a `forward` that takes it first, and the other arguments."""
+    if args:
+        hidden, args = args[0], args[1:]
+    else:
+        name, kwargs = next(iter(inspect.signature(forward).parameters), ""), dict(kwargs)
+        hidden, forward = kwargs.pop(name, None), functools.partial(_by_keyword, forward, name)
+    if not (isinstance(hidden, Tensor) and hidden.is_floating_point()) or hidden.is_nested:
+        found = f"a {type(hidden).__name__}"
+        if isinstance(hidden, Tensor):
+            found = "a nested tensor" if hidden.is_nested else f"a tensor of {hidden.dtype}"
+        raise TypeError(
+            f"{type(block).__name__} is converted as a residual block, whose first argument is the hidden state: an "
+            f"ordinary floating-point tensor. It got {found}. Call `remove()` on the handle, and convert only the "
+            "residual blocks, as in `residual(blocks[1:-1])`."
+        )
+    return hidden, forward, args, kwargs
+
+
+def _by_keyword(forward: Any, name: str, hidden: Tensor, /, **kwargs: Any) -> Any:
+    return forward(**{name: hidden}, **kwargs)
+
+
+def _require_blocks(blocks: Any) -> None:
+    if not isinstance(blocks, (nn.ModuleList, nn.Sequential)):
+        modules = blocks.named_modules() if isinstance(blocks, nn.Module) else ()
+        paths = [path for path, each in modules if isinstance(each, (nn.ModuleList, nn.Sequential))]
+        fix = f"Pass the attribute that holds them, such as `.{paths[0]}`." if paths else "Put them in one."
+        raise TypeError(
+            f"`residual` takes the nn.ModuleList or nn.Sequential of a model's blocks, not a {type(blocks).__name__}. "
+            + fix
+        )
+    if not len(blocks):
+        raise ValueError(f"`residual` got an empty {type(blocks).__name__}. Pass the one that holds the blocks.")
+    for index, block in enumerate(blocks):
+        if getattr(type(_engine.uncompiled(block)), "forward", nn.Module.forward) is nn.Module.forward:
+            raise TypeError(
+                f"Block {index} is a {type(block).__name__}, which has no `forward`, so the model cannot be calling "
+                "it. Give each block one that returns its input plus an update."
+            )
+        _refuse_checkpointing(block)
+
+
+def _refuse_checkpointing(block: nn.Module) -> None:
+    """A checkpoint would keep the input that the conversion drops, and would rerun the block without its lag."""
+    is_rerun = _TRACKER.is_bw and not _engine.replaying()
+    if is_rerun or getattr(block, "gradient_checkpointing", False):
+        raise _engine.InversionError(
+            f"{type(block).__name__} is checkpointed by the model, but a converted block recomputes itself, and the "
+            "two do not combine. Switch the model's checkpointing off. In transformers, call "
+            "`model.gradient_checkpointing_disable()`, and give `Trainer` `gradient_checkpointing=False`."
+        )
+
+
+def _refuse_cache(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """`get_seq_length` is the mark of transformers' caches."""
+    if kwargs.get("use_cache") or any(hasattr(type(each), "get_seq_length") for each in (*args, *kwargs.values())):
+        raise _engine.InversionError(
+            f"{type(block).__name__} is converted, and was called with gradients on and a cache. That would keep every "
+            "block's keys and values, which take more memory than the conversion saves. To train, pass "
+            "`use_cache=False` or set `model.config.use_cache = False`. To evaluate, use `torch.no_grad()`."
+        )
