@@ -4,6 +4,7 @@ Usage: python -m benchmarks.wave
 """
 
 import gc
+import itertools
 import math
 import statistics
 import time
@@ -21,9 +22,11 @@ from invtorch._meter import peak_bytes
 
 State = tuple[Tensor, Tensor]
 STENCIL = torch.tensor([[[[0.0, 1, 0], [1, -4, 1], [0, 1, 0]]]])
+EVALUATIONS = itertools.count()
 
 
 def laplacian(field: Tensor) -> Tensor:
+    next(EVALUATIONS)
     return conv2d(field, STENCIL, padding=1)
 
 
@@ -78,9 +81,9 @@ METHODS = "plain autograd", "square-root checkpointing", "scan", "scan, inverse=
 
 
 def count_evaluations(run: Callable[[], Any]) -> int:
-    with torch.profiler.profile() as profile:
-        run()
-    return sum(event.name == "aten::conv2d" for event in profile.events())
+    before = next(EVALUATIONS)
+    run()
+    return next(EVALUATIONS) - before - 1
 
 
 def python_bytes(wave: Wave) -> int:

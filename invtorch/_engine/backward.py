@@ -79,7 +79,7 @@ def replay(step: Step, fill: bool, gradients: Any = None) -> None:
             private.after_backward(current.finish)  # which also keeps it alive
     if current.filled is not None and fill:
         current.filled.empty()
-    if step.needs():
+    if step.sources or (step.later is not None and step.later.inputs is None):
         for later in later_steps(step):
             _rewind(later, False, current)
     _rewind(step, fill, current)

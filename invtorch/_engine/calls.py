@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from dataclasses import dataclass
+from itertools import compress
+from operator import itemgetter, ne
 from typing import Any, TypeVar
 
 import torch
@@ -13,27 +15,28 @@ from torch import Tensor, nn
 from . import private
 from .errors import InversionError, describe, modified
 from .scope import state
-from .settings import Settings, Switch, Undo, roll_back
+from .settings import Settings, Switch, Undo, call, roll_back
 from .snapshot import Snapshot
 from .tape import Tape
 
 R = TypeVar("R")
 RandomStates = Sequence[tuple[Switch, bytes]]
-_form = attrgetter("requires_grad", "dtype", "device")
+_first = itemgetter(0)
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Call(Tape):
     """A step's function, or one of its `reuse` calls. Without a snapshot, it depends on its arguments alone."""
 
     snapshot: Snapshot | None = None
-    versions: list[int]  # of the tensors that the snapshot watches
-    forms: list[Any]  # likewise
+    conditions: Sequence[Any] = ()  # of the tensors that the snapshot watches
     settings: Settings | None = None  # None if they are the run's
     generators: Sequence[Switch] = ()  # whose random numbers are to be drawn again
     random: RandomStates = ()  # those of them that it drew from, as they were before
-    after: list[bytes]  # the states of all of them after the call, until the run has taken note
-    takes_gradients = False  # whether the code unpacks saved tensors itself
-    changed_state = False  # True if it may have changed something in its snapshot
+    has_grad: bool = True  # whether gradients were on
+    after: list[bytes] | None = None  # the states of `generators` after the call, until the run has taken note
+    takes_gradients: bool = False  # whether the code unpacks saved tensors itself
+    changed_state: bool = False  # True if it may have changed something in its snapshot
     memories: Sequence[Any] = ()  # what `remember` keeps
     # While its code runs
     on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
@@ -42,54 +45,62 @@ class Call(Tape):
 
     # Forward
 
-    def record(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any, before: list[bytes] | None) -> R:
-        """Makes the call. `before` are the states of its generators, if they are known."""
-        snapshot, outer, was_watching = self.snapshot, state.call, state.is_watching
-        is_users = is_watched = False
-        if snapshot is not None:
-            self.versions = list(map(private.saved_version, snapshot.watched))
-            self.forms = list(map(_form, snapshot.watched))
-            # Compiled code is not watched, or Dynamo would compile it once with the hook and once without.
-            is_users = snapshot.has_user_code
-            is_watched = is_users and not (snapshot.has_compiled_code or state.options.compiler)
-        if before is None:
-            before = [get() for get, _ in self.generators] if self.generators else []
-        self.has_grad, self.saver, optimises = (
-            torch.is_grad_enabled(),
-            self,
-            is_users and private.may_optimise_scripts(),
-        )
-        try:  # Ctrl-C can strike after any call, which is why each is undone in a `finally` of its own.
+    def record_bare(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
+        """Makes the call, and only collects what it saves."""
+        outer, self.has_grad, self.saver = state.call, torch.is_grad_enabled(), self
+        try:
             private.push_saving_hooks(self.pack, unpack)
-            state.call, state.is_watching = self, is_watched
+            state.call = self
+            return code(*args, **kwargs)
+        finally:
+            state.call, self.saver, self.on_reuse = outer, None, None
+            private.pop_saving_hooks()
+
+    def record(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any, before: list[bytes] | None) -> R:
+        """Makes the call, and notes what it saw. `before` are the states of its generators, if they are known."""
+        snapshot: Any = self.snapshot
+        self.conditions = list(map(private.condition, snapshot.watched))
+        if before is None:
+            before = list(map(call, map(_first, self.generators)))
+        if snapshot.has_user_code or state.is_watching:
+            result = self._record_users(code, args, kwargs, unpack)
+            snapshot = self.snapshot
+        else:
+            result = self.record_bare(code, args, kwargs, unpack)
+        self.after = after = list(map(call, map(_first, self.generators)))
+        if after != before:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
+            self.random = list(compress(zip(self.generators, before, strict=True), map(ne, before, after)))
+        if list(map(private.saved_version, snapshot.watched)) != list(map(_first, self.conditions)):
+            self.not_replayable_because = "the call changed a parameter, or a tensor that is no buffer, in place"
+        if snapshot.has_user_code and (snapshot.places or not snapshot.is_current()):
+            self.changed_state = True
+            if snapshot.has_new_flag():  # It may have set the weights, through `.data`.
+                self.not_replayable_because = "the call switched a flag, as one does that initialises a layer"
+        if not snapshot.is_shared:
+            self._close(snapshot)
+        return result
+
+    def _record_users(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
+        """The user's code may call modules that the search has not found, and TorchScript."""
+        snapshot: Any = self.snapshot
+        was_watching, optimises = state.is_watching, snapshot.has_user_code and private.may_optimise_scripts()
+        # Compiled code is not watched, or Dynamo would compile it once with the hook and once without.
+        is_watched = snapshot.has_user_code and not (snapshot.has_compiled_code or state.options.compiler)
+        try:  # Ctrl-C can strike after any call, which is why each is undone in a `finally` of its own.
+            state.is_watching = is_watched
             if optimises:
                 private.may_optimise_scripts(False)
             if is_watched is not was_watching:
                 private.watch_module_calls(_on_module_call, is_watched)
-            result = code(*args, **kwargs)
+            return self.record_bare(code, args, kwargs, unpack)
         finally:
-            state.call, state.is_watching, self.saver, self.on_reuse = outer, was_watching, None, None
+            state.is_watching = was_watching
             try:
-                private.pop_saving_hooks()
-            finally:
                 if optimises:
                     private.may_optimise_scripts(True)
-            if is_watched is not was_watching:
-                private.watch_module_calls(_on_module_call, was_watching)
-        self.after = after = []
-        for generator, old in zip(self.generators, before):  # noqa: B905
-            after.append(now := generator[0]())
-            if now != old:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
-                self.random = [*self.random, (generator, old)]
-        if (snapshot := self.snapshot) is not None:
-            if [*map(private.saved_version, snapshot.watched)] != self.versions:
-                self.not_replayable_because = "the call changed a parameter, or a tensor that is no buffer, in place"
-            self.changed_state = snapshot.has_user_code and (bool(snapshot.places) or not snapshot.is_current())
-            if self.changed_state and snapshot.has_new_flag():  # It may have set the weights, through `.data`.
-                self.not_replayable_because = "the call switched a flag, as one does that initialises a layer"
-            if not snapshot.is_shared:
-                self._close(snapshot)
-        return result
+            finally:
+                if is_watched is not was_watching:
+                    private.watch_module_calls(_on_module_call, was_watching)
 
     def _close(self, snapshot: Snapshot) -> None:
         snapshot.close()
@@ -99,9 +110,8 @@ class Call(Tape):
 
     def note_new_tensors(self) -> None:
         """Those that the snapshot has come to watch since the call began."""
-        new = self.snapshot.watched[len(self.versions) :]  # type: ignore[union-attr]
-        self.versions += map(private.saved_version, new)
-        self.forms += map(_form, new)
+        new = self.snapshot.watched[len(self.conditions) :]  # type: ignore[union-attr]
+        self.conditions = [*self.conditions, *map(private.condition, new)]
 
     # Backward
 
@@ -121,13 +131,10 @@ class Call(Tape):
             if self.settings is not None:
                 self.settings.apply(undo)
             if snapshot is not None:
-                watched = snapshot.watched
-                if (
-                    list(map(private.saved_version, watched)) != self.versions
-                    or list(map(_form, watched)) != self.forms
-                ):
+                if list(map(private.condition, snapshot.watched)) != self.conditions:
                     self._put_tensors_back(snapshot, undo)
-                snapshot.apply(undo, self.layer, bool(self.generators))
+                if snapshot.has_user_code or snapshot.places or not snapshot.is_current():
+                    snapshot.apply(undo, self.layer, bool(self.generators))
                 if snapshot.has_user_code:
                     undo.append((private.may_optimise_scripts, private.may_optimise_scripts(False)))
             for (get, put), old in self.random:
@@ -153,8 +160,7 @@ class Call(Tape):
 
     def _put_tensors_back(self, snapshot: Snapshot, undo: Undo) -> None:
         """Undoes `requires_grad_` and `to` for the replay. A change of values cannot be undone."""
-        for tensor, version, form in zip(snapshot.watched, self.versions, self.forms, strict=True):
-            requires_grad, dtype, device = form
+        for tensor, (version, requires_grad, dtype, device) in zip(snapshot.watched, self.conditions, strict=True):
             if private.saved_version(tensor) != version:
                 raise modified(self.layer, f"{snapshot.name_of(tensor)}, which the layer uses,")
             if (tensor.dtype, tensor.device) != (dtype, device):
@@ -187,7 +193,9 @@ def _on_module_call(module: nn.Module, args: Any) -> None:
         return
     if not state.is_watching:  # The hook is another thread's, or Ctrl-C has left it behind.
         private.watch_module_calls(_on_module_call, False)
-    elif (call := state.call).to_recall is None and id(module) not in call.snapshot.module_ids:
-        call.snapshot = call.snapshot.unshared()
-        call.snapshot.add((module,))
-        call.note_new_tensors()
+        return
+    running = state.call
+    if running.to_recall is None and running.snapshot and id(module) not in running.snapshot.module_ids:
+        running.snapshot = running.snapshot.unshared()
+        running.snapshot.add((module,))
+        running.note_new_tensors()

@@ -54,7 +54,7 @@ def take(tensor: Tensor, layer: Any) -> Stream:
     view = Stream(tensor)
     view.gauge, view.is_kept, view.kept_because = stream.gauge, stream.is_kept, stream.kept_because
     if not stream.is_kept:
-        step = Step(_Reshaping(value, layer), Run(state.options, tensor, stream.gauge))
+        step = Step(layer, [], bijection=_Reshaping(value, layer), run=Run(state.options, tensor, stream.gauge))
         step.dropped, step.result, step.sources, step.products = {0: weakref.ref(stream)}, view, [view], [view]
         stream.value, stream.rebuilder = None, step
     return view
@@ -128,9 +128,7 @@ class OpenRun:
         """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
         self.first = step = recording.step
         handed_on, options = recording.note_handed_on(), self.run.options
-        self.held: dict[int, Stream] = {}
-        self.expected: dict[int, Fingerprint] = {}
-        step.held, step.expected, step.inverts = self.held, self.expected, False
+        self.held, self.expected, step.inverts = step.held, step.expected, False
         if options.tolerance is not None:
             step.earlier, step.positions = self.earlier, self.positions
         for index, stream in self.streams.items():
@@ -211,8 +209,9 @@ class OpenRun:
             self._keep_all_inputs()
         last.result = None
         if last.inverts or last.views:
-            last.result, last.products = result, [each for each in outputs if each not in inputs]
-            last.sources = [*last.sources, *outputs]
+            last.result, last.sources = result, [*last.sources, *outputs]
+        if last.result is not None or run.options.tolerance is not None:  # the next run has to find their maker
+            last.products = [each for each in outputs if each not in inputs]
 
     def _keep_all_inputs(self) -> None:
         """An overflow cannot be inverted, so the run falls back on ordinary checkpointing."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-import sys
+from array import array
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -14,18 +13,13 @@ import torch
 from torch import Tensor
 
 from . import private
-from .layout import in_memory_order, is_dense
+from .layout import in_memory_order
 
 _SIZE = 32
 _ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prime width spreads each channel out.
 
 
 reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor without waiting for a device
-# Array types of any length, which read a few elements in a fraction of the time that PyTorch's operations take
-_ARRAYS: dict[torch.dtype, Any] = {
-    torch.float32: ctypes.c_float * (sys.maxsize // 8),
-    torch.float64: ctypes.c_double * (sys.maxsize // 8),
-}
 
 
 class Summary:
@@ -33,6 +27,7 @@ class Summary:
 
     __slots__ = ("length", "numbers", "pending")
 
+    numbers: Sequence[float]
     pending: Tensor | None
 
     def take(self, numbers: list[float]) -> None:
@@ -82,7 +77,7 @@ class Fingerprint(Summary):
     def take(self, numbers: list[float]) -> None:
         if self.is_exact:
             numbers, self.checksum = numbers[: self.count], numbers[self.count :]
-        self.numbers, self.length, self.pending = numbers, math.hypot(*numbers), None
+        self.numbers, self.length, self.pending = array("d", numbers), math.hypot(*numbers), None
 
     @property
     def overflowed(self) -> bool:
@@ -140,57 +135,3 @@ def _checksum(dense: Tensor) -> Tensor:
     bits = dense.view(torch.int32 if dense.itemsize == 4 else torch.int64)
     hashes = (bits >> 8).mul_(bits)
     return hashes.view(-1, math.gcd(bits.numel(), _SIZE)).sum(0, dtype=bits.dtype).view(torch.int16)
-
-
-def sample(tensors: Sequence[Any], positions: Iterable[int], limit: int) -> dict[int, tuple[Any, Any]]:
-    """The strides and a few elements of the tensors at `positions`, for as many as `limit`.
-
-    A subnetwork that adds little to its stream could replay wrongly and still give the input back. Its activations
-    show that. Only dense activations and masks are sampled: other tensors may be scratch space that was never written.
-    """
-    samples: dict[int, tuple[Any, Any]] = {}
-    for position in positions:
-        tensor = tensors[position]
-        if (
-            type(tensor) is not Tensor
-            or tensor.layout is not torch.strided
-            or tensor.is_nested
-            or len(samples) == limit
-        ):
-            continue
-        if (dtype := tensor.dtype).is_complex or not (size := tensor.numel()):
-            continue
-        if tensor.is_contiguous() or is_dense(tensor):
-            step = (size // _SIZE - 1) | 1 if size > _SIZE else 1  # odd, so that it meets many channels
-            count, is_free = min(size, _SIZE), reads_are_free(tensor)
-            if is_free and dtype in _ARRAYS and (address := tensor.data_ptr()):
-                numbers = _ARRAYS[dtype].from_address(address)[: count * step : step]
-            else:
-                numbers = tensor.detach().as_strided((count,), (step,))
-                numbers = (
-                    numbers.tolist() if is_free else numbers.to(torch.promote_types(dtype, torch.float32), copy=True)
-                )
-            samples[position] = tensor.stride(), numbers
-    return samples
-
-
-class Sample(Summary):
-    """Numbers that `sample` has taken, for `verify` to judge."""
-
-    __slots__ = ()
-
-    SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
-
-    def __init__(self, numbers: list[float] | Tensor) -> None:
-        if isinstance(numbers, Tensor):
-            self.pending = numbers
-        else:
-            self.take(numbers)
-
-    def error(self, other: Sample) -> float:
-        """It leaves out the worst eighth, since rounding can put a few elements across a kink or a threshold."""
-        if not math.isfinite(other.length):
-            return math.inf
-        distances = sorted(abs(mine - theirs) for mine, theirs in zip(self.numbers, other.numbers, strict=True))
-        kept = distances[: len(distances) - len(distances) // 8]
-        return math.hypot(*kept) / max(self.length, self.SMALLEST * math.sqrt(len(distances)))

@@ -31,7 +31,10 @@ def rebuild(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge)
         _check_inputs(step, inputs, results, outputs, judge)
     for expected, actual in pairs:
         judge.compare(step, "what the inverse passed to `reuse`", expected, actual, verify.REUSE)
-    return hand_over(step, inputs, judge)
+    if step.dropped or judge.checks:
+        return hand_over(step, inputs, judge)
+    step.inputs = inputs
+    return inputs
 
 
 def hand_over(step: Step, inputs: Sequence[Any], judge: verify.Judge) -> Sequence[Any]:
@@ -136,7 +139,7 @@ def _conformed(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tensor:
 def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], outputs: Any, judge: verify.Judge) -> None:
     advice = verify.BUILT_IN if step.bijection.is_trusted else verify.INVERSE
     for call in step.reuses if advice is verify.INVERSE else ():
-        advice = verify.INVERSE_OR_STATE if call.doubts else advice
+        advice = verify.INVERSE_OR_STATE if call.doubt else advice
     for index, expected in step.expected.items():
         actual = Fingerprint(inputs[index], step.bijection.checks_bits and not step.is_rounded)
         judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)

@@ -29,6 +29,16 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()
 
 
+def is_dense_form(shape: torch.Size, stride: tuple[int, ...]) -> bool:
+    """Whether a tensor of this form has each element of a block of memory exactly once."""
+    expected = 1
+    for step, size in sorted(zip(stride, shape, strict=True)):
+        if size > 1 and step != expected:
+            return False
+        expected *= size
+    return True
+
+
 def fills_storage(tensor: Tensor) -> bool:
     """Whether `tensor` has each element of its storage exactly once."""
     return tensor.nbytes == tensor.untyped_storage().nbytes() > 0 and (tensor.is_contiguous() or is_dense(tensor))

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from . import verify
 from .errors import InversionError, describe
-from .fingerprint import Fingerprint, Sample
+from .fingerprint import Fingerprint
 from .inversion import hand_over, rebuild
 from .rerun import fill_slots, rerun
+from .sample import Sample
 from .scope import state
 from .settings import Undo, roll_back
 from .step import Step

@@ -241,6 +241,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 signature = attrgetter("shape", "dtype", "_version")  # tells whether a replay has saved what forward did
+condition = attrgetter("_version", "requires_grad", "dtype", "device")  # what a replay needs of a weight
 base = attrgetter("_base")  # of a view, and otherwise None
 
 

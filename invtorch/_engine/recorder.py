@@ -138,10 +138,8 @@ def _take_fingerprints(recording: Recording) -> None:
     if options.observer is not None:
         options.observer.ran(step.layer, None)
     if options.check:
-        expected: dict[int, Fingerprint] = {}
-        step.expected = expected
         for index, arg in enumerate(recording.args):
             if index not in handed_on:
-                expected[index] = fingerprint = Fingerprint(arg.detach(), step.bijection.checks_bits)
+                step.expected[index] = fingerprint = Fingerprint(arg.detach(), step.bijection.checks_bits)
                 step.run.gauge.fingerprints.append(fingerprint)
                 step.run.overflowed |= fingerprint.pending is None and not math.isfinite(fingerprint.length)

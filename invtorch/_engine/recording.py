@@ -18,7 +18,7 @@ from .reuse import ReuseCall, call_plainly, key_of
 from .run import Bijection, Run
 from .scope import is_inside_step, state
 from .search import has_inverse
-from .settings import Settings, generators
+from .settings import current_settings, generators
 from .snapshot import Snapshot, snapshot_of, snapshot_with
 from .step import Step
 from .trees import other_leaves, spread, tensors_in
@@ -32,42 +32,50 @@ class Recording:
     """Making one runs the function. Until `drop`, the graph then holds all that plain autograd's would."""
 
     def __init__(self, bijection: Bijection, run: Run, args: Any, context: dict[str, Any], layouts: Any = None) -> None:
-        self.step = step = Step(bijection, run)
+        self.step = step = Step(bijection.layer, [])
+        step.bijection, step.run = bijection, run
         self.bijection, self.unpack = bijection, functools.partial(backward.unpack, step)
         self.args, self.tensors, self.context = args, args, context
         self.arguments: list[Any] = []  # the tensors that each `reuse` call got
         if layouts is not None:
             step.layouts = layouts
             self.tensors = args if all(layouts) else [each for each in args if isinstance(each, Tensor)]
-        if context or self.tensors is not args or not bijection.is_stateless:
-            self._take_snapshot(context)
-        versions = None if bijection.is_trusted else private.versions(self.tensors)
-        caching, known = (
-            torch.is_autocast_cache_enabled(),
-            run.random_states if step.generators is run.generators else None,
-        )
+        step.on_reuse = self._on_reuse if bijection.log is None else functools.partial(bijection.log.note, step)
+        caching = torch.is_autocast_cache_enabled()
         try:
             torch.set_autocast_cache_enabled(False)  # it would hold a 16-bit copy of every layer's weights
-            step.on_reuse = self._on_reuse if bijection.log is None else functools.partial(bijection.log.note, step)
-            self.result = result = step.record(bijection.function, args, context, self.unpack, known)
+            if bijection.is_stateless and bijection.is_trusted and self.tensors is args and not context:
+                result = step.record_bare(bijection.function, args, context, self.unpack)
+            else:
+                result = self._record(args, context)
         except BaseException:
+            step.on_reuse = None
             self.leave_as_plain(None)
             raise
         finally:
             torch.set_autocast_cache_enabled(caching)
-        if not bijection.is_stateless:
-            run.random_states = step.after if step.generators is run.generators else None
-            del step.after
-            if bijection.pace is not None:
-                bijection.pace.observe(step, self.tensors)
+        self.result = result
         self.main = main = result[0] if bijection.has_side_output else result
         self.outputs = main if type(main) is tuple else spread(main)
-        if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
-            step.after_call = snapshot.invertibles_after_call()
-        if not bijection.is_trusted and private.versions(self.tensors) != versions:
-            step.not_replayable_because = CHANGED
         if step.slots:
             step.seal(None, tensors_in((args, self.outputs)), run)
+
+    def _record(self, args: Any, context: dict[str, Any]) -> Any:
+        step, bijection, run = self.step, self.bijection, self.step.run
+        self._take_snapshot(context)
+        versions = None if bijection.is_trusted else private.versions(self.tensors)
+        is_usual = step.generators is run.generators
+        result = step.record(bijection.function, args, context, self.unpack, run.random_states if is_usual else None)
+        if not bijection.is_stateless:
+            run.random_states = step.after if is_usual else None
+        step.after = None
+        if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
+            step.after_call = snapshot.invertibles_after_call()
+        if versions is not None and private.versions(self.tensors) != versions:
+            step.not_replayable_because = CHANGED
+        if bijection.pace is not None:
+            bijection.pace.observe(step, self.tensors)
+        return result
 
     def _take_snapshot(self, context: dict[str, Any]) -> None:
         step, bijection = self.step, self.step.bijection
@@ -76,6 +84,8 @@ class Recording:
             constants = [None if isinstance(arg, Tensor) else arg for arg in self.args], context
         if bijection.is_stateless:
             step.snapshot = Snapshot(())
+        elif bijection.pace is not None and bijection.log is not None:
+            step.snapshot, step.generators = bijection.pace.snapshot, bijection.pace.generators
         else:
             layer = step.layer if has_inverse(step.layer) else None
             code = bijection.code or (bijection.function, bijection.inverse)
@@ -94,9 +104,9 @@ class Recording:
         return generators(run.devices.union([tensor.device for tensor in snapshot.watched if not tensor.is_cpu]))
 
     def _on_reuse(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        step, call = self.step, ReuseCall()
+        step, bijection = self.step, self.bijection
+        run, call = step.run, ReuseCall(step.layer, [])
         tensors: Sequence[Tensor]
-        bijection, run, call.layer, call.slots = step.bijection, step.run, step.layer, []
         if len(args) == 1 and not kwargs and type(args[0]) is Tensor and isinstance(fn, nn.Module):
             tensors, call.snapshot = args, snapshot_of(fn)
         else:
@@ -109,8 +119,8 @@ class Recording:
             call.key, tensors = key_of(fn, args, kwargs, self.context)
         if bijection.is_stateless:
             call.has_effects = False
-        elif run.settings.read() != run.settings.values:
-            call.settings = Settings(run.devices)
+        elif (settings := current_settings(run.devices)) is not run.settings:
+            call.settings = settings
         is_usual = bijection.replays_random and not run.devices
         call.generators = run.generators if is_usual else self._generators(call.snapshot)
         call.layouts, counted = list(map(Layout, tensors)), list(filterfalse(Tensor.is_inference, tensors))
@@ -121,8 +131,7 @@ class Recording:
             fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
         is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
         result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
-        run.random_states = call.after if is_known else None
-        del call.after
+        run.random_states, call.after = call.after if is_known else None, None
         call.seal(result, tensors, run)
         if call.snapshot.copies and (read := call.snapshot.copied()):
             call.exempt_slots(read, ())
@@ -137,15 +146,14 @@ class Recording:
         step = self.step
         if (step.slots or not step.inverts) and not step.layouts:
             step.layouts = list(map(Layout, self.args))
-        if step.slots:
+        if step.slots and step.bijection.log is None:  # a stretch always runs again
             lasting = {*step.snapshot.copies, *step.snapshot.stand_ins} if step.snapshot else ()
             step.exempt_slots(lasting, [*self.args, *self.outputs] if step.inverts else self.args)
         if step.reuses and not step.bijection.is_trusted and step.inverts:
             self.note_reuse_arguments()
 
     def note_handed_on(self) -> dict[int, int]:
-        handed_on: dict[int, int] = {}
-        self.step.handed_on = handed_on
+        handed_on = self.step.handed_on
         for index, arg in enumerate(self.args):
             for position, output in enumerate(self.outputs):
                 if arg is output:
@@ -194,13 +202,13 @@ class Recording:
             is_sharded = is_sharded or call.snapshot.is_sharded  # type: ignore[union-attr]
         if is_sharded:  # FSDP gathers the weights in a hook of its own, so the first slot to be unpacked is the cue.
             return
-        old = set(map(id, args))
+        old, hook = set(map(id, args)), functools.partial(backward.replay, step, True)
         is_flat = step.bijection.is_trusted or (
             self.result is self.outputs and _TENSOR.issuperset(map(type, self.outputs))
         )
         for output in self.outputs if is_flat else tensors_in(self.result):
             if id(output) not in old and (node := output.grad_fn) is not None:
-                node.register_prehook(functools.partial(backward.replay, step, True))
+                node.register_prehook(hook)
 
     def sizes(self, kept: Sequence[Tensor]) -> tuple[Sizes, Sizes]:
         """Of the saved tensors, and of the arguments, as far as `drop` would free them."""

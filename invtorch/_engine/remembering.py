@@ -13,6 +13,7 @@ from .backward import unpack
 from .calls import Call, RandomStates
 from .compiler import outside_graph
 from .scope import disabled, is_inside_step, state
+from .snapshot import Snapshot
 from .trees import map_leaves
 
 P = ParamSpec("P")
@@ -69,8 +70,8 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         for (_, put), after in memory.random:
             put(after)
         return map_leaves(_copy, memory.result)
-    own = Call()  # What `fn` saves stays out of the step's slots, because no replay will save it.
-    own.layer, own.slots, own.generators = call.layer, [], call.generators
+    # What `fn` saves stays out of the step's slots, because no replay will save it.
+    own = Call(call.layer, [], snapshot=Snapshot(()), generators=call.generators)
     try:
         with disabled():
             result = own.record(fn, args, kwargs, functools.partial(unpack, own), None)

@@ -21,7 +21,7 @@ def fill_slots(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], judge:
     has_gaps, has_doubts = step.has_gaps, False
     for call in step.reuses:
         has_gaps = has_gaps or (call.has_gaps and not call.is_filled)
-        has_doubts = has_doubts or bool(call.doubts)
+        has_doubts = has_doubts or call.doubt is not None
     if has_gaps or step.views:
         inputs = list(inputs)
         for index, stream in step.held.items():
@@ -30,8 +30,8 @@ def fill_slots(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], judge:
         if has_gaps:
             _check_outputs(step, rerun(step, inputs, fill=True), judge)
     for each in (*step.reuses, step) if has_gaps or has_doubts else ():
-        for expected, actual in each.doubts:
-            judge.compare(step, "a tensor recomputed for backward", expected, actual, verify.UNTRACKED)
+        if each.sample is not None and each.doubt is not None:
+            judge.compare(step, "a tensor recomputed for backward", each.sample, each.doubt, _advice(step))
     if judge.checks:
         judge.judge(may_wait=False)
     step.is_filled = True
@@ -73,7 +73,10 @@ def _check_outputs(step: Step, result: Any, judge: verify.Judge) -> None:
     outputs = tensors_in(result)
     ends = step.run.ends if step.later is None else map(step.later.expected.get, range(len(outputs)))
     is_exact = step.bijection.checks_bits and not step.reads_rounded_values()
-    advice = verify.REUSE_IN_LOOP if step.inverts else verify.UNTRACKED
     for output, expected in zip(outputs, ends, strict=False):
         if expected and (actual := Fingerprint(output.detach(), is_exact)).count == expected.count:
-            judge.compare(step, "the recomputed output", expected, actual, advice)
+            judge.compare(step, "the recomputed output", expected, actual, _advice(step))
+
+
+def _advice(step: Step) -> str:
+    return verify.IN_LOOP if step.inverts and step.bijection.log is not None else verify.UNTRACKED

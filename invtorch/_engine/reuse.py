@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, ParamSpec, TypeVar
 
@@ -79,27 +80,29 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
     return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
 
 
-def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: list[Layout]) -> tuple[Any, Any]:
+def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: Sequence[Layout]) -> tuple[Any, Any]:
     """The arguments for a replay, with `tensors` laid out as in forward. By default, those are the positional ones."""
-    if len(args) == len(layouts) == 1 and isinstance(args[0], Tensor):
-        return (layouts[0].leaf(args[0]),), kwargs
     tensors = [each for each in args if isinstance(each, Tensor)] if tensors is None else tensors
     leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, layouts, strict=True)}
     return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class ReuseCall(Call):
-    layouts: list[Layout]  # of the tensors among its arguments
+    layouts: Sequence[Layout] = ()  # of the tensors among its arguments
     key: Any = None  # by which the inverse's call is matched
     # For each of those tensors: its fingerprint, its position among the step's outputs, or itself if it lasts
     expected: Sequence[Fingerprint | int | Tensor | None] = ()
-    has_effects = True  # False if the rest of the function reads nothing that it can change
-    is_filled = False  # by the replay that is under way
+    has_effects: bool = True  # False if the rest of the function reads nothing that it can change
+    is_filled: bool = False  # by the replay that is under way
     outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
 
     def repeat(self, fill: bool, may_rerun: bool, fn: Any, args: Any, kwargs: Any, tensors: Any = None) -> Any:
         """Makes the call again."""
-        args, kwargs = with_leaves(args, kwargs, tensors, self.layouts)
+        if len(args) == len(self.layouts) == 1 and isinstance(args[0], Tensor):
+            args = (self.layouts[0].leaf(args[0]),)
+        else:
+            args, kwargs = with_leaves(args, kwargs, tensors, self.layouts)
         if compiler := state.options.compiler:
             fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
         if may_rerun:
@@ -132,7 +135,8 @@ class _Outcome:
         self.result = result
         self.effects: list[Any] = []
         if call.has_effects:
-            places = [*map(Contents, filter(None, call.snapshot.dicts)), *[place for place, _ in call.snapshot.places]]
+            dicts = filter(None, call.snapshot.dicts) if call.changed_state else ()
+            places = [*map(Contents, dicts), *[place for place, _ in call.snapshot.places]]
             switches = [(place.read, place.write) for place in places] + [generator for generator, _ in call.random]
             self.effects = [(get, put, get()) for get, put in switches]
 

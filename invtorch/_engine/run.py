@@ -7,7 +7,7 @@ from typing import Any
 
 from .fingerprint import Fingerprint
 from .scope import Options
-from .settings import Devices, Settings, generators
+from .settings import Devices, current_settings, generators
 from .trees import tensors_in
 from .verify import Gauge
 
@@ -41,9 +41,9 @@ class Run:
     random_states: list[bytes] | None = None  # of `generators` after the latest call, while the run is open
 
     def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:
-        self.options = options
+        self.options, self.takes_samples = options, options.check and options.observer is None
         self.devices: Devices = frozenset([tensor.device for tensor in tensors_in(inputs) if not tensor.is_cpu])
-        self.settings, self.generators = Settings(self.devices), generators(self.devices)
+        self.settings, self.generators = current_settings(self.devices), generators(self.devices)
         self.gauge = gauge = gauge or Gauge()
         gauge.devices |= self.devices
         gauge.has_16_bits |= bool(self.settings.autocast)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,9 @@ from . import private
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
 Undo = list[tuple[Callable[[Any], Any], Any]]  # setters, and the values that they are to put back
 Devices = frozenset[torch.device]  # other than the CPU
+
+call: Callable[[Callable[[], Any]], Any] = getattr(operator, "call", operator.methodcaller("__call__"))  # Python 3.10
+_latest: dict[Devices, weakref.ref[Settings]] = {}
 
 
 def roll_back(undo: Undo) -> None:
@@ -42,11 +47,12 @@ class Settings:
 
     def __init__(self, devices: Devices) -> None:
         self.switches, kinds = _switches(devices)
+        self.getters = [get for get, _ in self.switches]
         self.values = self.read()
         self.autocast = set(map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, kinds)))
 
     def read(self) -> list[Any]:
-        return [get() for get, _ in self.switches]
+        return list(map(call, self.getters))
 
     def apply(self, undo: Undo) -> None:
         found = self.read()
@@ -55,6 +61,14 @@ class Settings:
                 if now != then:
                     undo.append((put, now))
                     put(then)
+
+
+def current_settings(devices: Devices) -> Settings:
+    """They are nearly always the same, so calls share one object for as long as something holds it."""
+    settings = _latest[devices]() if devices in _latest else None
+    if settings is None or list(map(call, settings.getters)) != settings.values:
+        _latest[devices] = weakref.ref(settings := Settings(devices))
+    return settings
 
 
 def _as_bytes(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:

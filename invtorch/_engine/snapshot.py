@@ -13,8 +13,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Iterable, Sequence
-from itertools import chain, compress
-from operator import is_, not_
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +89,7 @@ class Snapshot(Search):
     def __init__(self, roots: Iterable[Any]) -> None:
         super().__init__()
         self.saved: list[dict[Any, Any]] = []  # a copy of each of the `dicts`
+        self._items: list[Any] = []  # all that they held, in a row
         self.stand_ins: dict[int, tuple[Tensor, Any]] = {}  # what a replay sees of other tensors, and their names
         self.copies: dict[int, _Copy] = {}  # both by the id of the original
         self.add(roots)
@@ -106,10 +106,9 @@ class Snapshot(Search):
     def add(self, roots: Iterable[Any]) -> None:
         for root in roots:
             self.visit(root)
-        self.saved += map(dict.copy, self.dicts[len(self.saved) :])
-        self._empty = list(compress(self.dicts, map(not_, self.saved)))
-        self._full = list(compress(self.dicts, self.saved))
-        self._values = list(chain.from_iterable(map(dict.values, self.saved)))
+        new = self.dicts[len(self.saved) :]
+        self.saved += map(dict.copy, new)
+        self._items += gc.get_referents(*new)
 
     def freeze(self, tree: Any) -> Any:
         """A copy of the containers in a tree of arguments, whose tensors are watched and hold no graph."""
@@ -215,8 +214,8 @@ class Snapshot(Search):
 
     def is_current(self) -> bool:
         """Whether the `dicts` still hold the very same objects. It does no Python work for each."""
-        values = list(chain.from_iterable(map(dict.values, self._full)))
-        return len(values) == len(self._values) and all(map(is_, values, self._values)) and not any(self._empty)
+        items = gc.get_referents(*self.dicts)
+        return len(items) == len(self._items) and all(map(is_, items, self._items))
 
     def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
         if self.is_current():

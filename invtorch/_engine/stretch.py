@@ -21,7 +21,7 @@ from .scope import is_inside_step
 from .step import Step
 from .trees import map_leaves
 
-LONGEST = 8  # turns
+LONGEST = 12  # turns
 # The bytes that the turns of a stretch may save for backward. On an accelerator, each step costs a wait.
 _ROOM, _ROOM_ON_ACCELERATOR = 4 * 2**20, 256 * 2**20
 
@@ -32,6 +32,8 @@ class Pace:
     def __init__(self) -> None:
         self.turns = 1
         self.has_faltered = False  # the loop was steady, and then was not
+        self.snapshot: Any = None  # that of a steady step, which holds for the stretches after it
+        self.generators: Any = ()
         self.kinds: list[_Kind] = []  # of the `reuse` calls so far, which the logs share
 
     def observe(self, step: Step, inputs: Sequence[Tensor]) -> None:
@@ -41,6 +43,8 @@ class Pace:
                 step.not_replayable_because = "the loop began to draw random numbers or to change state"
             self.has_faltered, self.turns = self.has_faltered or step.bijection.log is not None, 1
         elif step.bijection.log is None and not self.has_faltered:
+            self.snapshot, self.generators = step.snapshot, step.generators
+            self.snapshot.is_shared = True
             tensors = [*inputs, *(slot[0] for call in calls for slot in call.slots)]
             size = sum(each.numel() * each.itemsize for each in tensors)
             room = _ROOM_ON_ACCELERATOR if step.run.devices else _ROOM

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -12,15 +13,16 @@ from torch import Tensor, nn
 
 from . import private
 from .errors import modified
-from .fingerprint import Sample, sample
 from .layout import Layout, fills_storage, is_plain
+from .private import saved_version, signature
 from .run import Run
+from .sample import Sample, choose
 
 # What the graph holds in place of a saved tensor: `[tensor, version]`, or `[]` while the tensor is dropped.
 # Hooks switch off autograd's own check for changes in place, so the engine makes it, with the version.
 Slot = list[Any]
 SIXTEEN_BITS = frozenset({torch.float16, torch.bfloat16})
-_SAMPLES = 5  # per call
+_NEGLIGIBLE = 1e-4  # a distance between samples that is below every limit
 _first, _second, _third = itemgetter(0), itemgetter(1), itemgetter(2)
 
 
@@ -28,55 +30,48 @@ class Diverged(Exception):
     """A replay saved other tensors than forward did. The arguments say what each saved."""
 
 
-class Tape:
+class _Linkable:
+    __slots__ = ("__weakref__",)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Tape(_Linkable):
     """A slot is known by its position, which is the same in forward and in a replay."""
 
     layer: Any  # for reports
     slots: list[Slot]
     signatures: Sequence[Any] = ()  # the shape, dtype and version of each saved tensor
-    has_gaps = False  # whether some slots can be filled only by making the call again
+    has_gaps: bool = False  # whether some slots can be filled only by making the call again
     views: Sequence[tuple[Slot, int, Any]] = ()  # slots that lie in an input or output: which one, and where in it
-    samples: Any = ()  # of the last activations and of the result, which counts as one more position
-    doubts: Sequence[tuple[Sample, Sample]] = ()  # forward's and the latest replay's, where they do not plainly agree
+    sample: Sample | None = None  # of the last activations and of the result, which counts as one more position
+    doubt: Sample | None = None  # the latest replay's, unless it plainly agrees
     not_replayable_because: str | None = None
 
     # Forward
 
     @private.never_compiled
     def pack(self, tensor: Tensor) -> Slot:
-        slot = [tensor, private.saved_version(tensor)]
+        slot = [tensor, saved_version(tensor)]
         self.slots.append(slot)
         return slot
 
     def seal(self, result: Any, known: Sequence[Any], run: Run) -> None:
-        """Notes what a replay will be compared with.
-
-        It samples the result and the last few activations, which depend on all the others, except for any that
-        lie in one of `known`.
-        """
+        """Notes what a replay will be compared with. Tensors that lie in one of `known` are checked elsewhere."""
         tensors = list(map(_first, self.slots))
         try:
-            self.signatures = signatures = list(map(private.signature, tensors))
+            signatures = list(map(signature, tensors))
         except RuntimeError:
-            self.signatures = signatures = _signatures_of_nested(tensors)
-        if signatures == run.signatures:  # most calls are like the one before, and one list does for both
-            self.signatures = run.signatures
-        run.signatures, self.has_gaps = self.signatures, bool(tensors)
+            signatures = _signatures_of_nested(tensors)
         if list(map(_third, signatures)) != list(map(_second, self.slots)):
             self.not_replayable_because = "a tensor was changed in place after it was saved"
-        if not SIXTEEN_BITS.isdisjoint(map(_second, signatures)):
-            run.gauge.has_16_bits = True
-        if not run.options.check or run.options.observer is not None:
-            return
-        tensors.append(result)
-        seen, chosen = {*map(id, known), *map(id, map(private.base, known))}, []
-        for position in range(len(tensors) - 1 if type(result) is Tensor else len(tensors) - 2, -1, -1):
-            tensor = tensors[position]
-            root = tensor if (base := private.base(tensor)) is None else base
-            if id(root) not in seen and type(root) is Tensor and (tensor.requires_grad or tensor.dtype is torch.bool):
-                seen.add(id(root))
-                chosen.append(position)
-        self.samples = sample(tensors, chosen, _SAMPLES)
+        if signatures != run.signatures:  # most calls are like the one before, and share its list
+            run.signatures = signatures
+            run.gauge.has_16_bits |= not SIXTEEN_BITS.isdisjoint(map(_second, signatures))
+        self.signatures, self.has_gaps = run.signatures, bool(tensors)
+        if run.takes_samples:
+            if type(result) is Tensor:
+                tensors.append(result)
+            self.sample = Sample(tensors, choose(tensors, known))
 
     def exempt_slots(self, lasting: Container[int], streams: Sequence[Any]) -> None:
         """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.
@@ -108,22 +103,17 @@ class Tape:
     def fill_gaps(self, tensors: list[Tensor], result: Any) -> None:
         """Takes what a replay saved."""
         try:
-            signatures = list(map(private.signature, tensors))
+            signatures = list(map(signature, tensors))
         except RuntimeError:
             signatures = _signatures_of_nested(tensors)
         if signatures != self.signatures:
             self._compare_signatures(signatures, tensors)
-        for slot, tensor, signature in zip(self.slots, tensors, signatures, strict=True):
-            slot[:] = tensor, signature[2]
-        self.doubts = ()
-        if self.samples:
-            again = sample([*tensors, result], self.samples, _SAMPLES)
-            for position, (stride, expected) in self.samples.items():
-                now, actual = again.get(position, (None, None))
-                if now == stride and (
-                    type(actual) is not list or not math.dist(expected, actual) <= math.hypot(*expected) / 1000
-                ):
-                    self.doubts = [*self.doubts, (Sample(expected), Sample(actual))]
+        for slot, tensor, (_, _, version) in zip(self.slots, tensors, signatures):  # noqa: B905
+            slot[:] = tensor, version
+        if (sample := self.sample) is not None:
+            again = Sample([*tensors, result], sample.positions)
+            is_alike = again.patterns == sample.patterns and again.pending is None
+            self.doubt = None if is_alike and math.dist(sample.numbers, again.numbers) <= _NEGLIGIBLE else again
 
     def _compare_signatures(self, signatures: list[Any], tensors: list[Tensor]) -> None:
         """Versions may differ, since a replay runs on rebuilt inputs and on copies, but a parameter's may not."""

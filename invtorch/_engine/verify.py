@@ -12,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import private
 from .errors import InversionError, InversionWarning, describe_with_cause
-from .fingerprint import Fingerprint, Sample, Summary, fetch
+from .fingerprint import Fingerprint, Summary, fetch
+from .sample import Sample
 from .settings import Devices
 
 # The relative errors above which backward warns, in full precision and in reduced precision
@@ -33,13 +34,13 @@ INVERSE = (
 REUSE = (
     f"`reuse` marks a call that `function` and `inverse` make on the same values: make any other directly. {INVERSE}"
 )
-REUSE_IN_LOOP = f"The inverse of a scan has to repeat the `reuse` calls of one function last first. {REUSE}"
 _STATE = (
     "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
     "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, or a global, a context or a "
     "cache that a subnetwork reads: pass the value by keyword, or change it after backward."
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
+IN_LOOP = f"The inverse of a scan has to make the calls of one function last first. {REUSE} {_STATE}"
 UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer works in every case."
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
@@ -135,7 +136,7 @@ class Judge:
         fetch([*streams, *(each for check in checks for each in (check.expected, check.actual, *check.sources))])
         for check in checks:
             self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
-            if not self.overflowed and math.isfinite(check.expected.length):
+            if not (self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed)):
                 self.decide(check)
 
     def decide(self, check: Check) -> None:

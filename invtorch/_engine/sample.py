@@ -1,0 +1,134 @@
+"""A few elements of a call's last activations, which its replay has to reproduce (rule 7).
+
+A subnetwork that adds little to its stream could replay wrongly and still give the input back. Its activations show
+that. Only dense activations and masks are sampled, since other tensors may be scratch space that was never written.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import struct
+import sys
+from array import array
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import fingerprint
+from .layout import is_dense_form
+from .private import base, without_autocast
+
+_TENSORS, _ELEMENTS = 5, 32  # for each call, and for each of its tensors
+_SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
+_form = attrgetter("__class__", "layout", "shape", "dtype")
+
+# On the CPU, `struct` reads a few elements in a fraction of the time that PyTorch's operations take.
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
+_CODES = {torch.float32: "f", torch.float64: "d", torch.bool: "?"}
+
+
+class _Pattern(NamedTuple):
+    """Which elements of a tensor's memory are taken."""
+
+    number: int
+    step: int
+    stride: tuple[int, ...]
+    unpack: Callable[[Any, int], Sequence[float]] | None
+
+
+@functools.lru_cache(maxsize=4096)
+def _pattern(form: tuple[Any, Any, torch.Size, torch.dtype], stride: tuple[int, ...]) -> _Pattern | None:
+    kind, layout, shape, dtype = form
+    is_real = dtype is torch.bool or (dtype.is_floating_point and dtype.itemsize > 1)
+    if not (kind is Tensor and layout is torch.strided and is_real and shape.numel() and is_dense_form(shape, stride)):
+        return None
+    number = min(shape.numel(), _ELEMENTS)
+    step = (shape.numel() // number - 1) | 1  # odd, so that it meets many channels
+    gap = f"{(step - 1) * dtype.itemsize}x"
+    unpack = struct.Struct(gap.join(_CODES[dtype] * number)).unpack_from if dtype in _CODES else None
+    return _Pattern(number, step, stride, unpack)
+
+
+def choose(tensors: Sequence[Tensor], known: Sequence[Tensor]) -> list[int]:
+    """The positions of the last few activations, which depend on all the others. None lies in one of `known`."""
+    seen, chosen, position = {*map(id, known), *map(id, map(base, known))}, [], len(tensors)
+    for tensor in reversed(tensors):
+        position -= 1
+        if (root := base(tensor)) is None:
+            root = tensor
+        if type(root) is Tensor and id(root) not in seen and (tensor.requires_grad or tensor.dtype is torch.bool):
+            seen.add(id(root))
+            chosen.append(position)
+            if len(chosen) == _TENSORS:
+                break
+    return chosen
+
+
+class Sample(fingerprint.Summary):
+    """Of the tensors at some positions in a list. On an accelerator it takes one operation for all of them."""
+
+    __slots__ = ("patterns", "positions")
+
+    def __init__(self, tensors: Sequence[Tensor], positions: list[int]) -> None:
+        patterns: list[_Pattern | None] = []
+        numbers: list[float] = []
+        views: list[Tensor] = []
+        for position in positions:
+            tensor = tensors[position]
+            try:
+                pattern = _pattern(_form(tensor), tensor.stride())
+            except (RuntimeError, AttributeError):  # It has no strides, or a replay has returned no tensor.
+                pattern = None
+            if pattern is None:
+                pass
+            elif not fingerprint.reads_are_free(tensor):
+                views.append(tensor.detach().as_strided((pattern.number,), (pattern.step,)))
+            elif pattern.unpack and (address := tensor.data_ptr()):
+                numbers += pattern.unpack(_MEMORY, address)
+            else:
+                numbers += tensor.detach().as_strided((pattern.number,), (pattern.step,)).tolist()
+            patterns.append(pattern)
+        self.positions, self.patterns, self.numbers, self.pending = positions, patterns, array("f", numbers), None
+        if views:
+            self._leave_pending(views, [tensors[position] for position in positions])
+
+    def _leave_pending(self, views: list[Tensor], tensors: list[Tensor]) -> None:
+        """Tensors on any other device than the first view's are left out."""
+        device = views[0].device
+        self.patterns = [each if x.device == device else None for each, x in zip(self.patterns, tensors, strict=True)]
+        with without_autocast():
+            self.pending = torch.cat([view for view in views if view.device == device])
+
+    def take(self, numbers: list[float]) -> None:
+        self.numbers, self.pending = array("f", numbers), None
+
+    def agrees_with(self, other: Any, limit: float) -> bool:
+        return False  # A `Tape` has made the quick test.
+
+    def error(self, other: Sample) -> float:
+        """That of the worst tensor, among those that lay the same way in both."""
+        pairs = zip(self._parts(), other._parts(), self.patterns, other.patterns, strict=True)
+        errors = [_error(mine, theirs) for mine, theirs, one, two in pairs if one and two and one[:3] == two[:3]]
+        return max(errors, default=0)
+
+    def _parts(self) -> list[Sequence[float]]:
+        parts, start = [], 0
+        for pattern in self.patterns:
+            parts.append(self.numbers[start : (start := start + (pattern.number if pattern else 0))])
+        return parts
+
+
+def _error(expected: Sequence[float], actual: Sequence[float]) -> float:
+    """It leaves out the worst eighth, since rounding can put a few elements across a kink or a threshold."""
+    length = max(math.hypot(*expected), _SMALLEST * math.sqrt(len(expected)))
+    if not math.isfinite(length):
+        return 0
+    if not math.isfinite(math.hypot(*actual)):
+        return math.inf
+    distances = sorted(map(abs, map(float.__sub__, expected, actual)))
+    return math.hypot(*distances[: len(distances) - len(distances) // 8]) / length

@@ -1,0 +1,397 @@
+"""`scan` against the same loop under plain autograd."""
+
+import collections
+import copy
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+from helpers import engine_runs, gradients, mlp, relative_error
+from torch import nn
+
+import invtorch
+from benchmarks.wave import Wave, count_evaluations, python_bytes
+from invtorch import InversionError, InversionWarning, reuse, scan
+from invtorch._meter import peak_bytes
+
+
+def loop(function, state, xs, **context):
+    ys = []
+    for x in xs:
+        state, y = function(state, x, **context)
+        ys.append(y)
+    return state, torch.stack(ys)
+
+
+# The wave
+
+
+def peak_of(wave, method):
+    return peak_bytes(lambda: wave.gradient(method), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("damping", "evaluations"), [(0, 2.3), (0.2, 4), (0.6, 4)])
+def test_a_wave(damping, evaluations):
+    wave = Wave(32, 600, damping)
+    with engine_runs():
+        actual = wave.gradient("scan")
+    assert relative_error([actual], [wave.gradient("plain autograd")]) < 1e-3
+    assert 2 <= count_evaluations(lambda: wave.gradient("scan")) / 600 <= evaluations
+
+
+def test_an_absorbing_boundary_takes_less_memory_than_square_root_checkpointing():
+    wave = Wave(32, 600, 0.2)
+    assert peak_of(wave, "scan") < peak_of(wave, "square-root checkpointing")
+
+
+def test_without_a_tolerance_an_absorbing_boundary_is_reported():
+    wave = Wave(32, 600, 0.2)
+    traces = scan(wave.step, wave.back, (wave.rest, wave.rest.clone()), wave.pulse, tolerance=None)[1]
+    with pytest.raises(InversionError, match=r"Wave\.step.*a `tolerance`"):
+        traces.square().sum().backward()
+
+
+def test_without_an_inverse_it_is_square_root_checkpointing():
+    wave = Wave(32, 100, 0.2)
+    with engine_runs():
+        actual = wave.gradient("scan, inverse=None")
+    assert relative_error([actual], [wave.gradient("plain autograd")]) < 1e-6
+    assert peak_of(wave, "scan, inverse=None") < 1.15 * peak_of(wave, "square-root checkpointing")
+
+
+def test_the_memory_for_each_step():
+    short, long = Wave(32, 48), Wave(32, 288)
+    assert peak_of(long, "scan") - peak_of(short, "scan") < 240 * 512
+    assert python_bytes(long) - python_bytes(short) < 240 * 1024
+
+
+# A shared network
+
+
+class Leapfrog(nn.Module):
+    def __init__(self, *middle, through=reuse):
+        super().__init__()
+        self.f, self.g, self.through = mlp(4, *middle), mlp(4), through
+
+    def step(self, state, x, rate):
+        p = state["p"] + rate * self.through(self.f, state["q"]) + x
+        q = state["q"] + rate * self.through(self.g, p)
+        return {"q": q, "p": p}, q[0].sin()
+
+    def back(self, state, x, rate):
+        q = state["q"] - rate * self.through(self.g, state["p"])
+        return {"p": state["p"] - rate * self.through(self.f, q) - x, "q": q}
+
+
+def call(f, x):
+    return f(x)
+
+
+NETWORKS = {
+    "steady": Leapfrog,
+    "without reuse": lambda: Leapfrog(through=call),
+    "dropout": lambda: Leapfrog(nn.Dropout(0.25)),
+    "batch norm": lambda: Leapfrog(nn.BatchNorm1d(8)),
+    "spectral norm": lambda: Leapfrog(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))),
+}
+LOSSES = {
+    "ys": lambda state, ys: ys.square().sum(),
+    "state": lambda state, ys: state["q"].square().sum(),
+    "both": lambda state, ys: ys[3].sum() + state["p"].sin().sum(),
+}
+
+
+def once(loss, leaves):
+    return torch.autograd.grad(loss, leaves)
+
+
+def twice(loss, leaves):
+    return *torch.autograd.grad(loss, leaves[-1:], retain_graph=True), *torch.autograd.grad(loss.square(), leaves)
+
+
+def second_order(loss, leaves):
+    penalty = sum(each.square().sum() for each in torch.autograd.grad(loss, leaves, create_graph=True))
+    return torch.autograd.grad(penalty, leaves)
+
+
+def differentiate(net, run, loss=LOSSES["both"], backward=once, device="cpu", dtype=torch.float64):
+    """The results, the gradients, the buffers and the next random number."""
+    net = copy.deepcopy(net).to(device, dtype)
+    torch.manual_seed(1)
+    p, q, xs = (torch.randn(*shape, 6, 4, device=device, dtype=dtype, requires_grad=True) for shape in ((), (), (30,)))
+    rate = torch.tensor(0.2, device=device, dtype=dtype, requires_grad=True)
+    state, ys = run(net, {"p": p, "q": q}, xs / 10, rate)
+    results = state["p"].detach().clone(), ys.detach()
+    grads = backward(loss(state, ys), [p, q, xs, *net.f.parameters(), rate])
+    return [*results, *grads, p, q, *net.buffers(), torch.rand(1, device=device)]
+
+
+def plainly(net, state, xs, rate):
+    return loop(net.step, state, xs, rate=rate)
+
+
+def scanned(net, state, xs, rate, **options):
+    return scan(net.step, net.back, state, xs, rate=rate, **options)
+
+
+def without_inverse(net, state, xs, rate):
+    return scan(net.step, None, state, xs, rate=rate)
+
+
+def always_mended(net, state, xs, rate):
+    return scanned(net, state, xs, rate, tolerance=0)
+
+
+def only_reported(net, state, xs, rate):
+    return scanned(net, state, xs, rate, tolerance=None)
+
+
+@pytest.mark.filterwarnings("ignore:.*of no use")
+@pytest.mark.parametrize("run", [scanned, without_inverse, always_mended, only_reported])
+@pytest.mark.parametrize("network", NETWORKS)
+def test_a_shared_network(network, run, device):
+    net = NETWORKS[network]()
+    with engine_runs():
+        actual = differentiate(net, run, device=device)
+    torch.testing.assert_close(actual, differentiate(net, plainly, device=device))
+
+
+@pytest.mark.filterwarnings("ignore:.*of no use")
+@pytest.mark.parametrize("run", [scanned, always_mended])
+@pytest.mark.parametrize(("loss", "backward"), [("ys", once), ("state", once), ("both", twice), ("both", second_order)])
+@pytest.mark.parametrize("network", ["steady", "dropout"])
+def test_ways_to_differentiate(network, loss, backward, run):
+    net = NETWORKS[network]()
+    with engine_runs():
+        actual = differentiate(net, run, LOSSES[loss], backward)
+    torch.testing.assert_close(actual, differentiate(net, plainly, LOSSES[loss], backward))
+
+
+@pytest.mark.parametrize("network", ["steady", "dropout"])
+def test_autocast(network):
+    def under_autocast(run):
+        return torch.autocast("cpu", cache_enabled=False)(run)
+
+    net = NETWORKS[network]()
+    with engine_runs():
+        actual = differentiate(net, under_autocast(scanned), dtype=torch.float32)
+    assert relative_error(actual, differentiate(net, under_autocast(plainly), dtype=torch.float32)) < 1e-3
+
+
+def test_an_optimizer_that_steps_during_backward():
+    def train(run):
+        net = copy.deepcopy(original)
+        for weight in net.parameters():
+            weight.register_post_accumulate_grad_hook(lambda weight: weight.data.sub_(weight.grad) is None or None)
+        run(net, {"p": xs[0], "q": xs[1]}, xs, 0.1)[1].sum().backward()
+        return gradients(net)
+
+    original, xs = Leapfrog().double(), torch.randn(30, 6, 4, dtype=torch.float64)
+    with engine_runs():
+        actual = train(scanned)
+    torch.testing.assert_close(actual, train(plainly))
+
+
+def compare(function, inverse, *, length=40, fallback=False, **options):
+    """On a pair of streams, with a weight that comes as context."""
+    a, b, weight = (torch.randn(5, dtype=torch.float64, requires_grad=True) for _ in range(3))
+    xs = torch.arange(length, dtype=torch.float64)
+
+    def grads(run):
+        torch.manual_seed(1)
+        random.seed(1)
+        state, ys = run(function, (a, b), xs, weight=weight)
+        return torch.autograd.grad(ys.sin().sum() + state[0].sum(), [a, b, weight])
+
+    with engine_runs(fallback):
+        actual = grads(lambda function, state, xs, **context: scan(function, inverse, state, xs, **context, **options))
+    torch.testing.assert_close(actual, grads(loop))
+
+
+def force(value, weight):
+    return (value * weight).tanh() / 5
+
+
+def forth(state, x, weight):
+    return (state[1], state[0] + reuse(force, state[1], weight)), state[1]
+
+
+def back(state, x, weight):
+    return state[1] - reuse(force, state[0], weight), state[0]
+
+
+def test_a_force_that_autograd_computes():
+    def gradient(q, weight):
+        with torch.enable_grad():
+            q = q if q.requires_grad else q.detach().requires_grad_()
+            return torch.autograd.grad((q * weight).cos().sum(), q, create_graph=True)[0] / 10
+
+    compare(
+        lambda state, x, weight: ((state[1], state[0] + reuse(gradient, state[1], weight)), state[1]),
+        lambda state, x, weight: (state[1] - reuse(gradient, state[0], weight), state[0]),
+    )
+
+
+@pytest.mark.parametrize("tolerance", [1e-4, None])
+def test_a_loop_that_becomes_random_on_the_way(tolerance):
+    def noise(x):
+        return torch.randn(5, dtype=torch.float64) if x % 20 == 17 else 0
+
+    compare(
+        lambda state, x, weight: forth((state[0] + noise(x), state[1]), x, weight),
+        lambda state, x, weight: back((state[0], state[1] - noise(x)), x, weight),
+        fallback=True,
+        tolerance=tolerance,
+    )
+
+
+def test_remember():
+    def draw():
+        return invtorch.remember(random.random)
+
+    compare(
+        lambda state, x, weight: forth(state, x, weight * draw()),
+        lambda state, x, weight: back(state, x, weight * draw()),
+    )
+
+
+def test_an_inverse_that_changes_the_result_of_reuse_in_place():
+    compare(forth, lambda state, x, weight: (reuse(force, state[0], weight).neg_().add_(state[1]), state[0]))
+
+
+def broken(state, x, weight):
+    raise ZeroDivisionError("no way back")
+
+
+def crosswise(state, x, weight):
+    reuse(force, state[1], weight)
+    return state[1] - force(state[0], weight), state[0]
+
+
+@pytest.mark.parametrize(
+    ("inverse", "how"),
+    [
+        (lambda state, x, weight: state, "relative error"),
+        (lambda state, x, weight: (state[0] * torch.nan, state[1]), "relative error of inf"),
+        (broken, "raised ZeroDivisionError: no way back"),
+        (crosswise, "recomputed"),
+    ],
+)
+def test_a_wrong_inverse_gives_right_gradients_and_one_warning(inverse, how):
+    with pytest.warns(InversionWarning, match=f"the inverse is of no use.*{how}") as caught:
+        compare(lambda state, x, weight: forth(state, x, weight), inverse, length=150)
+    assert len(caught) == 1
+
+
+def test_without_a_tolerance_reuse_on_other_values_is_reported():
+    with pytest.raises(InversionError, match="reuse"):
+        compare(forth, crosswise, tolerance=None)
+
+
+# Trees
+
+
+Point = collections.namedtuple("Point", "position count time")
+
+
+def test_trees_of_every_kind():
+    def step(state, x):
+        point = Point(state.position * x["gain"] + x["shift"][0], state.count + 1, state.time + 0.5)
+        return point, {"square": point.position**2, "more": [None, point.count, point.time]}
+
+    def undo(state, x):
+        return Point((state.position - x["shift"][0]) / x["gain"], state.count - 1, state.time - 0.5)
+
+    start, gain, shift = (torch.rand(*shape).add(0.6).requires_grad_() for shape in ((3,), (30,), (30, 3)))
+    with engine_runs():
+        last, ys = scan(step, undo, Point(start, torch.tensor(0), 0.0), {"gain": gain, "shift": [shift]})
+        actual = torch.autograd.grad(ys["square"].sum(), [start, gain, shift])
+    _, squares = loop(lambda h, x: (h * x[0] + x[1], (h * x[0] + x[1]) ** 2), start, zip(gain, shift, strict=True))
+    assert relative_error(actual, torch.autograd.grad(squares.sum(), [start, gain, shift])) < 1e-4
+    assert type(last) is Point and last.count == 30 and last.time == 15
+    assert ys["more"][0] is None and ys["more"][1].tolist() == list(range(1, 31)) and ys["more"][2][-1] == 15
+
+
+def test_steps_in_place_of_xs():
+    start = torch.ones(2, requires_grad=True)
+    with engine_runs():
+        last, ys = scan(
+            lambda h, x: (h.sinh() if x is None else None, None), lambda h, x: h.asinh(), start / 4, steps=15
+        )
+        (actual,) = torch.autograd.grad(last.sum(), start)
+    expected = loop(lambda h, x: (h.sinh(), h), start / 4, range(15))[0]
+    assert ys is None and torch.equal(last, expected)
+    torch.testing.assert_close(actual, torch.autograd.grad(expected.sum(), start)[0])
+
+
+@pytest.mark.parametrize("options", [{"steps": 0}, {"xs": torch.ones(0, 3)}])
+def test_zero_steps_return_the_state(options):
+    state = (torch.ones(1),)
+    assert scan(broken, broken, state, **options) == (state, None)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, invtorch.disabled])
+def test_where_nothing_is_recorded_it_is_a_plain_loop(mode):
+    state, xs, weight = (torch.randn(5), torch.randn(5)), torch.arange(20.0), torch.randn(5, requires_grad=True)
+    with mode(), engine_runs(fallback=True):
+        actual = scan(forth, back, state, xs, weight=weight)
+    torch.testing.assert_close(actual, loop(forth, state, xs, weight=weight))
+
+
+def test_a_dropped_result_frees_all_without_the_collector():
+    seen = []
+
+    def watched(state, x, weight):
+        seen.append(weakref.ref(state[1].untyped_storage()))
+        return forth(state, x, weight)
+
+    gc.disable()
+    try:
+        for backward in (False, True):
+            ys = scan(watched, back, (torch.ones(5), torch.ones(5)), steps=40, weight=torch.ones(5).requires_grad_())[1]
+            if backward:
+                ys.sum().backward(retain_graph=True)
+            del ys
+            assert len(seen) >= 40 and not any(link() is not None for link in seen)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"xs": (torch.ones(3), torch.ones(4))}, ValueError, r"one length.*\[3, 4\]"),
+        ({"xs": None}, ValueError, "Pass `xs`, or `steps`"),
+        ({"xs": [1, 2]}, TypeError, "each leaf must be a tensor"),
+        ({"xs": torch.ones(())}, TypeError, "each leaf must be a tensor"),
+        ({"steps": 4}, ValueError, "`steps` is 4, but `xs` has length 3"),
+        ({"xs": None, "steps": -1}, ValueError, "whole number"),
+        ({"xs": None, "steps": 2.5}, ValueError, "whole number"),
+        ({"function": lambda h, x: ((h, h), x)}, ValueError, r"went from a tensor of shape \(2,\) to 2 items"),
+        ({"function": lambda h, x: (h[:1], x)}, ValueError, r"shape \(2,\) to a tensor of shape \(1,\)"),
+        ({"function": lambda h, x: (h + 1, h if x else None)}, ValueError, "`y` went from None to a tensor"),
+        ({"function": lambda h, x: h}, TypeError, "must return a pair.*a Tensor"),
+        ({"function": lambda h, x: (h, h, h)}, TypeError, "must return a pair.*3 values"),
+        ({"state": {"h": object()}}, TypeError, "item 'h' of the state is a"),
+        ({"inverse": torch.ones(2)}, TypeError, "its inverse or None"),
+        ({"tolerance": -1e-4}, ValueError, "0 or more"),
+        ({"tolerance": float("nan")}, ValueError, "0 or more"),
+        ({"tolerance": "tight"}, TypeError, "relative error"),
+    ],
+)
+def test_bad_input(change, error, message):
+    start = torch.ones(2, requires_grad=True)
+    arguments = {"function": lambda h, x: (h + x, h), "inverse": lambda h, x: h - x, "xs": torch.arange(3.0)}
+    with pytest.raises(error, match=message):
+        scan(**{**arguments, "state": start, **change})
+    assert start.tolist() == [1, 1]
+
+
+def test_an_inverse_that_returns_a_pair():
+    last, _ = scan(
+        lambda h, x: (h.sinh(), None), lambda h, x: (h.asinh(), None), torch.zeros(2).requires_grad_(), steps=3
+    )
+    with pytest.raises(InversionError, match="must return the state alone"):
+        last.sum().backward()

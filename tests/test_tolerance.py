@@ -1,0 +1,136 @@
+"""Chains that mend their drift, against plain autograd."""
+
+import copy
+
+import pytest
+import torch
+from helpers import engine_runs, gradients, mlp, peak, relative_error
+from torch import nn
+
+from invtorch import InversionError, InversionWarning, InvertibleModule, InvertibleSequential, disabled, reuse
+from invtorch.nn import AdditiveCoupling, AffineCoupling
+
+
+class Contracting(InvertibleModule):
+    def __init__(self, *middle):
+        super().__init__()
+        self.net = mlp(8, *middle)
+
+    def function(self, a, b):
+        return b, 0.5 * a + reuse(self.net, b)
+
+    def inverse(self, b, y):
+        return (y - reuse(self.net, b)) / 0.5, b
+
+
+def written_out(layers, a, b):
+    for layer in layers:
+        a, b = b, 0.5 * a + layer.net(b)
+    return a, b
+
+
+def train(model, *inputs):
+    torch.manual_seed(1)
+    sum(each.square().sum() for each in model(*inputs)).backward()
+
+
+def error_of(chain, device="cpu"):
+    """Of the worst layer, since the gradients of the first are by far the smallest."""
+    twin, inputs = copy.deepcopy(list(chain.to(device))), torch.randn(2, 64, 8, device=device)
+    with engine_runs():
+        train(chain, *(each.clone() for each in inputs))
+    train(lambda a, b: written_out(twin, a, b), *inputs)
+    return max(relative_error(gradients(one), gradients(two)) for one, two in zip(chain, twin, strict=True))
+
+
+@pytest.mark.parametrize("middle", [(), (nn.Dropout(0.25),)])
+def test_a_hundred_contracting_layers(middle, device):
+    chain = InvertibleSequential(*(Contracting(*middle) for _ in range(100)), tolerance=1e-4)
+    assert error_of(chain, device) < 1e-3
+    a, b = torch.randn(256, 8, device=device), torch.randn(256, 8, device=device)
+    assert (
+        peak(lambda: train(chain, a, b), device)
+        < peak(lambda: train(lambda *x: written_out(chain, *x), a, b), device) / 6
+    )
+
+
+def test_the_report_of_drift_names_a_tolerance_and_that_cures_it():
+    chain = InvertibleSequential(*(Contracting() for _ in range(60)))
+    with pytest.raises(InversionError, match="give the `InvertibleSequential` or `scan` a `tolerance`"):
+        error_of(chain)
+    chain.zero_grad()
+    chain.tolerance = 1e-4
+    assert error_of(chain) < 1e-3
+
+
+def with_hooks(layers):
+    for layer in layers:
+        layer.register_forward_hook(lambda *args: None)
+    return InvertibleSequential(*layers, tolerance=1e-4)
+
+
+def with_kept_inputs(layers):
+    layers[7].keep_input, layers[20].invertible, layers[21].invertible = True, False, False
+    return InvertibleSequential(*layers, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [with_hooks, with_kept_inputs, lambda layers: InvertibleSequential(*layers, keep_input=False, tolerance=1e-4)],
+)
+def test_chains_of_several_runs(make):
+    chain = make([Contracting() for _ in range(60)])
+    assert error_of(chain) < 1e-3
+    a, b = torch.randn(256, 8), torch.randn(256, 8)
+    assert peak(lambda: train(chain, a, b)) < peak(lambda: train(lambda *x: written_out(chain, *x), a, b)) / 3
+
+
+def test_with_a_budget():
+    layers, (a, b) = nn.ModuleList(Contracting() for _ in range(60)), torch.randn(2, 64, 8)
+    twin = copy.deepcopy(layers)
+    with engine_runs(fallback=True) as log:
+        train(InvertibleSequential(*layers, budget=30_000, tolerance=1e-4), a.clone(), b.clone())
+    train(lambda *x: written_out(twin, *x), a, b)
+    assert log.refilled > 100
+    assert max(relative_error(gradients(one), gradients(two)) for one, two in zip(layers, twin, strict=True)) < 1e-3
+
+
+def test_built_in_layers_among_ordinary_modules():
+    def steep():
+        net = nn.Linear(4, 8)
+        nn.init.constant_(net.bias, -1.5)
+        return net
+
+    rows = [[AffineCoupling(steep(), steep()), AdditiveCoupling(mlp(4), mlp(4))] for _ in range(12)]
+    layers = [layer for row in rows for layer in row]
+    chain, x = InvertibleSequential(*layers[:16], nn.Tanh(), *layers[16:], tolerance=1e-5), torch.randn(32, 8)
+    twin = copy.deepcopy(chain)
+    with engine_runs():
+        train(chain, x)
+    with disabled():
+        train(twin, x)
+    assert max(relative_error([a], [b]) for a, b in zip(gradients(chain), gradients(twin), strict=True)) < 1e-3
+
+
+class Wrong(Contracting):
+    def inverse(self, b, y):
+        return y, b
+
+
+def test_a_wrong_inverse_costs_about_the_square_root_of_the_depth():
+    chain = InvertibleSequential(*(Wrong() for _ in range(100)), tolerance=1e-4)
+    with pytest.warns(InversionWarning, match=r"Wrong \(layer 99\): the inverse is of no use") as caught:
+        assert error_of(chain) < 1e-6
+        a, b = torch.randn(256, 8), torch.randn(256, 8)
+        assert peak(lambda: train(chain, a, b)) < peak(lambda: train(lambda *x: written_out(chain, *x), a, b)) / 4
+    assert len(caught) == 1
+
+
+def test_a_slice_has_the_tolerance():
+    assert InvertibleSequential(Contracting(), Contracting(), tolerance=1e-3)[1:].tolerance == 1e-3
+
+
+@pytest.mark.parametrize(("value", "error"), [(-1, ValueError), ("1e-4", TypeError), (True, TypeError)])
+def test_a_bad_tolerance(value, error):
+    with pytest.raises(error, match="`tolerance` is a relative error"):
+        InvertibleSequential(tolerance=value)
