@@ -59,7 +59,7 @@ def scan(
         return state, None
     recorder = _engine.Recorder(_engine.is_recording())
     try:
-        with _engine.scope(tolerance=tolerance):
+        with _engine.scope(tolerance=None if inverse is None else tolerance):
             result = loop.run(recorder, state, xs, length, context)
     except BaseException:
         recorder.abandon()
@@ -109,10 +109,11 @@ class _Loop:
     def _stretches(self, xs: Any, length: int, is_recording: bool) -> Iterator[tuple[Any, int]]:
         """The part of `xs` for each stretch, and its length."""
         if self.inverse is None or not is_recording:
-            yield from _split(xs, length, math.isqrt(length - 1) + 1)
+            yield from _split(xs, _sizes(length, math.isqrt(length - 1) + 1))
         else:
-            for part, size in _split(xs, length, _engine.LONGEST_STRETCH):
-                yield from _split(part, size, self.pace.turns)
+            # The first turn shows what pace the others can take.
+            for part, size in _split(xs, [1, *_sizes(length - 1, _engine.LONGEST_STRETCH)]):
+                yield from _split(part, _sizes(size, self.pace.turns))
 
 
 class _Stretch(_engine.Bijection):
@@ -181,8 +182,10 @@ def _unbind(xs: Any, length: int) -> list[Any]:
     return _transpose(xs, torch.unbind, length)
 
 
-def _split(xs: Any, length: int, size: int) -> list[tuple[Any, int]]:
-    if size >= length:
-        return [(xs, length)]
-    sizes = [min(size, length - start) for start in range(0, length, size)]
-    return list(zip(_transpose(xs, lambda tensor: tensor.split(size), len(sizes)), sizes, strict=True))
+def _sizes(length: int, most: int) -> list[int]:
+    return [min(most, length - start) for start in range(0, length, most)]
+
+
+def _split(xs: Any, sizes: list[int]) -> list[tuple[Any, int]]:
+    parts = _transpose(xs, lambda tensor: tensor.split(sizes), len(sizes)) if len(sizes) > 1 else [xs]
+    return list(zip(parts, sizes, strict=True))

@@ -32,7 +32,6 @@ def test_module_registries():
     assert vars(nn.ReLU()).keys() - private.MODULE_INTERNALS == {"inplace"}
     assert len(private.hook_options_in(vars(norm))) == 3
     assert private.is_built(norm) and not private.is_built(nn.Module.__new__(nn.Module))
-    assert private.only_writes_buffers(norm) and not private.only_writes_buffers(norm.eval())
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Sequence
 from operator import attrgetter
@@ -25,7 +26,7 @@ from .trees import map_leaves, spread
 
 
 class Pass(verify.Judge):
-    """One backward pass, or one read of a freed tensor outside any."""
+    """One backward pass, or one read of a freed tensor outside any. Each device runs its share on its own thread."""
 
     filled: Step | None = None  # the step whose slots are full, while the graph is retained
     mender: Mender | None = None
@@ -33,7 +34,7 @@ class Pass(verify.Judge):
 
     def __init__(self, in_backward: bool) -> None:
         super().__init__()
-        self.in_backward = in_backward
+        self.in_backward, self.lock = in_backward, threading.RLock()
         self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
 
     def finish(self) -> None:
@@ -48,45 +49,57 @@ class Pass(verify.Judge):
 
 
 _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autograd's number for them
+_passes_lock = threading.RLock()
 
 
 @private.never_compiled
 def unpack(step: Any, slot: Slot) -> Tensor:
     """The hook through which autograd gets a saved tensor back."""
-    if not slot:
-        replay(step, fill=True)
-    elif state.call is not None:
+    if slot and state.call is not None:
         state.call.takes_gradients = True
-    tensor, version = slot
+    try:
+        tensor, version = slot
+    except ValueError:
+        with (current := _current_pass()).lock:  # or another thread might empty it again
+            replay(step, fill=True, current=current)
+            tensor, version = slot
     if private.saved_version(tensor) != version:
         raise modified(step.layer, "a tensor that backward needs")
     return tensor
 
 
 @private.never_compiled
-def replay(step: Step, fill: bool, gradients: Any = None) -> None:
+def replay(step: Step, fill: bool, gradients: Any = None, current: Pass | None = None) -> None:
     """Rebuilds the inputs of `step` and, with `fill`, its slots. Later steps go first, if need be.
 
     It also serves as a hook on the graph, which is why it takes `gradients`.
     """
-    if fill and step.is_filled:
-        return
+    if current is None and ((link := _passes.get(private.backward_id())) is None or (current := link()) is None):
+        current = _current_pass()
+    with current.lock:
+        if fill and step.is_filled:
+            return
+        if current.filled is not None and fill:
+            current.filled.empty()
+        if step.sources or (step.later is not None and step.later.inputs is None):
+            for later in later_steps(step):
+                _rewind(later, False, current)
+        _rewind(step, fill, current)
+        if not current.in_backward:
+            current.finish()
+        elif fill and not current.is_last:
+            current.filled = step
+
+
+def _current_pass() -> Pass:
     number = private.backward_id()
-    if (link := _passes.get(number)) is None or (current := link()) is None:
-        current = Pass(in_backward=number >= 0)
-        if current.in_backward:
-            _passes[number] = weakref.ref(current, functools.partial(_passes.pop, number))
-            private.after_backward(current.finish)  # which also keeps it alive
-    if current.filled is not None and fill:
-        current.filled.empty()
-    if step.sources or (step.later is not None and step.later.inputs is None):
-        for later in later_steps(step):
-            _rewind(later, False, current)
-    _rewind(step, fill, current)
-    if not current.in_backward:
-        current.finish()
-    elif fill and not current.is_last:
-        current.filled = step
+    with _passes_lock:
+        if (link := _passes.get(number)) is None or (current := link()) is None:
+            current = Pass(in_backward=number >= 0)
+            if current.in_backward:
+                _passes[number] = weakref.ref(current, functools.partial(_passes.pop, number))
+                private.after_backward(current.finish)  # which also keeps it alive
+    return current
 
 
 def later_steps(step: Step) -> list[Step]:
@@ -113,11 +126,9 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
         torch.set_autocast_cache_enabled(False)
         outputs: Any = _last_outputs(step) if later is None else later.inputs
         if step.earlier is None or not _mend(step, outputs, fill, current):
-            inputs = (
-                rebuild(step, outputs, fill, current) if step.inverts else step.inputs or [None] * len(step.layouts)
-            )
+            inputs = rebuild(step, outputs, fill, current) if step.inverts else step.inputs
             if fill:
-                fill_slots(step, inputs, outputs, current)
+                fill_slots(step, inputs or [None] * len(step.layouts), outputs, current)
     except BaseException as error:
         step.empty()
         if (explained := _explained(step.layer, error)) is error:

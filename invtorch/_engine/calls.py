@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import private
+from . import accelerator, private
 from .errors import InversionError, describe, modified
 from .scope import state
 from .settings import Settings, Switch, Undo, call, roll_back
@@ -107,6 +107,8 @@ class Call(Tape):
         self.note_new_tensors()
         if snapshot.has_lazy_module:
             self.not_replayable_because = "the call initialised a lazy module"
+        if any(accelerator.has_hidden_random_state(module) for link in snapshot.recurrents if (module := link())):
+            self.not_replayable_because = "cuDNN's dropout between recurrent layers cannot be drawn again"
 
     def note_new_tensors(self) -> None:
         """Those that the snapshot has come to watch since the call began."""

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private
+from . import accelerator, private
 from .fingerprint import Fingerprint
-from .freed import Freed, Vacancy, why_not_free
+from .freed import Freed, Vacancy, pin, why_not_free
 from .layout import Layout, fills_storage, is_plain, why_not_rebuild
 from .recording import Recording
 from .rerun import rerun
@@ -81,7 +81,9 @@ class OpenRun:
     def __init__(self, layer: Any, args: tuple[Any, ...], options: Options) -> None:
         self.streams: dict[int, Stream] = {}  # of the tensors in `args`, by position
         self.layouts: list[Any] = [None] * len(args)
-        self.args, gauge = args, None
+        self.args, self.options, gauge = args, options, None
+        if is_captured := accelerator.is_capturing():
+            options = _for_capture(options)
         self.taken: dict[int, Stream] = {}  # the same streams, by the id of the tensor
         taken = self.taken
         for index, arg in enumerate(args):
@@ -92,6 +94,8 @@ class OpenRun:
                 taken[id(arg)] = stream
                 self.layouts[index] = Layout(arg)
                 gauge = gauge or stream.gauge
+                if is_captured and is_plain(arg):
+                    pin(arg)
                 if not stream.is_kept and (reason := self._why_keep(arg, options)):
                     stream.keep(reason)
         if options.tolerance is not None:
@@ -250,6 +254,13 @@ class OpenRun:
                     Vacancy(tensor, data, stream)
                 elif options.observer is not None:
                     options.observer.ran(first.layer, reason)
+
+
+def _for_capture(options: Options) -> Options:
+    """A graph runs without Python, so nobody would read its checks."""
+    if options.tolerance is not None:
+        accelerator.refuse_capture("`tolerance`", "Set `tolerance=None`")
+    return options._replace(check=False)
 
 
 def _why_not_free(tensor: Tensor, options: Options) -> str | None:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import private
+from . import accelerator, private
 from .backward import later_steps, replay
 from .errors import InversionError
 from .layout import Emptied
 from .stream import Stream
 from .trees import map_leaves, tensors_in
+from .verify import Judge
 
 _PROPERTIES = "shape ndim dtype device layout is_cpu is_cuda requires_grad is_leaf grad grad_fn output_nr"
 _METHODS = (
@@ -36,11 +37,18 @@ def why_not_free(tensor: Tensor) -> str | None:
         return "this version of PyTorch cannot tell who holds its storage"
     if hasattr(storage, "invtorch_rebuilt"):
         return "it was rebuilt once, and rounding must not pile up"
+    if hasattr(storage, "invtorch_pinned") or private.has_static_address(tensor):
+        return "a CUDA graph reads it at this address"
     if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
         return "its memory is shared with NumPy or another process"
     if not private.is_sole_owner(tensor):
         return "another tensor or operation holds its storage"
     return None
+
+
+def pin(tensor: Tensor) -> None:
+    """Its storage will never be freed, since a refill may move it."""
+    tensor.untyped_storage().invtorch_pinned = True  # type: ignore[attr-defined]
 
 
 class Vacancy:
@@ -50,27 +58,43 @@ class Vacancy:
     only after it is full again.
     """
 
+    judge: Judge | None = None  # who has yet to pass the values that are to refill it
+
     def __init__(self, tensor: Tensor, data: Tensor, stream: Stream) -> None:
         """`data` is a detached alias of `tensor`."""
         self.stream: Stream | None = stream  # None once there is nothing more to wait for
         self.tensor, self.data, self.is_lost = weakref.ref(tensor), data, False
         stream.vacancy = weakref.ref(self, _vacancies.discard)
         _vacancies.add(stream.vacancy)
-        decoy = private.decoy(tensor)
-        decoy.untyped_storage().invtorch_vacancy = self  # type: ignore[attr-defined]
-        private.set_data(tensor, decoy)
-        tensor.__class__ = Freed
-        data.untyped_storage().resize_(0)
+        self.queue = accelerator.current_stream(data)  # forward's
+        try:
+            decoy = private.decoy(tensor)
+            decoy.untyped_storage().invtorch_vacancy = self  # type: ignore[attr-defined]
+            private.set_data(tensor, decoy)
+            tensor.__class__ = Freed
+            if self.queue is not None:  # The memory may be another stream's, which would use it again at once.
+                data.record_stream(self.queue)
+            data.untyped_storage().resize_(0)
+        except RuntimeError:  # Apple's MPS cannot resize a storage.
+            self.stream = stream.vacancy = None
+            self.restore(tensor)
 
-    def refill(self, values: Tensor | None) -> None:
-        """None: the values are lost, which a read will report."""
-        if values is not None:
-            storage = self.data.untyped_storage()
-            storage.resize_(self.data.nbytes)
-            storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
-            self.data.data.copy_(values)  # through `.data`, which leaves the version alone
-        self.stream, self.is_lost = None, values is None
-        if values is not None and (tensor := self.tensor()) is not None:
+    def offer(self, values: Tensor, judge: Judge) -> None:
+        """Refills the tensor once the checks so far have passed. To insist on that now could be a wait."""
+        judge.when_passed(functools.partial(self._refill, values))
+        if self.stream is not None:
+            self.judge, self.is_lost, self.stream = judge, True, None
+
+    def _refill(self, values: Tensor) -> None:
+        storage = self.data.untyped_storage()
+        storage.resize_(self.data.nbytes)
+        storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
+        self.data.data.copy_(values)  # through `.data`, which leaves the version alone
+        if self.queue is not None and (queue := accelerator.current_stream(values)) != self.queue:
+            self.queue.wait_stream(queue)  # The caller goes on in forward's stream.
+            self.data.record_stream(self.queue)
+        self.stream, self.is_lost, self.judge = None, False, None
+        if (tensor := self.tensor()) is not None:
             self.restore(tensor)
 
     def restore(self, tensor: Tensor) -> None:
@@ -80,7 +104,12 @@ class Vacancy:
 
     @private.never_compiled
     def rebuild(self) -> None:
+        if (judge := self.judge) is not None:
+            self.judge = None
+            judge.judge(may_wait=True)
         if (stream := self.stream) is not None:
+            if self.queue is not None:
+                accelerator.current_stream(self.data).wait_stream(self.queue)
             try:
                 with torch.inference_mode(False):
                     replay(stream.rebuilder, fill=False)
@@ -93,7 +122,7 @@ class Vacancy:
         if self.is_lost:
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "
-                "overflowed to inf or NaN. To read it after such a step, set `keep_input=True` on the layer."
+                "overflowed to inf or NaN, or backward failed. To read it after such a step, set `keep_input=True`."
             )
 
     def depends_on(self, parameters: set[int]) -> bool:

@@ -39,11 +39,15 @@ def rebuild(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge)
 
 def hand_over(step: Step, inputs: Sequence[Any], judge: verify.Judge) -> Sequence[Any]:
     """Puts the inputs where the step before will look for its outputs."""
-    if step.dropped:
-        return _refill_streams(step, list(inputs), judge)
     if judge.checks:
         judge.judge(may_wait=False)
-    step.inputs = inputs
+    if not step.dropped:
+        step.inputs = inputs
+        return inputs
+    inputs = list(inputs)
+    for index, link in step.dropped.items():
+        if (stream := link()) is not None:
+            inputs[index], stream.is_rounded = stream.put(inputs[index], judge), step.is_rounded
     return inputs
 
 
@@ -162,13 +166,3 @@ def _leads_to_outputs(step: Step, inputs: Sequence[Any], outputs: Sequence[Any])
         for output, again in pairs
         if why_not_rebuild(output) is None
     )
-
-
-def _refill_streams(step: Step, inputs: list[Any], judge: verify.Judge) -> list[Any]:
-    """Gives a run's inputs back to their streams. The caller's tensors get only values that have passed."""
-    streams = {index: stream for index, link in step.dropped.items() if (stream := link()) is not None}
-    if judge.checks:
-        judge.judge(may_wait=any(stream.vacancy and stream.vacancy() for stream in streams.values()))
-    for index, stream in streams.items():
-        inputs[index], stream.is_rounded = stream.put(inputs[index], not judge.overflowed), step.is_rounded
-    return inputs

@@ -159,6 +159,6 @@ def _accept(step: Step, inputs: Sequence[Any], judge: verify.Judge) -> None:
         if (
             stream.is_rounded and step.positions and index in step.positions
         ):  # it was handed on, and a later run made it
-            stream.put(inputs[index], True)
+            stream.put(inputs[index], judge)
     step.is_rounded = False
     hand_over(step, inputs, judge)

@@ -1,7 +1,12 @@
-"""Every private PyTorch name that the library uses. `tests/test_private.py` has a test for each."""
+"""Every private PyTorch name that the library uses. `tests/test_private.py` has a test for each.
+
+A name that a later PyTorch lacks disables only what needs it. Without one that every replay needs, layers run as
+plain autograd, and say so.
+"""
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,26 +15,44 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
 
-map_any_tree = tree_map_only
+MISSING: list[str] = []  # of the names that every replay needs
+
+
+def _find(path: str, otherwise: Any) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+def _need(path: str, placeholder: Any = None) -> Any:
+    if (found := _find(path, placeholder)) is placeholder:
+        MISSING.append(f"`torch.{path}`")
+    return found
+
+
+# For containers other than the plain ones. Without it, they count as leaves.
+map_any_tree = _find("utils._pytree.tree_map_only", lambda kind, fn, tree: tree)
 
 # Modules
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
-_GLOBALS: Any = nn.modules.module
-_GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = _GLOBALS._global_forward_pre_hooks, _GLOBALS._global_forward_hooks
-_GLOBAL_BACKWARD_PRE_HOOKS, _GLOBAL_BACKWARD_HOOKS = (
-    _GLOBALS._global_backward_pre_hooks,
-    _GLOBALS._global_backward_hooks,
+_GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS, _GLOBAL_BACKWARD_PRE_HOOKS, _GLOBAL_BACKWARD_HOOKS = (
+    _find(f"nn.modules.module._global_{name}", {})
+    for name in (
+        "forward_pre_hooks",
+        "forward_hooks",
+        "forward_hooks_with_kwargs",
+        "backward_pre_hooks",
+        "backward_hooks",
+    )
 )
 _MODULE_CALL = nn.Module.__call__
-_NORMALISATIONS: set[Any] = {nn.modules.batchnorm._BatchNorm.forward, nn.SyncBatchNorm.forward}
-_NORMALISATIONS.add(nn.modules.instancenorm._InstanceNorm.forward)
 
 
 # The dicts in a module's `__dict__` that its forward pass reads
@@ -47,11 +70,6 @@ def children(module: nn.Module) -> dict[str, Any]:
 def is_built(module: nn.Module) -> bool:
     """Whether `Module.__init__` has run."""
     return "_modules" in vars(module)
-
-
-def only_writes_buffers(module: nn.Module) -> bool:
-    """True for PyTorch's normalisation layers in training, whose results do not depend on their statistics."""
-    return module.training and type(module).forward in _NORMALISATIONS
 
 
 def is_bare_call(module: nn.Module) -> bool:
@@ -103,72 +121,123 @@ def uncompiled(module: Any) -> Any:
 
 # Autograd
 
-backward_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
-graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
-after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
-push_saving_hooks = _C._autograd._push_saved_tensors_default_hooks  # `saved_tensors_hooks`, at half the cost
-pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
-set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled  # the public one is a class
-without_subclasses = _C.DisableTorchFunctionSubclass
-set_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame  # returns the one before
-
+backward_id: Callable[[], int] = _need("_C._current_graph_task_id")  # -1 outside backward
+graph_is_retained: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+after_backward: Callable[[Callable[[], None]], None] = _need("autograd.Variable._execution_engine.queue_callback")
+push_saving_hooks = _need("_C._autograd._push_saved_tensors_default_hooks")  # `saved_tensors_hooks`, at half the cost
+pop_saving_hooks = _need("_C._autograd._pop_saved_tensors_default_hooks")
+_top_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+set_grad_enabled: Callable[[bool], Any] = _find("_C._set_grad_enabled", torch.set_grad_enabled)  # which is a class
+set_compiler: Callable[[Any], Any] = _find("_C._dynamo.eval_frame.set_eval_frame", lambda _: None)  # returns the last
 
 # Whether TorchScript may optimise code on this thread. Given a new setting, it returns the one before.
-may_optimise_scripts: Callable[..., bool] = _C._get_graph_executor_optimize
-is_tracing: Callable[[], bool] = _C._is_tracing
+may_optimise_scripts: Callable[..., bool] = _find("_C._get_graph_executor_optimize", lambda *_: False)
+is_tracing: Callable[[], bool] = _find("_C._is_tracing", lambda: False)
 
 
 def saver() -> Any:
     """The object that the innermost saved-tensor hook is bound to, or the hook itself. None if there is no hook."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None:
+    if (hooks := _top_saving_hooks(True)) is None:
         return None
-    return (
-        hooks[0].args[0]
-        if type(hooks[0]) is functools.partial and hooks[0].args
-        else getattr(hooks[0], "__self__", hooks[0])
-    )
+    pack = hooks[0]
+    return pack.args[0] if type(pack) is functools.partial and pack.args else getattr(pack, "__self__", pack)
+
+
+def decorate_recomputation(pack: Any, decorator: Callable[[Any], Any]) -> None:
+    """If `pack` is the hook of a `torch.utils.checkpoint`, wraps the function that it will call in backward, once."""
+    if getattr(pack, "__module__", None) == "torch.utils.checkpoint" and inspect.isfunction(pack):
+        frame = inspect.getclosurevars(pack).nonlocals.get("frame")
+        if hasattr(frame, "recompute_fn") and not hasattr(pack, "invtorch_decorated"):
+            frame.recompute_fn, pack.invtorch_decorated = decorator(frame.recompute_fn), True  # type: ignore
+
+
+def _mode_stack(*names: str) -> list[Any]:
+    """Functions for its length, an item, a pop and a push. If one is missing, a replay leaves the stack as it is."""
+    found = [_find(f"_C.{name}", None) for name in names]
+    return found if all(found) else [lambda: 0, None, None, None]
+
+
+_count_functions, _function_at, _pop_function, _push_function = _mode_stack(
+    "_len_torch_function_stack", "_get_function_stack_at", "_pop_torch_function_stack", "_push_on_torch_function_stack"
+)
+_count_dispatches, _dispatch_at, _pop_dispatch, _push_dispatch = _mode_stack(
+    "_len_torch_dispatch_stack", "_get_dispatch_stack_at", "_pop_torch_dispatch_stack", "_push_on_torch_dispatch_stack"
+)
 
 
 def _get_modes() -> tuple[Any, ...]:
     """The torch-function modes (the default device is one), the dispatch modes, and the global forward hooks."""
-    functions, dispatches = _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
+    functions, dispatches = _count_functions(), _count_dispatches()
     if not (functions or dispatches or _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS) >= 0)):
         return ()
     return (
-        [_C._get_function_stack_at(index) for index in range(functions)],
-        [_C._get_dispatch_stack_at(index) for index in range(dispatches)],
+        list(map(_function_at, range(functions))),
+        list(map(_dispatch_at, range(dispatches))),
         [{key: hook for key, hook in list(hooks.items()) if key >= 0} for hooks in _GLOBAL_FORWARD_HOOKS],
     )
 
 
 def _set_modes(modes: tuple[Any, ...]) -> None:
     functions, dispatches, hooks = modes or ([], [], [{}] * len(_GLOBAL_FORWARD_HOOKS))
-    while _C._len_torch_function_stack():
-        _C._pop_torch_function_stack()
-    while _C._len_torch_dispatch_stack():
-        _C._pop_torch_dispatch_stack(None)
+    while _count_functions():
+        _pop_function()
+    while _count_dispatches():
+        _pop_dispatch(None)
     for mode in functions:
-        _C._push_on_torch_function_stack(mode)
+        _push_function(mode)
     for mode in dispatches:
-        _C._push_on_torch_dispatch_stack(mode)
+        _push_dispatch(mode)
     for registry, wanted in zip(_GLOBAL_FORWARD_HOOKS, hooks, strict=True):
         for key in [key for key in list(registry) if key >= 0]:
             del registry[key]
         registry.update(wanted)
 
 
-_GLOBAL_FORWARD_HOOKS = _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBALS._global_forward_hooks_with_kwargs
+_GLOBAL_FORWARD_HOOKS = _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS
+
+_get_precision = _find("_C._get_fp32_precision_getter", None)
+_BACKENDS, _OPERATIONS = ("cuda",) * 3 + ("mkldnn",) * 3, ("matmul", "conv", "rnn") * 2
+
+
+def _get_precisions() -> list[str]:
+    """Of float32 products, convolutions and recurrent layers, such as "tf32"."""
+    return list(map(_get_precision, _BACKENDS, _OPERATIONS))
+
+
+def _set_precisions(wanted: list[str]) -> None:
+    """PyTorch has two interfaces for these, and raises where they disagree. So the older one is set as well."""
+    before = _get_precisions()
+    if (before[0], before[3]) != (wanted[0], wanted[3]):
+        level = "highest" if wanted[0] != "tf32" else "medium" if wanted[3] == "bf16" else "high"
+        torch.set_float32_matmul_precision(level)
+    if before[1:3] != wanted[1:3]:
+        torch.backends.cudnn.allow_tf32 = wanted[1] == "tf32"
+    for backend, operation, now, then in zip(_BACKENDS, _OPERATIONS, _get_precisions(), wanted, strict=True):
+        if now != then:
+            _C._set_fp32_precision_setter(backend, operation, then)
+
+
+def _switches(names: Iterable[tuple[str, str]]) -> list[Any]:
+    found = [(_find(f"_C._get_{get}", None), _find(f"_C._set_{put}", None)) for get, put in names]
+    return [pair for pair in found if all(pair)]
+
+
+_FLAGS = "mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"
+_OLDER_PRECISIONS = "float32_matmul_precision", "cudnn_allow_tf32"
+_has_precisions = _get_precision and hasattr(_C, "_set_fp32_precision_setter")
 
 # Getters and setters. The first four are what `torch.backends.cuda.flash_sdp_enabled` and its like wrap, and they
 # pick the attention kernel on every device.
 SWITCHES = [
-    *(
-        (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}"))
-        for kernel in ("flash", "mem_efficient", "cudnn", "math")
+    *_switches(
+        (f"{kernel}_sdp_enabled", f"sdp_use_{kernel}") for kernel in ("flash", "mem_efficient", "cudnn", "math")
     ),
-    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
-    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    *_switches((name, name) for name in _FLAGS),
+    *(
+        [(_get_precisions, _set_precisions)]
+        if _has_precisions
+        else _switches((name, name) for name in _OLDER_PRECISIONS)
+    ),
     (_get_modes, _set_modes),
 ]
 
@@ -189,17 +258,22 @@ def is_exporting() -> bool:
 
 def never_compiled(function: F) -> F:
     """For hooks that autograd may call while Dynamo is on. `torch.compiler.disable` would import Dynamo."""
-    frames = _C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    with contextlib.suppress(AttributeError):
+        frames = _C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
+_is_transformed = _find("_C._are_functorch_transforms_active", lambda: False)
+_hooks_are_allowed = _find("_C._autograd._saved_tensors_hooks_is_enabled", lambda: True)
+
+
 def hooks_are_refused() -> bool:
     """`torch.func` bans them, and forward-mode autograd saves tensors that a replay would not."""
-    is_transformed = _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return is_transformed or not _C._autograd._saved_tensors_hooks_is_enabled()
+    return (
+        _is_transformed() or getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0 or not _hooks_are_allowed()
+    )
 
 
 @contextlib.contextmanager
@@ -219,8 +293,8 @@ def outside_transforms() -> Iterator[None]:
             _C._autograd._saved_tensors_hooks_disable(ban)
 
 
-is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled  # it does not know of MPS
-without_autocast = _C._DisableAutocast
+is_any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)  # not MPS's
+without_autocast = _need("_C._DisableAutocast")
 
 saved_version = attrgetter("_version")  # quicker, for a tensor that autograd has agreed to save
 
@@ -269,6 +343,13 @@ def allocations(profile: Any) -> list[int]:
 
 # Ownership
 
+without_subclasses = _find("_C.DisableTorchFunctionSubclass", None)
+
+
+def has_static_address(tensor: Tensor) -> bool:
+    """Whether `torch.compile` has been told that the tensor's memory never moves."""
+    return hasattr(tensor, "_dynamo_static_input_type")
+
 
 def _holders(tensor: Tensor) -> tuple[Any, ...]:
     """Reference counts of `tensor`, of its storage and of the base that it views."""
@@ -309,7 +390,7 @@ _TRAP = "TESTING_ONLY_GenericWrapper"
 
 
 class _Decoy(Tensor):
-    __torch_function__ = _C._disabled_torch_function_impl
+    __torch_function__ = _find("_C._disabled_torch_function_impl", None)
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -351,6 +432,8 @@ try:
     _TRAP_KEYS = _C.DispatchKeySet(_C._parse_dispatch_key(_TRAP))
     _library = torch.library.Library("_", "IMPL")
     set_data(torch.empty(1, device="cpu"), decoy(torch.empty(1, device="cpu")))
-    CAN_FREE = True
+    with outside_transforms(), without_subclasses():
+        _C._set_tracing_state, _C._autograd._saved_tensors_hooks_disable  # noqa: B018
+    CAN_FREE = _Decoy.__torch_function__ is not None
 except (AttributeError, RuntimeError, TypeError):  # a PyTorch without one of these: resize no storage
     CAN_FREE = False

@@ -54,7 +54,7 @@ class Recorder:
             ):
                 is_checked = True
                 layouts = _layouts_if_all_can_be_rebuilt(args)
-            if not is_fed or options != open_run.run.options or (is_checked and layouts is None):
+            if not is_fed or options != open_run.options or (is_checked and layouts is None):
                 self.end_run()
                 open_run = None
         if is_first := open_run is None:

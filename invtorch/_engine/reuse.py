@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from . import accelerator
 from .calls import Call
 from .compiler import invoke
 from .fingerprint import Fingerprint, fetch
@@ -159,6 +160,8 @@ def take_match(calls: list[ReuseCall], key: Any, tensors: Sequence[Tensor], outp
 
     if not (candidates := [call for call in reversed(calls) if call.key == key]):
         return None
+    if len(candidates) > 1:
+        accelerator.refuse_capture("A layer with two `reuse` calls of one function", "Split it in two")
     match = min(candidates, key=distance) if len(candidates) > 1 else candidates[0]
     calls.remove(match)
     return match

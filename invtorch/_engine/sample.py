@@ -21,9 +21,9 @@ from torch import Tensor
 
 from . import fingerprint
 from .layout import is_dense_form
-from .private import base, without_autocast
+from .private import without_autocast
 
-_TENSORS, _ELEMENTS = 5, 32  # for each call, and for each of its tensors
+_ELEMENTS = 32  # for each tensor
 _SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
 _form = attrgetter("__class__", "layout", "shape", "dtype")
 
@@ -52,21 +52,6 @@ def _pattern(form: tuple[Any, Any, torch.Size, torch.dtype], stride: tuple[int, 
     gap = f"{(step - 1) * dtype.itemsize}x"
     unpack = struct.Struct(gap.join(_CODES[dtype] * number)).unpack_from if dtype in _CODES else None
     return _Pattern(number, step, stride, unpack)
-
-
-def choose(tensors: Sequence[Tensor], known: Sequence[Tensor]) -> list[int]:
-    """The positions of the last few activations, which depend on all the others. None lies in one of `known`."""
-    seen, chosen, position = {*map(id, known), *map(id, map(base, known))}, [], len(tensors)
-    for tensor in reversed(tensors):
-        position -= 1
-        if (root := base(tensor)) is None:
-            root = tensor
-        if type(root) is Tensor and id(root) not in seen and (tensor.requires_grad or tensor.dtype is torch.bool):
-            seen.add(id(root))
-            chosen.append(position)
-            if len(chosen) == _TENSORS:
-                break
-    return chosen
 
 
 class Sample(fingerprint.Summary):

@@ -28,6 +28,7 @@ class State(threading.local):
     def __init__(self) -> None:
         self.options = Options()
         self.call: Any = None  # the `Call` whose code is running
+        self.saver_when_disabled: Any = None  # the saved-tensor hook that was in force when `disabled()` began
         self.is_watching = False  # whether modules are being added to its snapshot as they are called
 
 
@@ -48,10 +49,14 @@ class scope(ContextDecorator):
         if not torch.compiler.is_dynamo_compiling():
             self.before = state.options
             state.options = self.before._replace(**self.changes)
+            if state.options.is_disabled and not self.before.is_disabled:
+                state.saver_when_disabled = private.saver()
 
     def __exit__(self, *exception: object) -> None:
         if not torch.compiler.is_dynamo_compiling():
             state.options = self.before
+            if not self.before.is_disabled:
+                state.saver_when_disabled = None
 
 
 def disabled() -> scope:
@@ -76,21 +81,34 @@ def is_inside_step() -> bool:
     return not torch.is_grad_enabled() or (saver := private.saver()) is None or saver is state.call.saver
 
 
+def _warn_once(message: str) -> None:
+    global _refusal_was_reported
+    if not _refusal_was_reported:
+        _refusal_was_reported = True
+        warnings.warn(message, InversionWarning, stacklevel=3)
+
+
 def is_recording(without_grad: bool = False) -> bool:
     """Whether a run that starts now saves memory. If not, its steps are plain calls."""
-    global _refusal_was_reported
     if torch.compiler.is_compiling() or not (torch.is_grad_enabled() or without_grad):
         return False
-    if state.options.is_disabled or (state.call is not None and is_inside_step()):
+    if state.options.is_disabled:
+        # A `torch.utils.checkpoint` that began under `disabled()` recomputes later, or on a device's thread.
+        if (saver := private.saver()) is not state.saver_when_disabled:
+            private.decorate_recomputation(saver, disabled())
+        return False
+    if state.call is not None and is_inside_step():
+        return False
+    if private.MISSING:
+        _warn_once(
+            f"This version of PyTorch lacks {', '.join(private.MISSING)}, so invertible layers run as plain autograd "
+            "and save no memory. Upgrade invtorch, or install a PyTorch that its manual lists."
+        )
         return False
     if private.hooks_are_refused():
-        if not _refusal_was_reported:
-            _refusal_was_reported = True
-            warnings.warn(
-                "Inside torch.func transforms and forward-mode autograd, invertible layers run as plain autograd "
-                "and save no memory. Wrap the call in `invtorch.disabled()` to say that you expect this.",
-                InversionWarning,
-                stacklevel=2,
-            )
+        _warn_once(
+            "Inside torch.func transforms and forward-mode autograd, invertible layers run as plain autograd "
+            "and save no memory. Wrap the call in `invtorch.disabled()` to say that you expect this."
+        )
         return False
     return not private.is_tracing() and not torch.is_inference_mode_enabled()

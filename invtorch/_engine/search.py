@@ -37,6 +37,7 @@ class Search:
     has_compiled_code = False
     has_hooks = False
     function_lists: Sequence[list[Any]] = ()  # lists that only functions hold, which a replay may append to
+    recurrents: Sequence[weakref.ref[Any]] = ()  # PyTorch's recurrent layers
     invertibles: Sequence[weakref.ref[nn.Module]] = ()  # the modules that have an `inverse`
 
     def __init__(self) -> None:
@@ -52,6 +53,10 @@ class Search:
 
     def buffer(self, tensor: Tensor, name: str, module: nn.Module) -> Any:
         return self.tensor(tensor, name, can_rebind=True)
+
+    def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
+        contents = {name: each if each is None else self.buffer(each, name, module) for name, each in buffers.items()}
+        self.places.append((Contents(buffers), contents))
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         """A module's parameters, if one of them is not just an `nn.Parameter`."""
@@ -108,10 +113,7 @@ class Search:
             else:
                 dicts.append(parameters)
             if buffers:
-                contents = {
-                    name: each if each is None else self.buffer(each, name, module) for name, each in buffers.items()
-                }
-                self.places.append((Contents(buffers), contents))
+                self.buffers(module, buffers)
             else:
                 dicts.append(buffers)
             if pre_hooks or hooks:
@@ -142,6 +144,8 @@ class Search:
         self.has_compiled_code |= kind.is_compiled
         if kind.has_inverse:
             self.invertibles = [*self.invertibles, weakref.ref(module)]
+        if kind.is_recurrent:
+            self.recurrents = [*self.recurrents, weakref.ref(module)]
         if kind.is_scripted:
             self._scripted(module)
         return kind
@@ -337,6 +341,7 @@ class _Kind(NamedTuple):
     is_users: bool
     is_compiled: bool
     is_scripted: bool
+    is_recurrent: bool
     has_inverse: bool
 
 
@@ -344,6 +349,6 @@ class _Kind(NamedTuple):
 def _kind_of(kind: Any) -> _Kind | None:
     """None for PyTorch's ordinary modules."""
     is_users = not all(_is_library(base.__module__) for base in kind.__mro__[:-1])
-    is_scripted = issubclass(kind, torch.jit.ScriptModule)
-    found = _Kind(is_users, private.is_compiled_class(kind), is_scripted, hasattr(kind, "inverse"))
+    is_scripted, is_recurrent = issubclass(kind, torch.jit.ScriptModule), issubclass(kind, nn.RNNBase)
+    found = _Kind(is_users, private.is_compiled_class(kind), is_scripted, is_recurrent, hasattr(kind, "inverse"))
     return found if any(found) else None

@@ -20,10 +20,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import fingerprint, private
+from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
 from .layout import Emptied, Layout, is_plain
 from .places import Contents, GeneratorState, write_dict
+from .resting import Resting
 from .search import Search, adds_nothing, forget_classes
 from .settings import Undo
 from .trees import LONG, map_leaves
@@ -85,6 +86,8 @@ class Snapshot(Search):
     owner: weakref.ref[nn.Module]  # of a shared one, which goes when the module does
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
     has_lazy_module = False
+    resting: Sequence[Resting] = ()
+    evaluating: Sequence[nn.Module] = ()  # modules whose buffers may turn out to rest, until it is closed
 
     def __init__(self, roots: Iterable[Any]) -> None:
         super().__init__()
@@ -127,10 +130,19 @@ class Snapshot(Search):
             contents = {name: self.visit(each, name, can_rebind=False) for name, each in parameters.items()}
             self.places.append((Contents(parameters), contents))
 
+    def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
+        if (resting := Resting.of(module, buffers)) is None:
+            self.evaluating = self.evaluating if module.training else [*self.evaluating, module]
+            return super().buffers(module, buffers)
+        self.resting = [*self.resting, resting]
+        self.dicts.append(buffers)
+        self.watched += resting.large
+        return None
+
     def buffer(self, tensor: Tensor, name: str, module: nn.Module) -> Tensor:
         if id(tensor) in self.copies or tensor.requires_grad or not is_plain(tensor):
             return self.tensor(tensor, name, can_rebind=True)
-        values = tensor if private.only_writes_buffers(module) else tensor.clone()
+        values = tensor if module.training and _is_normalisation(module) else tensor.clone()
         self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), values)
         return tensor
 
@@ -161,12 +173,23 @@ class Snapshot(Search):
 
     def close(self) -> None:
         """Keeps only the copies that a replay needs."""
+        for module in self.evaluating:
+            self._let_rest(module)
         for each in list(self.copies.values()):
             # A copy of every mask and table would make memory grow with depth. From here on, they are watched.
-            if each.values is not each.tensor and not _is_short_vector(each.tensor) and _is_unchanged(each):
+            if not _is_short_vector(each.tensor) and _is_unchanged(each):
                 del self.copies[id(each.tensor)]
                 self._watch(each.tensor, each.tensor, each.name)
-        self.seen, self.arguments = {}, ()
+        self.seen, self.arguments, self.evaluating = {}, (), ()
+
+    def _let_rest(self, module: nn.Module) -> None:
+        """Spares later calls the copies of the module's buffers, if this one has left them alone."""
+        buffers = private.registries_in(vars(module))[1]
+        copies = {name: self.copies.get(id(each)) for name, each in buffers.items() if each is not None}
+        is_known = _is_normalisation(module)  # which spares a wait for the device
+        if all(each and not each.tensor.is_inference() and _is_unchanged(each, is_known) for each in copies.values()):
+            short = {name: each.values for name, each in copies.items() if each and _is_short_vector(each.tensor)}
+            Resting(buffers, short).remember(module)
 
     def has_new_flag(self) -> bool:
         """Whether the call has switched a flag, as code does that runs only once."""
@@ -180,7 +203,7 @@ class Snapshot(Search):
 
     def has_changed(self) -> bool:
         """Whether the call has left any state other than it found it."""
-        if any(each.values is each.tensor or not _is_unchanged(each) for each in self.copies.values()):
+        if not all(map(_is_unchanged, self.copies.values())):
             return True
         return not (self.is_current() and all(self._is_same(place.read(), old) for place, old in self.places))
 
@@ -204,7 +227,8 @@ class Snapshot(Search):
         return left
 
     def tensors(self) -> list[Tensor]:
-        return [*self.watched, *[each.tensor for each in self.copies.values()]]
+        resting = [tensor for each in self.resting for tensor in each.tensors]
+        return [*self.watched, *resting, *[each.tensor for each in self.copies.values()]]
 
     def copied(self) -> set[int]:
         """The ids of the tensors whose old values a replay reads."""
@@ -215,7 +239,8 @@ class Snapshot(Search):
     def is_current(self) -> bool:
         """Whether the `dicts` still hold the very same objects. It does no Python work for each."""
         items = gc.get_referents(*self.dicts)
-        return len(items) == len(self._items) and all(map(is_, items, self._items))
+        is_same = len(items) == len(self._items) and all(map(is_, items, self._items))
+        return is_same and not (self.resting and any(map(Resting.has_changed, self.resting)))
 
     def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
         if self.is_current():
@@ -225,6 +250,8 @@ class Snapshot(Search):
             self._require_weights(layer)
             undo.append((self._write_dicts, list(map(dict.copy, self.dicts))))
             self._write_dicts(self.saved)
+            for resting in self.resting:
+                resting.put_back()
         if self.places:
             clones = {key: each.values.clone() for key, each in self.copies.items()}
             for place, value in self.places:
@@ -263,18 +290,27 @@ def _are_aliases(one: Tensor, other: Tensor) -> bool:
     return is_plain(one) and is_plain(other) and one.is_set_to(other)
 
 
+def _is_normalisation(module: nn.Module) -> bool:
+    """PyTorch's own, which in training only write their buffers, and in evaluation only read them."""
+    return type(module).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, nn.InstanceNorm1d.forward)
+
+
 def _is_short_vector(tensor: Tensor) -> bool:
     """Such as running statistics, a counter or a temperature. A copy for each call hardly shows in memory."""
     return tensor.ndim < 2 and tensor.numel() <= _SHORT
 
 
-def _is_unchanged(buffer: _Copy) -> bool:
+def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
     """It compares the values too, since a write through `.data` leaves the version alone."""
-    if private.version(buffer.tensor) != buffer.version:
+    if private.version(buffer.tensor) != buffer.version or buffer.values is buffer.tensor:
         return False
+    if trusts_version:
+        return True
     if fingerprint.reads_are_free(buffer.tensor):
         return torch.equal(buffer.tensor, buffer.values)
     if buffer.tensor not in _is_constant:
+        if accelerator.is_capturing():
+            return False
         _is_constant[buffer.tensor] = torch.equal(buffer.tensor, buffer.values)
     return _is_constant[buffer.tensor]
 

@@ -50,11 +50,11 @@ class Stream:
             raise modified(layer, what)
         return self.value
 
-    def put(self, rebuilt: Tensor, is_sound: bool) -> Tensor:
+    def put(self, rebuilt: Tensor, judge: Any) -> Tensor:
         """Takes what the inverse made, and returns the values to go on with: the caller's own, if they are here."""
         if self.original is not None:
             if self.vacancy is not None and (vacancy := self.vacancy()) is not None:
-                vacancy.refill(rebuilt if is_sound else None)
+                vacancy.offer(rebuilt, judge)
             self.value = self.vacancy = None
             if self.is_here():
                 return self.value  # type: ignore[return-value]

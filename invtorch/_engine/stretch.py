@@ -21,9 +21,9 @@ from .scope import is_inside_step
 from .step import Step
 from .trees import map_leaves
 
-LONGEST = 12  # turns
+LONGEST = 16  # turns
 # The bytes that the turns of a stretch may save for backward. On an accelerator, each step costs a wait.
-_ROOM, _ROOM_ON_ACCELERATOR = 4 * 2**20, 256 * 2**20
+_ROOM, _ROOM_ON_ACCELERATOR = 8 * 2**20, 256 * 2**20
 
 
 class Pace:

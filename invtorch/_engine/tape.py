@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from . import private
 from .errors import modified
 from .layout import Layout, fills_storage, is_plain
-from .private import saved_version, signature
+from .private import base, saved_version, signature
 from .run import Run
-from .sample import Sample, choose
+from .sample import Sample
 
 # What the graph holds in place of a saved tensor: `[tensor, version]`, or `[]` while the tensor is dropped.
 # Hooks switch off autograd's own check for changes in place, so the engine makes it, with the version.
 Slot = list[Any]
 SIXTEEN_BITS = frozenset({torch.float16, torch.bfloat16})
+_SAMPLED = 5  # tensors for each call
 _NEGLIGIBLE = 1e-4  # a distance between samples that is below every limit
 _first, _second, _third = itemgetter(0), itemgetter(1), itemgetter(2)
 
@@ -68,10 +69,18 @@ class Tape(_Linkable):
             run.signatures = signatures
             run.gauge.has_16_bits |= not SIXTEEN_BITS.isdisjoint(map(_second, signatures))
         self.signatures, self.has_gaps = run.signatures, bool(tensors)
-        if run.takes_samples:
-            if type(result) is Tensor:
-                tensors.append(result)
-            self.sample = Sample(tensors, choose(tensors, known))
+        if not run.takes_samples:
+            return
+        if type(result) is Tensor:
+            tensors.append(result)
+        seen, chosen = {*map(id, known), *map(id, map(base, known))}, []
+        for position in reversed(range(len(tensors))):  # The last activations depend on all the others.
+            tensor = tensors[position]
+            root = tensor if (root := base(tensor)) is None else root
+            if type(root) is Tensor and id(root) not in seen and (tensor.requires_grad or tensor.dtype is torch.bool):
+                seen.add(id(root))
+                chosen.append(position)
+        self.sample = Sample(tensors, chosen[:_SAMPLED])
 
     def exempt_slots(self, lasting: Container[int], streams: Sequence[Any]) -> None:
         """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.

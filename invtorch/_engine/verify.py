@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -46,7 +46,8 @@ BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_S
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
 _NOT_DETERMINISTIC = (
     "`exact=True` needs subnetworks that give the same bits for the same input, and one of these is not "
-    "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`."
+    "deterministic. Draw random numbers from PyTorch, switch `torch.backends.cudnn.benchmark` off, since it may pick "
+    "another kernel for the replay, and try `torch.use_deterministic_algorithms(True)`."
 )
 
 # By the first layer of a run. Another warning comes only if the error has grown tenfold.
@@ -109,6 +110,7 @@ class Judge:
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.overflowed = False  # forward did, so no step before that one can be rebuilt
+        self._waiting: list[Callable[[], None]] = []  # for the verdict on `checks`
         self._findings: dict[Gauge, list[_Finding]] = {}
 
     def compare(self, step: Any, what: str, expected: Summary, actual: Summary, advice: str) -> None:
@@ -127,17 +129,26 @@ class Judge:
             return False
         return check.expected.error(actual, check.gauge.scale()) <= RAISE_ABOVE
 
+    def when_passed(self, action: Callable[[], None]) -> None:
+        """Takes `action` once the checks so far have passed, and never if one fails or forward overflowed."""
+        if self.checks:
+            self._waiting.append(action)
+        elif not self.overflowed:
+            action()
+
     def judge(self, may_wait: bool) -> None:
         """Judges the checks so far, unless that would wait for a device and may not."""
         if not may_wait and self.checks[-1].actual.pending is not None:
             return
-        checks, self.checks = self.checks, []
+        checks, waiting, self.checks, self._waiting = self.checks, self._waiting, [], []
         streams = [each for gauge in {check.gauge for check in checks} for each in gauge.fingerprints]
         fetch([*streams, *(each for check in checks for each in (check.expected, check.actual, *check.sources))])
         for check in checks:
             self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
             if not (self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed)):
                 self.decide(check)
+        for action in waiting:
+            self.when_passed(action)
 
     def decide(self, check: Check) -> None:
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)

@@ -1,0 +1,33 @@
+"""What an accelerator has that the CPU does not: streams, graph capture and cuDNN."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import InversionError
+
+
+def is_capturing() -> bool:
+    """Whether operations are going into a CUDA graph. Then nothing can be read from the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(what: str, fix: str) -> None:
+    if is_capturing():
+        raise InversionError(
+            f"{what} has to read from the device, so it cannot be captured in a CUDA graph. {fix}, or run the step "
+            "without capture."
+        )
+
+
+def current_stream(tensor: Tensor) -> Any:
+    """The queue that operations on `tensor` go to now, or None if its device has only one."""
+    return torch.accelerator.current_stream(tensor.device) if tensor.device.type in ("cuda", "xpu") else None
+
+
+def has_hidden_random_state(module: nn.RNNBase) -> bool:
+    """cuDNN draws the dropout of a recurrent layer from a state of its own, which cannot be put back."""
+    if not (module.training and module.dropout and module.num_layers > 1):
+        return False
+    return any(map(torch.backends.cudnn.is_acceptable, module.parameters()))

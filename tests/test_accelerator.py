@@ -1,0 +1,518 @@
+"""What the engine does for an accelerator, shown with stand-ins on the CPU."""
+
+import collections
+import contextlib
+import copy
+import itertools
+import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from helpers import engine_runs, gradients, is_freed, mlp, peak, run_python
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import invtorch
+from benchmarks.wave import Wave
+from invtorch import InversionError, InvertibleSequential, invertible_checkpoint, reuse
+from invtorch._engine import accelerator, backward, fingerprint, private
+from invtorch.nn import AdditiveCoupling
+
+
+def couplings(nets, **options):
+    return InvertibleSequential(
+        *(AdditiveCoupling(f, g) for f, g in zip(nets[::2], nets[1::2], strict=True)), **options
+    )
+
+
+def written_out(nets, x):
+    a, b = x.chunk(2, 1)
+    for f, g in zip(nets[::2], nets[1::2], strict=True):
+        a = a + f(b)
+        b = b + g(a)
+    return torch.cat([a, b], 1)
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(function).result()
+
+
+def assert_parity(nets, forward=contextlib.nullcontext, run=lambda backward: backward(), fallback=False):
+    nets, x = nn.ModuleList(nets), torch.randn(6, 8)
+    twin = copy.deepcopy(nets)
+    with engine_runs(fallback):
+        for model in (couplings(nets), lambda x: written_out(twin, x)):
+            torch.manual_seed(1)
+            with forward():
+                loss = model(x).square().sum()
+            run(loss.backward)
+    torch.testing.assert_close([gradients(nets), [*nets.buffers()]], [gradients(twin), [*twin.buffers()]])
+
+
+# Threads
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return 2 * result if func is torch.tanh else result
+
+
+@pytest.mark.parametrize(
+    "forward", [contextlib.nullcontext, Doubling, lambda: torch.autocast("cpu", torch.float16, cache_enabled=False)]
+)
+def test_backward_on_another_thread(forward):
+    assert_parity([mlp(4, nn.Dropout(), nn.BatchNorm1d(8)) for _ in range(2)], forward, on_another_thread)
+
+
+@pytest.mark.parametrize("run", [on_another_thread, lambda backward: backward()])
+@pytest.mark.parametrize("disabled_outside", [False, True])
+def test_a_checkpoint_recomputes_as_disabled_as_it_ran(run, disabled_outside):
+    nets, x = nn.ModuleList(mlp(4) for _ in range(4)), torch.randn(6, 8)
+    first, second = couplings(nets[:2]), couplings(nets[2:])
+
+    def function(x):
+        with invtorch.disabled():
+            x = first(x.sin())
+        return second(x).tanh()
+
+    with invtorch.disabled() if disabled_outside else contextlib.nullcontext():
+        loss = checkpoint(function, x, use_reentrant=False).sum()
+    run(loss.backward)
+    expected = torch.autograd.grad(written_out(nets, x.sin()).tanh().sum(), list(nets.parameters()))
+    torch.testing.assert_close(gradients(nets), list(expected))
+
+
+def test_the_threads_of_one_pass_replay_one_at_a_time(monkeypatch):
+    running, overlaps, barrier = [], [], threading.Barrier(2)
+
+    def slowly(x):
+        running.append(None)
+        overlaps.append(len(running))
+        time.sleep(0.02 * invtorch.replaying())
+        running.pop()
+        return x.sinh().sinh()
+
+    def unpack(y):
+        barrier.wait()
+        return y.grad_fn._saved_self
+
+    inputs = [torch.randn(3, requires_grad=True) for _ in range(2)]
+    outputs = [invertible_checkpoint(slowly, None, x, keep_input=True) for x in inputs]
+    shared = backward.Pass(in_backward=False)
+    monkeypatch.setattr(backward, "_current_pass", lambda: shared)
+    with ThreadPoolExecutor(2) as pool:
+        saved = list(pool.map(unpack, outputs))
+    torch.testing.assert_close(saved, [x.sinh() for x in inputs])
+    assert overlaps == [1] * 4
+
+
+class Wrapped(nn.Sequential):
+    def forward(self, x):  # Dynamo starts only at code outside PyTorch
+        return super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo looks at it
+def test_compiled_subnetworks_run_the_same_code_on_another_thread():
+    graphs, runs, nets = [], itertools.count(), [Wrapped(mlp(4)) for _ in range(6)]
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *args: (next(runs), graph(*args))[1]
+
+    torch.compiler.reset()
+    for net in nets:
+        net.compile(backend=backend)
+    with engine_runs():
+        with precision("high"), torch.autocast("cpu"), torch.device("cpu"):
+            loss = couplings(nets)(torch.randn(6, 8)).sum()
+        before = len(graphs)
+        on_another_thread(loss.backward)
+    assert len(graphs) == before > 0 and next(runs) == 12
+
+
+# Backend flags
+
+
+@contextlib.contextmanager
+def changed(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def precision(level):
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def flags():
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    products = torch.get_float32_matmul_precision(), cuda.matmul.allow_tf32, cudnn.allow_tf32
+    return (
+        *products,
+        cudnn.enabled,
+        cudnn.benchmark,
+        cudnn.deterministic,
+        torch.backends.mkldnn.enabled,
+        cuda.flash_sdp_enabled(),
+    )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: precision("high"),
+        lambda: precision("medium"),
+        lambda: changed(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: changed(torch.backends.cudnn, "allow_tf32", True),
+        lambda: changed(torch.backends.cudnn, "benchmark", True),
+        lambda: changed(torch.backends.cudnn, "deterministic", True),
+        lambda: changed(torch.backends.cudnn, "enabled", False),
+        lambda: changed(torch.backends.mkldnn, "enabled", False),
+        lambda: sdpa_kernel(SDPBackend.MATH),
+    ],
+)
+def test_a_replay_has_forwards_backend_flags(setting):
+    seen, x, before = [], torch.randn(3, requires_grad=True), flags()
+
+    def function(x):
+        seen.append(flags())
+        return (2 * x).sinh()
+
+    with engine_runs():
+        with setting():
+            y = invertible_checkpoint(function, lambda y: y.asinh() / 2, x)
+        on_another_thread(y.sum().backward)
+    assert seen[0] == seen[1] != before == flags()
+
+
+def test_cudnns_recurrent_dropout_is_left_to_plain_autograd(monkeypatch):
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    nets = [Recurrent(4, 4, num_layers=2, dropout=0.5) for _ in range(2)]
+    assert_parity(copy.deepcopy(nets))
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: True)
+    assert_parity(copy.deepcopy(nets), fallback=True)
+    assert "cuDNN's dropout" in str(invtorch.diagnose(couplings(nets), torch.randn(6, 8)))
+
+
+# Freeing
+
+
+class Queue:
+    def __init__(self, name, log):
+        self.name, self.log = name, log
+
+    def wait_stream(self, other):
+        self.log.append(f"{self.name} waits for {other.name}")
+
+
+def test_freeing_and_refilling_follow_the_streams(monkeypatch):
+    log = []
+    now = [Queue("forward", log)]
+    monkeypatch.setattr(accelerator, "current_stream", lambda tensor: now[0])
+    monkeypatch.setattr(
+        torch.Tensor,
+        "record_stream",
+        lambda x, queue: log.append(f"{x.untyped_storage().nbytes()} bytes for {queue.name}"),
+    )
+    x = torch.ones(3, requires_grad=True)
+    y = invertible_checkpoint(torch.sinh, torch.asinh, x)
+    assert is_freed(x) and log == ["12 bytes for forward"]
+    now[0] = Queue("reader", log)
+    torch.testing.assert_close(x.detach(), y.detach().asinh())
+    assert log[1:] == ["reader waits for forward", "forward waits for reader", "12 bytes for forward"]
+
+
+def test_a_device_that_cannot_resize_a_storage(monkeypatch):
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", mock.Mock(side_effect=RuntimeError("unexpected device type")))
+    x = torch.randn(3, requires_grad=True)
+    with engine_runs():
+        y = invertible_checkpoint(torch.sinh, torch.asinh, x)
+        assert type(x) is torch.Tensor and not is_freed(x)
+        y.sum().backward()
+    assert torch.equal(x.grad, x.cosh())
+    shallow, deep = (couplings([mlp(8) for _ in range(count)], keep_input=False) for count in (8, 32))
+    shallow, deep = (peak(lambda net=net: net(torch.randn(512, 16)).sum().backward()) for net in (shallow, deep))
+    assert deep < 1.05 * shallow
+
+
+def test_a_tensor_with_a_static_address_is_not_freed():
+    x = torch.randn(3, requires_grad=True)
+    torch._dynamo.mark_static_address(x)
+    invertible_checkpoint(torch.sinh, torch.asinh, x)
+    assert not is_freed(x)
+
+
+# Waits
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Treats the CPU as a device, and lists the reads from it."""
+    log = []
+    monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
+    for owner, name in [(torch.Tensor, "cpu"), (torch.Tensor, "item"), (torch.Tensor, "__bool__"), (torch, "equal")]:
+        original = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *args, name=name, original=original: log.append(name) or original(*args)
+        )
+    return log
+
+
+class Own(invtorch.InvertibleModule):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(4, nn.Dropout())
+        self.register_buffer("table", torch.ones(6, 4))
+
+    def function(self, a, b):
+        return b, a + reuse(self.net, b) * self.table
+
+    def inverse(self, b, y):
+        return y - reuse(self.net, b) * self.table, b
+
+
+def lone_layers(layers, a, b):
+    for layer in layers:
+        a, b = layer(a, b)
+    return a, b
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("form", ["couplings", "chained", "alone"])
+def test_no_wait_in_forward_and_one_in_backward(form, training, waits):
+    layers = nn.ModuleList(Own() for _ in range(4)).train(training)
+    chain = (
+        couplings([mlp(4, nn.BatchNorm1d(8)) for _ in range(4)])
+        if form == "couplings"
+        else InvertibleSequential(*layers)
+    )
+    model = (lambda a, b: lone_layers(layers, a, b)) if form == "alone" else chain.train(training)
+    for _ in range(2):  # the first call finds out which buffers are constant
+        a, b = torch.randn(6, 4), torch.randn(6, 4)
+        expected = a.clone()
+        waits.clear()
+        with engine_runs():
+            loss = sum(model(a, b)).sum()
+            in_forward, was_freed = waits.copy(), is_freed(a)
+            loss.backward()
+    assert in_forward == [] and waits == ["cpu"]
+    assert was_freed == (form == "alone") and not is_freed(a)
+    torch.testing.assert_close(a, expected)
+
+
+def test_values_that_fail_the_late_check_never_reach_the_caller(waits):
+    x = torch.randn(3, requires_grad=True)
+    y = invertible_checkpoint(torch.sinh, torch.neg, x)
+    with pytest.raises(InversionError, match="input 0"):
+        y.sum().backward()
+    with pytest.raises(InversionError, match="cannot be rebuilt"):
+        x.detach()
+
+
+def test_a_backward_that_is_cut_short_before_the_late_check_leaves_the_input(waits):
+    x = torch.randn(3, requires_grad=True)
+    expected, y = x.detach().clone(), invertible_checkpoint(torch.sinh, torch.asinh, x)
+    x.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        y.sum().backward()
+    torch.testing.assert_close(x.detach(), expected)
+
+
+@pytest.mark.parametrize("damping", [0, 0.2])
+def test_a_scan_waits_once_for_each_stretch(damping, waits):
+    wave = Wave(16, 321, damping)
+    actual = wave.gradient("scan")
+    assert 0 < len(waits) <= 22
+    torch.testing.assert_close(actual, wave.gradient("plain autograd"), rtol=1e-3, atol=1e-3)
+
+
+# Buffers in evaluation mode
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.counts[operator.overloadpacket.__name__] += 1
+        return operator(*args, **(kwargs or {}))
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.rand(6, 8))
+        self.register_buffer("gain", torch.rand(8))
+
+    def forward(self, x):
+        return x * self.mask * self.gain
+
+
+def evaluating():
+    nets = nn.ModuleList(mlp(4, nn.BatchNorm1d(8), Masked()) for _ in range(4)).eval()
+    couplings(nets)(torch.randn(6, 8))
+    return nets
+
+
+def test_buffers_in_evaluation_mode_are_not_copied_on_each_call():
+    chain, a, b = couplings(evaluating()), torch.randn(6, 4), torch.randn(6, 4)
+    with engine_runs(), Operations() as operations:
+        sum(chain(a, b)).sum().backward()
+    assert not operations.counts["clone"] and not operations.counts["equal"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net.train()(torch.randn(6, 4) + 3),
+        lambda net: net[3].gain.mul_(2),
+        lambda net: setattr(net[3], "mask", torch.rand(6, 8)),
+    ],
+)
+def test_a_replay_sees_them_as_forward_did(change):
+    nets, x = evaluating(), torch.randn(6, 8)
+    twin = copy.deepcopy(nets)
+    written_out(twin, x).square().sum().backward()
+    with engine_runs():
+        loss = couplings(nets)(x).square().sum()
+        with torch.no_grad():
+            change(nets[2])
+        after = copy.deepcopy([*nets.buffers()])
+        loss.backward()
+    torch.testing.assert_close([gradients(nets), [*nets.buffers()]], [gradients(twin), after])
+
+
+def test_a_write_through_data_between_two_steps_is_seen():
+    nets, x = evaluating(), torch.randn(6, 8)
+    for buffer in nets.buffers():
+        buffer.data.add_(1)
+    loss = couplings(nets)(x).square().sum()
+    expected = torch.autograd.grad(written_out(nets, x).square().sum(), list(nets.parameters()))
+    nets.train()
+    loss.backward()
+    torch.testing.assert_close(gradients(nets), list(expected))
+
+
+# Graph capture
+
+
+@contextlib.contextmanager
+def capturing():
+    with mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True):
+        yield
+
+
+def test_a_captured_step_reads_nothing_and_moves_no_input(waits):
+    layers, a, b = nn.ModuleList(Own() for _ in range(4)), torch.randn(6, 4), torch.randn(6, 4)
+    twin, address = copy.deepcopy(layers), a.data_ptr()
+    with capturing(), engine_runs():
+        torch.manual_seed(1)
+        sum(lone_layers(layers, a, b)).square().sum().backward()
+    assert waits == []
+    torch.manual_seed(1)
+    sum(lone_layers([layer.function for layer in twin], a.clone(), b.clone())).square().sum().backward()
+    torch.testing.assert_close(gradients(layers), gradients(twin))
+    outputs = lone_layers(layers, a, b)  # a later step without capture must not move it either
+    assert outputs and not is_freed(a) and a.data_ptr() == address
+
+
+def test_what_cannot_be_captured_says_so():
+    f, x = mlp(4), torch.randn(6, 4)
+
+    def twice(a, b):
+        return (a := a + reuse(f, b)), b + reuse(f, a)
+
+    def twice_back(a, b):
+        return a - reuse(f, b := b - reuse(f, a)), b
+
+    with capturing():
+        with pytest.raises(InversionError, match=r"`tolerance`.*cannot be captured.*`tolerance=None`"):
+            InvertibleSequential(Own(), tolerance=1e-4)(x, x.clone())
+        with pytest.raises(InversionError, match=r"two `reuse` calls of one function.*cannot be captured"):
+            sum(invertible_checkpoint(twice, twice_back, (x * f[0].bias[0]), x * f[0].bias[1])).sum().backward()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_whole_step_in_a_cuda_graph():
+    nets = nn.ModuleList(mlp(4, nn.Dropout(), nn.BatchNorm1d(8)) for _ in range(4)).cuda()
+    chain, x, graph = couplings(nets), torch.randn(6, 8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.autograd.grad(chain(x).square().sum(), list(nets.parameters()))
+    torch.cuda.synchronize()
+    with engine_runs(), torch.cuda.graph(graph):
+        actual = torch.autograd.grad(chain(x).square().sum(), list(nets.parameters()))
+    for seed in range(2):
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        expected = torch.autograd.grad(written_out(nets, x).square().sum(), list(nets.parameters()))
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+# Private names
+
+WITHOUT_EACH_NAME = """
+    import importlib, sys, warnings, torch
+
+    def train():
+        invtorch = importlib.import_module("invtorch")
+        net, x = torch.nn.Linear(2, 2), torch.ones(3, requires_grad=True)
+        y = invtorch.invertible_checkpoint(lambda x: (2 * x).sinh(), lambda y: y.asinh() / 2, x)
+        z = invtorch.InvertibleSequential(*[invtorch.nn.AdditiveCoupling(net, net)] * 2)(torch.ones(1, 4))
+        (y.sum() + z.sum()).backward()
+        assert torch.allclose(x.grad, 2 * (2 * x).cosh()) and net.weight.grad is not None
+
+    class Hiding:
+        '''Stands in for a module, and lacks one name when invtorch asks for it.'''
+        def __init__(self, inner, path):
+            vars(self).update(inner=inner, path=path)
+        def __getattr__(self, name):
+            if name != self.path[0] or "invtorch" not in sys._getframe(1).f_globals["__name__"]:
+                return getattr(self.inner, name)
+            if len(self.path) == 1:
+                raise AttributeError(name)
+            return Hiding(getattr(self.inner, name), self.path[1:])
+
+    real = torch._C
+    for name in sys.argv[1:]:
+        for module in [each for each in sys.modules if each.startswith("invtorch")]:
+            if library := getattr(sys.modules.pop(module), "_library", None):
+                library._destroy()
+        torch._C = Hiding(real, name.split("."))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            train()
+        print(name, any(name in str(each.message) for each in caught))
+"""
+
+
+def test_a_missing_private_name_disables_only_what_needs_it():
+    with open(private.__file__, encoding="utf-8") as file:
+        source = file.read()
+    names = {*re.findall(r"\b_C\.([\w.]*\w)", source), *re.findall(r'"(_\w+_stack(?:_at)?)"', source)}
+    names = sorted({*names, "_get_flash_sdp_enabled", "_set_cudnn_enabled"} - {"_get_", "_set_"})
+    child = run_python("-c", WITHOUT_EACH_NAME, *names)
+    assert child.returncode == 0, child.stdout + child.stderr
+    falls_back = {line.split()[0] for line in child.stdout.splitlines() if line.endswith("True")}
+    hooks = {f"_autograd._{verb}_saved_tensors_default_hooks" for verb in ("push", "pop")}
+    assert len(names) > 30 and falls_back == {"_current_graph_task_id", "_DisableAutocast", *hooks}
