@@ -4,10 +4,12 @@ from ._actnorm import ActNorm
 from ._additive import AdditiveCoupling
 from ._affine import AffineCoupling
 from ._glow import Glow
+from ._group import GroupCoupling
 from ._hint import HINTCoupling
 from ._linear import Conv1x1, InvertibleLinear
 from ._pointwise import LeakyReLU, Permute
 from ._reshape import Concat, Haar, Split, Squeeze
+from ._unet import UNet
 
 __all__ = [
     "ActNorm",
@@ -16,6 +18,7 @@ __all__ = [
     "Concat",
     "Conv1x1",
     "Glow",
+    "GroupCoupling",
     "HINTCoupling",
     "Haar",
     "InvertibleLinear",
@@ -23,4 +26,5 @@ __all__ = [
     "Permute",
     "Split",
     "Squeeze",
+    "UNet",
 ]
