@@ -19,7 +19,7 @@ import invtorch
 
 CLASSES = "background", "ball", "tube"
 CHANNELS = 8
-NOISE = 0.7  # against a brightness of 1
+NOISE = 0.5  # against a brightness of 1
 
 
 def draw_labels(sizes: list[int]) -> Tensor:
@@ -31,7 +31,7 @@ def draw_labels(sizes: list[int]) -> Tensor:
         if kind == "tube":
             axis = nn.functional.normalize(torch.randn(3), dim=0)
             offsets = offsets - (offsets @ axis)[..., None] * axis
-        radius = (2 if kind == "tube" else 3) + torch.rand(())
+        radius = (1.5 if kind == "tube" else 3.5) + torch.rand(())
         labels[offsets.norm(dim=-1) < radius] = CLASSES.index(kind)
     return labels
 
@@ -72,7 +72,7 @@ def save_picture(path: str, volumes: Tensor, labels: Tensor, predicted: Tensor) 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=600, help="training steps (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=400, help="training steps (default: %(default)s)")
     parser.add_argument("--size", type=int, nargs=3, default=[21, 24, 23], help="of a volume (default: %(default)s)")
     parser.add_argument("--out", default="volumes.png", help="where to save the picture (default: %(default)s)")
     parser.add_argument("--device", default="cpu", help="such as cuda (default: %(default)s)")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _context
 from .._module import Composite, pass_through
-from .._route import Route
+from .._route import Route, zero_log_det
 from ._additive import AdditiveCoupling
 from ._base import require_positive
 from ._glow import _CONVOLUTIONS, _ZERO_CONVOLUTIONS
@@ -132,6 +132,8 @@ class UNet(HoldsSubnetworks, Composite):
     def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
         _context.refuse_unused(self, context)
         self._require_input(route.args)
+        if route.wants_log_det and route.log_det is None:
+            route.log_det = zero_log_det(route.args[0])  # now, while the input is not yet freed
         dtype = route.args[0].dtype
         down, up = (self.up, self.down) if route.reverse else (self.down, self.up)
         skips = []

@@ -1,0 +1,215 @@
+"""`UNet` against the same network written out, and its memory, options and errors."""
+
+import copy
+import io
+import itertools
+import re
+import runpy
+
+import pytest
+import torch
+from helpers import ROOT, Counted, engine_runs, gradients, is_freed, peak, relative_error
+from layers import conv
+from torch import nn
+from torch.testing import assert_close
+
+import invtorch
+from benchmarks import unet as benchmark
+from invtorch.nn import AffineCoupling, UNet
+
+
+def trained(*args, **options):
+    """A new U-Net is the identity, which would hide most faults."""
+    net = UNet(*args, **options)
+    for parameter in net.parameters():
+        parameter.data += 0.03 * torch.randn_like(parameter)
+    return net
+
+
+def written_out(net, x, level=0, **context):
+    def couple(couplings, x):
+        a, b = x.chunk(2, 1)
+        for each in couplings:
+            a = a + each.f(b, **context)
+            b = b + each.g(a, **context)
+        return a, b
+
+    skip, rest = couple(net.down[level], x)
+    if level + 1 < net.levels:
+        corners = list(itertools.product(*([slice(0, n - 1, 2), slice(1, n, 2)] for n in x.shape[2:])))
+        coarse = torch.stack([rest[(..., *corner)] for corner in corners], 2).flatten(1, 2)
+        coarse, rest = written_out(net, coarse, level + 1, **context), rest.clone()
+        for index, corner in enumerate(corners):
+            rest[(..., *corner)] = coarse[:, index :: len(corners)]
+    return torch.cat(couple(net.up[level], torch.cat([skip, rest], 1)), 1)
+
+
+def assert_is_written_out(net, x, **context):
+    leaves = [x.requires_grad_(), *context.values(), *net.parameters()]
+    expected = written_out(net, x, **context)
+    with engine_runs():
+        y = net(x, **context)
+        grads = torch.autograd.grad(y.sin().sum(), leaves)
+    assert_close((y, grads), (expected, torch.autograd.grad(expected.sin().sum(), leaves)), atol=1e-8, rtol=1e-8)
+    assert not is_freed(x)
+    assert_close(net.inverse(y, **context), x)
+
+
+@pytest.mark.parametrize(
+    ("channels", "levels", "sizes"),
+    [(2, 1, [1]), (3, 4, [13]), (4, 3, [4, 4]), (5, 3, [7, 10]), (2, 2, [2, 2, 2]), (2, 3, [5, 6, 7])],
+)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_any_size(channels, levels, sizes, batch, device):
+    net = trained(channels, levels, batch, dims=len(sizes), dtype=torch.float64)
+    assert_is_written_out(net, torch.randn(batch, channels, *sizes, dtype=torch.float64))
+
+
+class Timed(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.net, self.embed = conv(inputs, outputs), nn.Linear(1, outputs)
+
+    def forward(self, x, time):
+        return self.net(x) * self.embed(time)[..., None, None]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_context(exact, device):
+    net, time = UNet(4, 2, 1, Timed, exact=exact).double(), torch.rand(2, 1).double().requires_grad_()
+    assert_is_written_out(net, torch.randn(2, 4, 5, 6).double(), time=time)
+
+
+@pytest.mark.parametrize("option", ["keep_input", "invertible", "checkpoint", "check", "hook"])
+def test_an_option_or_a_hook_on_a_coupling(option):
+    net, shapes = trained(3, 2, 2).double(), []
+    for coupling in net.down[0][1], net.down[1][0], net.up[1][1], net.up[0][0]:
+        if option == "hook":
+            coupling.register_forward_hook(lambda module, inputs, output: shapes.append(output.shape[1:]))
+        else:
+            setattr(coupling, option, option == "keep_input")
+    assert_is_written_out(net, torch.randn(2, 3, 5, 4).double())
+    assert option != "hook" or shapes[:4] == [(3, 5, 4), (4, 2, 2), (4, 2, 2), (3, 5, 4)]
+
+
+def test_a_replaced_coupling_brings_its_log_determinant():
+    net, x = trained(2, 2, 1).double(), torch.randn(1, 2, 3, 2).double()
+    net.down[1][0] = AffineCoupling(conv(2, 4)).double()
+    expected = torch.autograd.functional.jacobian(net.function, x).view(12, 12).slogdet().logabsdet
+    assert expected.abs() > 0.01
+    assert_close(net(x, logdet=True)[1], expected[None])
+
+
+@pytest.mark.parametrize(("options", "calls"), [({}, 2), ({"invertible": False}, 2), ({"checkpoint": False}, 1)])
+def test_evaluations(options, calls):
+    net = UNet(2, 3, 2, lambda i, o: Counted(conv(i, o)), **options)
+    net(torch.randn(2, 2, 7, 5)).square().mean().backward()
+    assert [each.calls for each in net.modules() if isinstance(each, Counted)] == [calls] * 24
+
+
+def step_of(net, x, autocast=False):
+    def step():
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+            y = net(x)
+        assert y.dtype == x.dtype
+        y.float().square().mean().backward()
+
+    return step
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_memory_is_flat(exact):
+    x = torch.randn(2, 8, 21, 18)
+    shallow, deep = (step_of(trained(8, 2, steps, exact=exact), x) for steps in (2, 6))
+    with invtorch.disabled():
+        plain = peak(shallow)
+    assert peak(deep) < 1.05 * peak(shallow) < plain / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_exact_under_autocast(dtype, reverse):
+    net = trained(4, 3, 2, exact=True)
+    step = step_of(net.reversed() if reverse else net, torch.randn(2, 4, 7, 10).to(dtype), autocast=True)
+    with invtorch.disabled():
+        step()
+    expected = gradients(net)
+    net.zero_grad()
+    with engine_runs():
+        step()
+    assert relative_error(gradients(net), expected) == 0
+
+
+def test_exact_stores_no_streams():
+    net = trained(8, 3, 2, dims=1)
+    step = step_of(net, torch.randn(2, 8, 501), autocast=True)
+    rounded, net.exact = peak(step), True
+    assert net.exact and net.up[2][1].exact
+    assert peak(step) <= 1.15 * rounded
+
+
+def test_a_chain_frees_its_input():
+    chain = invtorch.InvertibleSequential(*(trained(4, 2, 1) for _ in range(4)))
+    x = torch.randn(2, 4, 15, 15)
+    assert peak(step_of(chain, x)) < 1.05 * peak(step_of(chain[:2], x))
+
+
+@torch.no_grad()
+def test_it_starts_as_the_identity_and_a_reset_goes_back_there():
+    net, x = trained(3, 2, 1), torch.randn(2, 3, 5, 4)
+    assert not torch.equal(net(x), x)
+    net.reset_parameters()
+    assert torch.equal(net(x), x) and torch.equal(UNet(3, 2, 1)(x), x)
+
+
+def test_copies():
+    net, file = trained(2, 2, 1, exact=True).double(), io.BytesIO()
+    torch.save(net, file)
+    for copied in copy.deepcopy(net), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert copied.exact
+        assert_close(copied.state_dict(), net.state_dict())
+        assert_is_written_out(copied, torch.randn(2, 2, 3, 4).double())
+
+
+def call(net, *shapes):
+    return lambda: net(*(torch.randn(shape) for shape in shapes))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "parts"),
+    [
+        (call(UNet(4, 2, 1), (2, 3, 8, 8)), ValueError, ["4 channels", "(2, 3, 8, 8)", "Conv2d(3, 4, 1)"]),
+        (call(UNet(4, 2, 1), (2, 4, 8, 8, 8)), ValueError, ["4 dimensions", "(N, 4, H, W)", "dims=3"]),
+        (call(UNet(4, 2, 1, dims=3), (4, 8, 8, 8)), ValueError, ["5 dimensions", "x[None]", "dims=2"]),
+        (call(UNet(2, 4, 1), (2, 2, 16, 7)), ValueError, ["8 or more", "(2, 2, 16, 7)", "levels=3"]),
+        (call(UNet(2, 4, 1).reversed(), (2, 2, 1, 9)), ValueError, ["8 or more", "levels=1"]),
+        (call(UNet(2, 1, 1), (2, 2, 0, 3)), ValueError, ["1 or more", "Pad the input."]),
+        (call(UNet(2, 1, 1), (2, 2, 3, 3), (2, 1)), TypeError, ["one tensor", "by keyword"]),
+        (call(UNet(2, 1, 1, lambda i, o: nn.Conv2d(i, o, 3)), (2, 2, 5, 5)), ValueError, ["(2, 1, 5, 5)", "3, 3)"]),
+        (lambda: UNet(1, 2, 1, dims=3), ValueError, ["2 channels or more", "not 1", "Conv3d"]),
+        (lambda: UNet(2, 0, 1), ValueError, ["levels", "not 0"]),
+        (lambda: UNet(2, 1, 0), ValueError, ["steps", "not 0"]),
+        (lambda: UNet(2, 1, 1, dims=4), ValueError, ["1, 2 or 3", "not 4"]),
+        (lambda: UNet(2, 1, 1, nn.Conv2d(1, 1, 1)), TypeError, ["subnet(in_channels, out_channels)", "not a Conv2d"]),
+        (lambda: UNet(2, 1, 1, 64), TypeError, ["function or a class"]),
+    ],
+)
+def test_errors(mistake, kind, parts):
+    with pytest.raises(kind, match=".*".join(map(re.escape, parts))):
+        mistake()
+
+
+def test_the_benchmark_compares_the_same_network():
+    results = benchmark.compare(benchmark.case(4, 2, 1, [7, 6, 5]), 2, torch.device("cpu"))
+    assert results["checkpoint"].error == results["invtorch, exact"].error == 0 < results["invtorch"].error < 1e-5
+
+
+def test_the_example_learns_and_saves_a_picture(tmp_path, capsys):
+    image = pytest.importorskip("matplotlib.image")
+    main = runpy.run_path(str(ROOT / "examples" / "unet_volumes.py"))["main"]
+    main(["--steps", "20", "--size", "12", "11", "12", "--out", str(tmp_path / "volumes.png")])
+    scores = {name: float(value) for name, value in re.findall(r"^  (\w+) +(\S+)$", capsys.readouterr().out, re.M)}
+    assert scores["background"] > 0.9 and scores["ball"] > 0.6
+    picture = image.imread(tmp_path / "volumes.png")
+    predictions = picture[2 * len(picture) // 3 :]
+    assert 0.05 < (predictions[..., 0] - predictions[..., 2] > 0.5).mean() < 0.5  # the share of orange
