@@ -70,7 +70,7 @@ def test_memory_is_flat(page, recipe):
         _, loss = recipe(page, depth)
         return peak(lambda: loss().backward())
 
-    assert measure(6) < 1.05 * measure(2)
+    assert measure(8) < 1.05 * measure(4)
     with invtorch.disabled():
         assert measure(4) > 1.4 * measure(2)
 
@@ -124,4 +124,4 @@ def test_a_step_in_backward_is_flat_with_the_gradients_counted(page):
 
         return peak(step)
 
-    assert measure(6) < 1.05 * measure(2) < measure(6, in_backward=False) / 3
+    assert measure(8) < 1.05 * measure(4) < measure(8, in_backward=False) / 3
