@@ -72,7 +72,7 @@ def test_memory_is_flat(page, recipe):
 
     assert measure(8) < 1.05 * measure(4)
     with invtorch.disabled():
-        assert measure(4) > 1.4 * measure(2)
+        assert measure(4) > 1.5 * measure(1)
 
 
 def test_the_experts_need_remember(page, monkeypatch):

@@ -64,6 +64,9 @@ class _Function(nn.Module):
         super().__init__()
         self.function = function
 
+    def extra_repr(self) -> str:
+        return getattr(self.function, "__name__", "")
+
 
 class GroupCoupling(HoldsSubnetworks, Composite):
     """`y_i = x_i + f_i(y_{i-1})` for the groups `x_1 .. x_n`, where `y_0 = x_2 + .. + x_n`.
