@@ -5,6 +5,7 @@ import warnings
 # NumPy is optional for PyTorch and unused here, but without it `import torch` warns.
 warnings.filterwarnings("ignore", "Failed to initialize NumPy", UserWarning)
 
+from . import convert as convert
 from . import nn as nn  # not in `__all__`, or `import *` would hide `torch.nn`
 from ._diagnose import diagnose
 from ._engine import InversionError, InversionWarning, disabled, invertible_checkpoint, remember, replaying, reuse

@@ -1,19 +1,21 @@
-"""Measures what invertible training saves and costs on one model."""
+"""Measures what invertible training saves and costs on one model, and says what to do."""
 
 from __future__ import annotations
 
 import math
 import statistics
+import textwrap
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import _engine, _meter
-from ._compare import fresh_leaf
+from . import _advice, _engine, _meter
 from ._module import InvertibleModule
+from ._probe import LayerReport, Observer, Step, modules_of
 
 _MODES: dict[str, dict[str, bool]] = {
     "plain": {"is_disabled": True},
@@ -23,20 +25,15 @@ _MODES: dict[str, dict[str, bool]] = {
 _TIMED_STEPS = 3
 
 
-@dataclass
-class LayerReport:
-    error: float | None = None  # the largest relative error of a rebuilt input
-    kept: str | None = None  # why an input was kept
-
-
 @dataclass(repr=False)
 class Diagnosis:
-    """The result of `diagnose`. It prints as a table; `summary()` is the table without the layers."""
+    """The result of `diagnose`. It prints as a table, the layers and the advice; `summary()` is the table alone."""
 
     peak_bytes: dict[str, int] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     gradient_errors: dict[str, float] = field(default_factory=dict)
     layers: dict[str, LayerReport] = field(default_factory=dict)
+    advice: list[str] = field(default_factory=list)
 
     @property
     def gradient_error(self) -> float:
@@ -57,25 +54,8 @@ class Diagnosis:
             for name, each in self.layers.items()
         ]
         header = f"{'layer':<{width}}  reconstruction error  input kept because"
-        return "\n".join([self.summary(), "", *([header, *rows] if rows else ["No layer was checkpointed."])])
-
-
-class _Observer:
-    def __init__(self, model: nn.Module, reports: dict[str, LayerReport]) -> None:
-        self.names = {id(module): name for name, module in model.named_modules()}
-        self.reports = reports
-
-    def _report(self, layer: Any) -> LayerReport:
-        kind = _engine.public_name(layer)
-        return self.reports.setdefault(f"{self.names.get(id(layer), '')} {kind}".strip(), LayerReport())
-
-    def ran(self, layer: Any, kept: str | None) -> None:
-        report = self._report(layer)
-        report.kept = report.kept or kept
-
-    def rebuilt(self, layer: Any, error: float) -> None:
-        report = self._report(layer)
-        report.error = max(report.error or 0.0, error)
+        layers = "\n".join([header, *rows]) if rows else "No layer was checkpointed."
+        return "\n\n".join([self.summary(), layers, *(textwrap.fill(each, 100) for each in self.advice)])
 
 
 def _mean_square(output: Any) -> Tensor:
@@ -90,8 +70,13 @@ def _distance(expected: list[Tensor], actual: list[Tensor]) -> float:
     return difference / (math.hypot(*(float(each.norm()) for each in expected)) or 1.0)
 
 
-def diagnose(model: nn.Module, *inputs: Any, loss: Callable[[Any], Tensor] | None = None, **context: Any) -> Diagnosis:
+def diagnose(
+    model: Callable[..., Any], *inputs: Any, loss: Callable[[Any], Tensor] | None = None, **context: Any
+) -> Diagnosis:
     """Measures one training step as plain autograd, with ordinary checkpointing, and as `model` is set up.
+
+    `model` is a module, or a function such as one that calls `scan`. The result says what holds the peak, what would
+    free the inputs that were kept, and whether another method would serve better.
 
     Memory is the allocator's peak over forward and backward, beyond the parameters, their gradients and the
     inputs. `loss` maps the model's output to a scalar; the default is its mean square. A wrong inverse shows
@@ -105,50 +90,62 @@ def diagnose(model: nn.Module, *inputs: Any, loss: Callable[[Any], Tensor] | Non
     >>> result.peak_bytes["invertible"] < result.peak_bytes["plain"] / 3
     True
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"diagnose takes an nn.Module and its inputs, not a {type(model).__name__}.")
-    tensors = [*_engine.tensors_in((inputs, context)), *model.parameters()]
-    device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
-    result = Diagnosis()
-    observer = _Observer(model, result.layers)
-    for layer in model.modules():
-        if isinstance(layer, InvertibleModule) and not layer.checkpoint:
-            observer.ran(layer, "`checkpoint=False`")
+    if not callable(model):
+        raise TypeError(f"diagnose takes an nn.Module or a function, and its inputs, not a {type(model).__name__}.")
+    step, result = Step(model, inputs, context, loss or _mean_square), Diagnosis()
     expected: list[Tensor] | None = None
     for mode, options in _MODES.items():
-        with _engine.sandbox(model, loss, inputs, context), torch.enable_grad():
-            step = _Step(model, inputs, context, loss or _mean_square)
-            # Only the last mode is reported on, but no mode may raise for a reconstruction error.
-            with _engine.scope(observer=_Observer(model, {}) if options else observer, **options):
-                gradients = step.gradients()
-                result.peak_bytes[mode] = _meter.peak_bytes(step.prepare(), device)
-                times = [_meter.seconds(step.prepare(), device) for _ in range(_TIMED_STEPS)]
+        # Only the last mode is reported on, but no mode may raise for a reconstruction error.
+        observer = Observer(model, {} if options else result.layers)
+        with step.apart(observer=observer, **options):
+            gradients = step.gradients()
+            result.peak_bytes[mode] = _meter.peak_bytes(step.prepare(), step.device)
+            times = [_meter.seconds(step.prepare(), step.device) for _ in range(_TIMED_STEPS)]
         expected = gradients if expected is None else expected
         result.seconds[mode] = statistics.median(times)
         result.gradient_errors[mode] = _distance(expected, gradients)
+    for path, layer in modules_of(model):
+        if isinstance(layer, InvertibleModule) and not layer.checkpoint:
+            name = f"{path} {_engine.public_name(layer)}".strip()
+            result.layers[name] = LayerReport(kept=_engine.reasons.NO_CHECKPOINT)
+    result.advice = _advise(step, result, _advice.Trial("", 0, result.gradient_error, observer.drifts))
     return result
 
 
-class _Step:
-    """Forward and backward, on copies of the inputs."""
+def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]:
+    counts = step.take_census()
+    reasons = {name: each.kept for name, each in result.layers.items() if each.kept}
+    kept = counts.kept_bytes.total()
+    for name, reason in reasons.items():
+        if reason is _engine.reasons.NO_CHECKPOINT:  # all that it and its subnetworks save
+            path = name.rpartition(" ")[0]
+            inside = [
+                size for each, size in counts.outside.items() if not path or each.startswith((f"{path} ", f"{path}."))
+            ]
+            counts.kept_bytes[name] = sum(inside)
+    trials = [] if as_it_is.is_sound() else _try_remedies(step)
+    return [
+        _advice.about_the_peak(result.peak_bytes["invertible"], counts.outside, kept, counts.recomputed),
+        *_advice.about_kept_inputs(reasons, counts.kept_bytes),
+        _advice.about_the_method(result.peak_bytes, as_it_is, trials),
+    ]
 
-    def __init__(self, model: nn.Module, inputs: Any, context: Any, loss: Callable[[Any], Tensor]) -> None:
-        self.model, self.arguments, self.loss = model, (inputs, context), loss
-        self.leaves: list[Tensor] = []
-        model.zero_grad()
 
-    def prepare(self) -> Callable[[], None]:
-        inputs, context = _engine.map_leaves(fresh_leaf, self.arguments)
-        self.leaves = _engine.tensors_in((inputs, context))
+def _try_remedies(step: Step) -> list[_advice.Trial]:
+    couplings: list[Any] = [each for _, each in modules_of(step.model) if getattr(each, "_can_be_exact", False)]
 
-        def step() -> None:
-            value = self.loss(self.model(*inputs, **context))
-            with torch.autocast(value.device.type, enabled=False):
-                value.backward()
+    def measure(remedy: str, exact: list[Any], **options: Any) -> _advice.Trial:
+        found, observer = [], Observer(step.model, {})
+        for mode in {"is_disabled": True}, options:
+            with step.apart(observer=observer, **mode), warnings.catch_warnings():
+                warnings.simplefilter("ignore", _engine.InversionWarning)
+                for layer in exact:
+                    layer.exact = True  # for this block only
+                found.append(step.gradients())
+                peak = _meter.peak_bytes(step.prepare(), step.device) if mode is options else 0
+        return _advice.Trial(remedy, peak, _distance(*found), observer.drifts)
 
-        return step
-
-    def gradients(self) -> list[Tensor]:
-        self.prepare()()
-        grads = [each.grad for each in (*self.model.parameters(), *self.leaves) if each.grad is not None]
-        return [each.to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True) for each in grads]
+    trials = [measure("`tolerance=1e-5` on an `InvertibleSequential` or a `scan`", [], tolerance=1e-5)]
+    if not all(layer.exact for layer in couplings):
+        trials.append(measure("`exact=True` on the additive couplings", couplings))
+    return trials

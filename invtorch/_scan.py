@@ -59,7 +59,7 @@ def scan(
         return state, None
     recorder = _engine.Recorder(_engine.is_recording())
     try:
-        with _engine.scope(tolerance=None if inverse is None else tolerance):
+        with _engine.scope(**({} if inverse is None or tolerance is None else {"tolerance": tolerance})):
             result = loop.run(recorder, state, xs, length, context)
     except BaseException:
         recorder.abandon()
@@ -100,7 +100,7 @@ class _Loop:
         ys: list[Any] = []
         for xs_part, turns in self._stretches(xs, length, recorder.is_recording):
             if not ys or self.inverse is None:
-                recorder.keep(args, "`scan` recomputes from it")
+                recorder.keep(args, _engine.reasons.START_OF_SCAN)
             args, stacked = recorder.step(_Stretch(self, turns), args, {"xs": xs_part, **context})
             ys.append(stacked)
         assert self.y is not None

@@ -101,6 +101,6 @@ def test_an_input_that_something_else_holds_is_explained():
 
 def test_bad_input():
     with pytest.raises(TypeError, match="takes an nn"):
-        diagnose(torch.sin, torch.ones(1))
+        diagnose(torch.ones(1), torch.ones(1))
     with pytest.raises(ValueError, match="needs a gradient"):
         diagnose(nn.Identity(), torch.ones(1))

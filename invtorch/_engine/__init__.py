@@ -20,7 +20,9 @@ feed each other, and a lone call is a run of one. The code refers to these rules
 Every private PyTorch name is in `private`.
 """
 
+from . import reasons
 from .budget import Budget
+from .census import Census
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
 from .errors import InversionError, InversionWarning, public_name
@@ -39,6 +41,7 @@ __all__ = [
     "LONGEST_STRETCH",
     "Bijection",
     "Budget",
+    "Census",
     "InversionError",
     "InversionWarning",
     "Pace",
@@ -56,6 +59,7 @@ __all__ = [
     "must_leave_graph",
     "outside_graph",
     "public_name",
+    "reasons",
     "remember",
     "replaying",
     "require_tolerance",

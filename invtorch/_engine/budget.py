@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 
+from . import reasons
 from .edge import OpenRun
 from .recording import Sizes
 
@@ -74,5 +75,5 @@ class Budget:
         while self._waiting:
             run, _, arguments = self._waiting.popleft()
             self._held.remove(arguments)
-            run.last.leave_as_plain("it fits the budget")
+            run.last.leave_as_plain(reasons.FITS_BUDGET)
         self._has_just_dropped = False

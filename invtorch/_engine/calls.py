@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import accelerator, private
+from . import accelerator, private, reasons
 from .errors import InversionError, describe, modified
 from .scope import state
 from .settings import Settings, Switch, Undo, call, roll_back
@@ -71,11 +71,11 @@ class Call(Tape):
         if after != before:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
             self.random = list(compress(zip(self.generators, before, strict=True), map(ne, before, after)))
         if list(map(private.saved_version, snapshot.watched)) != list(map(_first, self.conditions)):
-            self.not_replayable_because = "the call changed a parameter, or a tensor that is no buffer, in place"
+            self.not_replayable_because = reasons.CHANGED_WEIGHT
         if snapshot.has_user_code and (snapshot.places or not snapshot.is_current()):
             self.changed_state = True
             if snapshot.has_new_flag():  # It may have set the weights, through `.data`.
-                self.not_replayable_because = "the call switched a flag, as one does that initialises a layer"
+                self.not_replayable_because = reasons.SWITCHED_FLAG
         if not snapshot.is_shared:
             self._close(snapshot)
         return result
@@ -106,9 +106,9 @@ class Call(Tape):
         snapshot.close()
         self.note_new_tensors()
         if snapshot.has_lazy_module:
-            self.not_replayable_because = "the call initialised a lazy module"
+            self.not_replayable_because = reasons.LAZY
         if any(accelerator.has_hidden_random_state(module) for link in snapshot.recurrents if (module := link())):
-            self.not_replayable_because = "cuDNN's dropout between recurrent layers cannot be drawn again"
+            self.not_replayable_because = reasons.RECURRENT_DROPOUT
 
     def note_new_tensors(self) -> None:
         """Those that the snapshot has come to watch since the call began."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import accelerator, private
+from . import accelerator, private, reasons
 from .fingerprint import Fingerprint
 from .freed import Freed, Vacancy, pin, why_not_free
 from .layout import Layout, fills_storage, is_plain, why_not_rebuild
@@ -20,7 +20,7 @@ from .scope import Options, state
 from .step import Step
 from .stream import Stream
 from .tape import SIXTEEN_BITS
-from .trees import map_leaves, spread
+from .trees import map_leaves, spread, tensors_in
 
 
 def published(tensor: Tensor) -> Stream | None:
@@ -90,7 +90,7 @@ class OpenRun:
             if isinstance(arg, Tensor):
                 self.streams[index] = stream = taken.get(id(arg)) or take(arg, layer)
                 if id(arg) in taken:
-                    stream.keep("the call gets it more than once")
+                    stream.keep(reasons.GIVEN_TWICE)
                 taken[id(arg)] = stream
                 self.layouts[index] = Layout(arg)
                 gauge = gauge or stream.gauge
@@ -107,13 +107,13 @@ class OpenRun:
     @staticmethod
     def _why_keep(tensor: Tensor, options: Options) -> str | None:
         if not options.invertible:
-            return "`invertible=False`"
+            return reasons.NOT_INVERTIBLE
         if reason := why_not_rebuild(tensor):
             return reason
         if private.is_parameter(tensor):
-            return "it is a parameter, or not a plain dense tensor"
+            return reasons.NOT_PLAIN
         if not fills_storage(tensor):
-            return "it is a slice of a larger tensor"
+            return reasons.SLICE
         # An activation that cannot be freed is dropped all the same, and goes when its other holders do.
         return None if tensor.grad_fn is not None else _why_not_free(tensor, options)
 
@@ -126,7 +126,7 @@ class OpenRun:
             if stream.maker is not None and self.earlier in (None, stream.maker[0]):
                 self.earlier, self.positions[index] = stream.maker
             else:
-                stream.keep("`tolerance` recomputes from it")
+                stream.keep(reasons.START_OF_MENDING)
 
     def begin(self, recording: Recording) -> None:
         """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
@@ -135,13 +135,15 @@ class OpenRun:
         self.held, self.expected, step.inverts = step.held, step.expected, False
         if options.tolerance is not None:
             step.earlier, step.positions = self.earlier, self.positions
+        if options.observer is not None:
+            options.observer.ran(step.layer, sum(recording.sizes(recording.tensors)[0].values()))
         for index, stream in self.streams.items():
             if not stream.is_kept and options.check:
                 self.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
                 if reason := self._overflow_risk(self.args[index], self.expected[index]):
                     stream.keep(reason)
-            if options.observer is not None:
-                options.observer.ran(step.layer, stream.kept_because)
+            if options.observer is not None and stream.kept_because:
+                options.observer.kept(step.layer, stream.kept_because, [self.args[index]])
             if stream.is_kept:
                 self._hold(index)
             elif index not in handed_on:
@@ -174,9 +176,9 @@ class OpenRun:
     def _overflow_risk(self, tensor: Tensor, fingerprint: Fingerprint) -> str | None:
         """Nothing can be rebuilt from an inf or a NaN."""
         if fingerprint.pending is None:
-            return "it is not finite" if fingerprint.overflowed else None
+            return reasons.NOT_FINITE if fingerprint.overflowed else None
         if tensor.grad_fn is None and torch.float16 in (tensor.dtype, *self.run.settings.autocast):
-            return "float16 may overflow, which on this device shows only in backward"
+            return reasons.MAY_OVERFLOW
         return None
 
     def end(self, is_stale: bool = False) -> None:
@@ -223,7 +225,7 @@ class OpenRun:
         for index in self.streams.keys() - self.held.keys():
             self._hold(index)
         if observer is not None:
-            observer.ran(first.layer, "an output is not finite")
+            observer.kept(first.layer, reasons.OUTPUT_NOT_FINITE, tensors_in(self.args))
         first.inverts, step, inputs = False, first, self.args
         caching = torch.is_autocast_cache_enabled()
         while (later := step.later) is not None:
@@ -253,7 +255,7 @@ class OpenRun:
                 if (reason := _why_not_free(tensor, options)) is None:
                     Vacancy(tensor, data, stream)
                 elif options.observer is not None:
-                    options.observer.ran(first.layer, reason)
+                    options.observer.kept(first.layer, reason, [tensor])
 
 
 def _for_capture(options: Options) -> Options:
@@ -264,4 +266,4 @@ def _for_capture(options: Options) -> Options:
 
 
 def _why_not_free(tensor: Tensor, options: Options) -> str | None:
-    return "it comes from compiled code" if options.compiler else why_not_free(tensor)
+    return reasons.COMPILED if options.compiler else why_not_free(tensor)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import accelerator, private
+from . import accelerator, private, reasons
 from .backward import later_steps, replay
 from .errors import InversionError
 from .layout import Emptied
@@ -34,15 +34,15 @@ def why_not_free(tensor: Tensor) -> str | None:
     """The caller must hold one detached alias of `tensor`."""
     storage = tensor.untyped_storage()
     if not private.CAN_FREE:
-        return "this version of PyTorch cannot tell who holds its storage"
+        return reasons.CANNOT_FREE
     if hasattr(storage, "invtorch_rebuilt"):
-        return "it was rebuilt once, and rounding must not pile up"
+        return reasons.REBUILT_BEFORE
     if hasattr(storage, "invtorch_pinned") or private.has_static_address(tensor):
-        return "a CUDA graph reads it at this address"
+        return reasons.PINNED
     if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
-        return "its memory is shared with NumPy or another process"
+        return reasons.SHARED
     if not private.is_sole_owner(tensor):
-        return "another tensor or operation holds its storage"
+        return reasons.HELD
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private
+from . import private, reasons
 
 
 class Emptied(Tensor):
@@ -46,10 +46,10 @@ def fills_storage(tensor: Tensor) -> bool:
 
 def why_not_rebuild(tensor: Any) -> str | None:
     if not is_plain(tensor):
-        return "it is a parameter, or not a plain dense tensor"
+        return reasons.NOT_PLAIN
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        return "it is not a floating-point tensor"
-    return "it is expanded, or empty" if 0 in tensor.stride() or not tensor.numel() else None
+        return reasons.NOT_FLOATING
+    return reasons.EXPANDED if 0 in tensor.stride() or not tensor.numel() else None
 
 
 class Layout:

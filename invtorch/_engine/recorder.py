@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import reasons
 from .edge import OpenRun, publish, published, take
 from .fingerprint import Fingerprint
 from .freed import bring_back
 from .layout import Layout, why_not_rebuild
-from .recording import CHANGED, Recording
+from .recording import Recording
 from .run import Bijection
 from .scope import state
 from .stream import Stream
@@ -67,10 +68,10 @@ class Recorder:
         result, step = recording.result, recording.step
         reason = step.not_replayable_because
         if is_first and not (self.even_without_grad or any(map(_needs_grad, tensors_in(result)))):
-            reason = "no output needs a gradient"
+            reason = reasons.NO_GRADIENT
         if reason:
             recording.leave_as_plain(reason)
-            self.end_run(is_stale=reason is CHANGED)
+            self.end_run(is_stale=reason is reasons.CHANGED_ARGUMENT)
             return result
         if is_first:
             open_run.begin(recording)
@@ -106,7 +107,7 @@ class Recorder:
             self.open = None
             open_run.end()
 
-    def keep(self, tree: Any, reason: str = "`keep_input=True`") -> None:
+    def keep(self, tree: Any, reason: str = reasons.KEEP_INPUT) -> None:
         """No run will drop the tensors in `tree`."""
         if self.is_recording:
             self.end_run()
@@ -136,7 +137,7 @@ def _take_fingerprints(recording: Recording) -> None:
     step, handed_on = recording.step, recording.note_handed_on()
     options = step.run.options
     if options.observer is not None:
-        options.observer.ran(step.layer, None)
+        options.observer.ran(step.layer, sum(recording.sizes(recording.tensors)[0].values()))
     if options.check:
         for index, arg in enumerate(recording.args):
             if index not in handed_on:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import backward, private
+from . import backward, private, reasons
 from .compiler import invoke
 from .fingerprint import Fingerprint
 from .layout import Layout, is_plain
@@ -25,7 +25,6 @@ from .trees import other_leaves, spread, tensors_in
 
 Sizes = dict[int, int]  # bytes, by the id of a storage
 _TENSOR = frozenset({Tensor})
-CHANGED = "an argument was changed in place"
 
 
 class Recording:
@@ -72,7 +71,7 @@ class Recording:
         if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
             step.after_call = snapshot.invertibles_after_call()
         if versions is not None and private.versions(self.tensors) != versions:
-            step.not_replayable_because = CHANGED
+            step.not_replayable_because = reasons.CHANGED_ARGUMENT
         if bijection.pace is not None:
             bijection.pace.observe(step, self.tensors)
         return result
@@ -136,7 +135,7 @@ class Recording:
         if call.snapshot.copies and (read := call.snapshot.copied()):
             call.exempt_slots(read, ())
         if list(map(private.saved_version, counted)) != versions:
-            step.not_replayable_because = CHANGED
+            step.not_replayable_because = reasons.CHANGED_ARGUMENT
         elif call.not_replayable_because:
             step.not_replayable_because = step.not_replayable_because or call.not_replayable_because
         return result
@@ -183,7 +182,8 @@ class Recording:
         """Leaves the step as plain autograd."""
         step = self.step
         if reason and step.run.options.observer is not None:
-            step.run.options.observer.ran(step.layer, reason)
+            saved = [slot[0] for call in (step, *step.reuses) for slot in call.slots if slot]
+            step.run.options.observer.kept(step.layer, reason, saved)
         for call in (step, *step.reuses):
             call.keep_slots()
         step.release()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import private
+from . import private, reasons
 from .calls import append_saved, look_up_saved
 from .layout import Layout
 from .reuse import call_plainly, key_of, with_leaves
@@ -40,7 +40,7 @@ class Pace:
         calls = step, *step.reuses
         if any(call.random or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls):
             if step.bijection.log is not None:
-                step.not_replayable_because = "the loop began to draw random numbers or to change state"
+                step.not_replayable_because = reasons.UNSTEADY
             self.has_faltered, self.turns = self.has_faltered or step.bijection.log is not None, 1
         elif step.bijection.log is None and not self.has_faltered:
             self.snapshot, self.generators = step.snapshot, step.generators

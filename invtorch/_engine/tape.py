@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import private
+from . import private, reasons
 from .errors import modified
 from .layout import Layout, fills_storage, is_plain
 from .private import base, saved_version, signature
@@ -64,7 +64,7 @@ class Tape(_Linkable):
         except RuntimeError:
             signatures = _signatures_of_nested(tensors)
         if list(map(_third, signatures)) != list(map(_second, self.slots)):
-            self.not_replayable_because = "a tensor was changed in place after it was saved"
+            self.not_replayable_because = reasons.CHANGED_SAVED
         if signatures != run.signatures:  # most calls are like the one before, and share its list
             run.signatures = signatures
             run.gauge.has_16_bits |= not SIXTEEN_BITS.isdisjoint(map(_second, signatures))

@@ -57,9 +57,11 @@ _last_warning = WeakIdKeyDictionary()
 class Observer(Protocol):
     """Is told what the steps do. Reconstruction errors go to it, and are neither warned of nor raised."""
 
-    def ran(self, layer: Any, kept: str | None) -> None: ...
+    def ran(self, layer: Any, recomputed: int) -> None: ...  # in bytes
 
-    def rebuilt(self, layer: Any, error: float) -> None: ...
+    def kept(self, layer: Any, reason: str, tensors: Sequence[Any]) -> None: ...
+
+    def rebuilt(self, layer: Any, error: float, is_off: bool) -> None: ...  # `is_off`: it would be reported
 
 
 class Gauge:
@@ -157,10 +159,10 @@ class Judge:
             is_off = error > activation_limit(check.gauge, STREAM_LIMIT)
         else:
             error = check.expected.error(check.actual, check.gauge.scale() if check.uses_run_scale else 0)
-            is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else STREAM_LIMIT) or _differs_in_bits(check)
+            is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
         if check.observer is not None:
             if check.sources and not is_activation:
-                check.observer.rebuilt(check.layer, check.expected.error(check.actual))
+                check.observer.rebuilt(check.layer, check.expected.error(check.actual), is_off)
         elif is_off:
             # In reduced precision, rounding alone can throw a sensitive activation far off.
             limit = RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE

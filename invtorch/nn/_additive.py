@@ -41,6 +41,7 @@ class AdditiveCoupling(Coupling):
     >>> y1, y2 = layer(torch.randn(5, 3), torch.randn(5, 3))
     """
 
+    _can_be_exact = True
     _half, _exact_half = _AdditiveHalf, ExactHalf
 
     def __init__(

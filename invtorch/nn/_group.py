@@ -86,7 +86,7 @@ class GroupCoupling(HoldsSubnetworks, Composite):
     torch.Size([5, 12])
     """
 
-    _is_coupling = True
+    _is_coupling = _can_be_exact = True
 
     def __init__(
         self,

@@ -1,0 +1,124 @@
+"""What `diagnose` advises, and that it helps."""
+
+import copy
+
+import pytest
+import torch
+from helpers import gradients, mlp
+from torch import nn
+
+from benchmarks.wave import Wave
+from invtorch import InvertibleModule, InvertibleSequential, convert, diagnose, scan
+from invtorch.nn import AdditiveCoupling
+
+
+def chain(depth, make=lambda: mlp(8), **options):
+    return InvertibleSequential(*(AdditiveCoupling(make(), make()) for _ in range(depth)), **options)
+
+
+def test_a_head_that_holds_the_peak():
+    net = nn.Sequential(chain(4), nn.Linear(16, 512), *(nn.Tanh() for _ in range(4)))
+    first = diagnose(net, torch.randn(256, 16), loss=torch.sum).advice[0]
+    assert "above all by what plain autograd saves outside the invertible layers, in 2 Tanh (0.5 MiB), 3 Tanh" in first
+
+
+def test_a_subnetwork_that_holds_the_peak():
+    net = chain(4)
+    net[2].g = nn.Sequential(nn.Linear(8, 256), *(nn.Tanh() for _ in range(8)), nn.Linear(256, 8))
+    result = diagnose(net, torch.randn(256, 16))
+    assert (
+        "above all by the activations of one step of 2 AdditiveCoupling, while it is recomputed (2 MiB)"
+        in result.advice[0]
+    )
+    assert str(result).index("peak MiB") < str(result).index("The peak of")
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "fix", "cure"),
+    [
+        ("keep_input", True, "Set `keep_input=False`", {"keep_input": False}),
+        ("invertible", False, "set `invertible=True`", {"invertible": True}),
+        ("checkpoint", False, "Set `invertible=True`", {"invertible": True}),
+    ],
+)
+def test_kept_inputs_and_the_change_that_frees_them(option, value, fix, cure):
+    net, x = chain(10), torch.randn(256, 16)
+    for layer in net[2:8]:
+        setattr(layer, option, value)
+    before = diagnose(net, x)
+    assert before.advice[1].startswith("2 AdditiveCoupling, 3 AdditiveCoupling, 4 AdditiveCoupling and 3 more kept")
+    assert fix in before.advice[1] and "0 AdditiveCoupling kept only tensors that are held anyway" in before.advice[2]
+    for layer in net:
+        for name, wanted in cure.items():
+            setattr(layer, name, wanted)
+    after = diagnose(net, x)
+    assert len(after.advice) == 3 and after.peak_bytes["invertible"] < 0.7 * before.peak_bytes["invertible"]
+
+
+@pytest.mark.parametrize(
+    ("make", "verdict"),
+    [
+        (lambda: nn.Sequential(nn.Linear(16, 16), nn.Tanh()), "Plain autograd serves"),
+        (
+            lambda: chain(2, lambda: nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 8))),
+            "Checkpointing serves",
+        ),
+        (lambda: chain(12), "well served as it is"),
+    ],
+)
+def test_the_verdict(make, verdict):
+    assert verdict in diagnose(make(), torch.randn(256, 16)).advice[-1]
+
+
+def test_drift_in_16_bits_calls_for_exact_couplings():
+    net, x = chain(16).bfloat16(), torch.randn(256, 16).bfloat16()
+    assert "`exact=True` on the additive couplings gives an error of 0e+00" in diagnose(net, x).advice[-1]
+    assert not any(layer.exact for layer in net)
+
+
+class Contracting(InvertibleModule):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.randn(16))
+
+    def function(self, x):
+        return (x / 2 + self.shift).asinh()
+
+    def inverse(self, y):
+        return (y.sinh() - self.shift) * 2
+
+
+def test_a_contracting_chain_calls_for_a_tolerance():
+    net, x = InvertibleSequential(*(Contracting() for _ in range(60))), torch.randn(256, 16)
+    assert "`tolerance=1e-5` on an `InvertibleSequential` or a `scan` serves" in diagnose(net, x).advice[-1]
+    net.tolerance = 1e-5
+    assert "well served" in diagnose(net, x).advice[-1]
+
+
+@pytest.mark.parametrize(("tolerance", "verdict"), [(1e-4, "well served"), (None, "`tolerance=1e-5` on")])
+def test_a_function_that_calls_scan(tolerance, verdict):
+    wave = Wave(32, 200, 0.3)
+
+    def traces(pulse):
+        return scan(wave.step, wave.back, (wave.rest, wave.rest.clone()), pulse, tolerance=tolerance)[1]
+
+    result = diagnose(traces, wave.pulse)
+    assert result.peak_bytes["invertible"] < result.peak_bytes["plain"] / 3 and wave.speed.grad is None
+    assert list(result.layers) == ["Wave.step"] and (result.gradient_error < 1e-3) == bool(tolerance)
+    assert verdict in result.advice[-1]
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def test_a_converted_model():
+    net = nn.Sequential(*(Residual(mlp(16)) for _ in range(12)))
+    convert.residual(net)
+    before = copy.deepcopy(net.state_dict())
+    result = diagnose(net, torch.randn(256, 16))
+    assert result.peak_bytes["invertible"] < result.peak_bytes["checkpoint"] and result.gradient_error == 0
+    assert "11 Residual" in result.layers and "well served" in result.advice[-1]
+    torch.testing.assert_close(net.state_dict(), before)
+    assert gradients(net) == [None] * 48
