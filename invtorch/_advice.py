@@ -30,33 +30,33 @@ def _some(names: Sequence[str]) -> str:
 
 def about_the_peak(peak: int, outside: Counter[str], kept: int, recomputed: Counter[str]) -> str:
     """`outside` is what ordinary modules and the loss save, and `recomputed` what one step of each layer does."""
-    parts = [(kept, "inputs that layers kept", "See below.")]
+    parts = [(kept, "in inputs that layers kept", "See below.")]
     if outside := +outside:
         names = _some([f"{name} ({size(number)})" for name, number in outside.most_common()])
-        fix = "Make that invertible or checkpoint it; a head and its loss can run in chunks."
-        parts.append((outside.total(), f"what plain autograd saves outside the invertible layers, in {names}", fix))
+        fix = "Make that invertible or checkpoint it. A head and its loss can run in chunks."
+        parts.append((outside.total(), f"that plain autograd saves outside the invertible layers, in {names}", fix))
     for name, number in recomputed.most_common(1):
-        fix = "That does not grow with depth. Only a smaller batch, or smaller steps, would lower it."
-        parts.append((number, f"the activations of one step of {name}, while it is recomputed", fix))
-    rest = peak - sum(number for number, _, _ in parts)
-    parts.append((rest, "the streams, their gradients and temporary results", "That does not grow with depth."))
-    (number, what, fix), *others = sorted((part for part in parts if part[0] > 0), reverse=True) or parts[-1:]
-    listed = "; ".join(f"{what} ({size(number)})" for number, what, _ in others)
-    return f"The peak of {size(peak)} is held above all by {what} ({size(number)}). {fix}" + (
-        listed and f" Next: {listed}."
-    )
+        fix = "That does not grow with depth, and only a smaller batch or smaller steps would lower it."
+        parts.append((number, f"for one step of {name}, while it is recomputed", fix))
+    parts = sorted((part for part in parts if part[0]), reverse=True)
+    sentences = [f"The peak is {size(peak)}."]
+    sentences += [f"Backward needs above all {size(number)} {what}. {fix}" for number, what, fix in parts[:1]]
+    sentences += [f"It also needs {size(number)} {what}." for number, what, _ in parts[1:]]
+    if peak > sum(number for number, _, _ in parts):
+        sentences.append("The rest is outputs, gradients and temporary results.")
+    return " ".join(sentences)
 
 
 def about_kept_inputs(reasons: Mapping[str, str], sizes: Counter[str]) -> list[str]:
-    """One sentence for each reason, the most costly first."""
-    layers: dict[str, list[str]] = {}
-    for name, reason in reasons.items():
-        layers.setdefault(reason, []).append(name)
-    totals = {reason: sum(sizes[name] for name in names) for reason, names in layers.items()}
+    """A sentence or two for each reason, the most costly first."""
+    layers: dict[tuple[str, bool], list[str]] = {}
+    for name in sorted(reasons, key=lambda name: -sizes[name]):
+        layers.setdefault((reasons[name], bool(sizes[name])), []).append(name)
     return [
-        f"{_some([name for name in layers[reason] if sizes[name] or not total])} kept {size(total) if total else 'only tensors that are held anyway'}: {reason}. "
-        + (getattr(reason, "fix", "") if total else "")
-        for reason, total in sorted(totals.items(), key=lambda item: -item[1])
+        f"{_some(names)} kept {size(sum(sizes[name] for name in names))}: {reason}. {getattr(reason, 'fix', '')}"
+        if is_costly
+        else f"{_some(names)} kept only tensors that are held anyway: {reason}."
+        for (reason, is_costly), names in layers.items()
     ]
 
 

@@ -83,6 +83,7 @@ def diagnose(
     in the result and does not raise. The model, its gradients, the inputs and the random stream stay as they
     were, at the price of a temporary copy of the parameters.
 
+    >>> from torch import nn
     >>> from invtorch import InvertibleSequential
     >>> from invtorch.nn import AdditiveCoupling
     >>> net = InvertibleSequential(*(AdditiveCoupling(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(16)))

@@ -36,7 +36,12 @@ LAYERS = {
     "net": ["Net(<width>, <width><kind>)<frozen>"],
     "wide_net": ["Net(<width>, 2 * <width><kind>)<frozen>"],
     "option": [""] * 9 + [", keep_input=True", ", invertible=False", ", checkpoint=False"],
-    "chain_option": ["", "", ", keep_input=False", ", keep_input=False", ", budget=<bytes>, keep_input=<flag>"],
+    "chain_option": [
+        *["", ", keep_input=False"] * 2,
+        ", budget=<bytes>, keep_input=<flag>",
+        ", tolerance=<tolerance>, keep_input=<flag>",
+    ],
+    "tolerance": ["1e-12", "0"],  # the second mends nearly every step
     "bytes": ["200", "1000", "3000", "10**6"],
     "flag": ["False", "True"],
     "coupling": [
@@ -100,9 +105,13 @@ STEPS = {
         "<x>, p = apply(<invertible>, <input><context>, logdet=True)",
         "(<x>, <x>), p = apply(k, <input>, <input><context>, logdet=True)",
         "<x> = apply(<one>, <x>) + <x>",
+        "<x>, p = loop(scan, <invertible>, [<input>], <length>, <way_back><context>)",
+        "(<x>, <x>), p = loop(scan, k, [<input>, <input>], <length>, <way_back><context>)",
         "<x> = apply(<one>, apply(<one>, <input><context>))",
     ],
     "invertible": ["m", "m.reversed()"],
+    "length": ["1", "2", "4"],
+    "way_back": ["1e-12", "1e-12", "0", "None", "'no inverse'"],  # a tolerance
     "loss": ["loss(<x>)", "loss(<x>, <x>)", "loss(<x>, p)", "loss(p)"],
     "source": ["<x>", "<x>", "*<model>.parameters()", "*[*<model>.parameters()][-1:]"],
     "sources": ["wanted(<source>)", "wanted(<source>, <source>)"],
@@ -209,6 +218,24 @@ def apply(layer, *inputs, c=None, **flags):
     return layer(*inputs, **flags, **({"c": c} if takes_context else {}))
 
 
+def loop(scan, layer, streams, length, way_back, c=None):
+    """Applies `layer` again and again. It returns the streams, and a sum over what each turn recorded."""
+
+    def function(state, x, c):
+        state = [each / 2 + x for each in spread(apply(layer, *state, c=c))]
+        return state, state[-1][:, 0]
+
+    def inverse(state, x, c):
+        return spread(apply(layer.reversed(), *((each - x) * 2 for each in state), c=c))
+
+    # Without a tolerance, the inverse has to be right: it would draw a layer's random numbers in another order.
+    is_steady = not any(isinstance(each, nn.Dropout) or [*each.buffers()] for each in layer.modules())
+    has_inverse = way_back != "no inverse" and (way_back is not None or is_steady)
+    xs, options = torch.linspace(0, 1, length), {"tolerance": way_back} if has_inverse else {}
+    state, ys = scan(function, inverse if has_inverse else None, streams, xs, c=c, **options)
+    return state[0] if len(state) == 1 else state, ys.sin().sum(0)
+
+
 # The oracle: each layer written out in plain operations
 
 
@@ -289,7 +316,16 @@ class Swap(Plain):
         return streams if len(inputs) == 2 else [torch.cat(streams, 1)], -total if reverse else total
 
 
+def plain_scan(function, inverse, state, xs, tolerance=None, **context):
+    ys = []
+    for x in xs:
+        state, y = function(state, x, **context)
+        ys.append(y)
+    return state, torch.stack(ys)
+
+
 PLAIN = {
+    "scan": plain_scan,
     "Additive": PlainCoupling,
     "Affine": PlainCoupling,
     "Linear": PlainLinear,
@@ -341,6 +377,7 @@ class Bare(nn.Module):
 
 
 INVERTIBLE = {
+    "scan": invtorch.scan,
     "Additive": invtorch.nn.AdditiveCoupling,
     "Affine": invtorch.nn.AffineCoupling,
     "Linear": invtorch.InvertibleLinear,
@@ -360,7 +397,7 @@ class Interpreter:
         torch.manual_seed(0)
         self.seen, self.line, self.has_freed = [], None, False
         self.anchor = torch.zeros(1, requires_grad=True)  # so that every loss has a gradient
-        self.names = vocabulary | {each.__name__: each for each in (torch, copy, pickle, Net, Swap, call, apply)}
+        self.names = vocabulary | {each.__name__: each for each in (torch, copy, pickle, Net, Swap, call, apply, loop)}
         self.names |= {each.__name__: each for each in (self.see, self.loss, self.wanted, self.gradient)}
         self.names |= {"nn": nn, "ROWS": ROWS, "data": lambda flag: torch.randn(ROWS, 4, requires_grad=flag)}
 
@@ -454,6 +491,7 @@ def shrink(program, kind):
 def configure():
     faulthandler.enable()
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", ".*the inverse is of no use")  # as none is, at a tolerance of 0
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
 

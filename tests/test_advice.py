@@ -1,6 +1,7 @@
 """What `diagnose` advises, and that it helps."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -19,18 +20,18 @@ def chain(depth, make=lambda: mlp(8), **options):
 def test_a_head_that_holds_the_peak():
     net = nn.Sequential(chain(4), nn.Linear(16, 512), *(nn.Tanh() for _ in range(4)))
     first = diagnose(net, torch.randn(256, 16), loss=torch.sum).advice[0]
-    assert "above all by what plain autograd saves outside the invertible layers, in 2 Tanh (0.5 MiB), 3 Tanh" in first
+    assert (
+        "above all 2.02 MiB that plain autograd saves outside the invertible layers, in 2 Tanh (0.5 MiB), 3 Tanh"
+        in first
+    )
 
 
 def test_a_subnetwork_that_holds_the_peak():
     net = chain(4)
     net[2].g = nn.Sequential(nn.Linear(8, 256), *(nn.Tanh() for _ in range(8)), nn.Linear(256, 8))
     result = diagnose(net, torch.randn(256, 16))
-    assert (
-        "above all by the activations of one step of 2 AdditiveCoupling, while it is recomputed (2 MiB)"
-        in result.advice[0]
-    )
-    assert str(result).index("peak MiB") < str(result).index("The peak of")
+    assert "above all 2 MiB for one step of 2 AdditiveCoupling, while it is recomputed" in result.advice[0]
+    assert str(result).index("peak MiB") < str(result).index("The peak is")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_kept_inputs_and_the_change_that_frees_them(option, value, fix, cure):
     for layer in net[2:8]:
         setattr(layer, option, value)
     before = diagnose(net, x)
-    assert before.advice[1].startswith("2 AdditiveCoupling, 3 AdditiveCoupling, 4 AdditiveCoupling and 3 more kept")
+    assert re.match(r"([2-7] AdditiveCoupling,? ){3}and 3 more kept [\d.]+ [KM]iB", before.advice[1])
     assert fix in before.advice[1] and "0 AdditiveCoupling kept only tensors that are held anyway" in before.advice[2]
     for layer in net:
         for name, wanted in cure.items():

@@ -57,7 +57,7 @@ def call_plainly(step: Call, fn: Any, args: Any, kwargs: Any) -> Any:
 
 def key_of(fn: Any, args: Any, kwargs: Any, context: dict[str, Any]) -> tuple[Any, Sequence[Tensor]]:
     """What the inverse's call has to have in common with the function's, and the tensors among the arguments."""
-    if len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_nested:
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and not args[0].is_nested:
         return (fn, args[0].shape), args
     tensors: list[Tensor] = []
     # A list in the context goes by its name, since the calls may append to it.

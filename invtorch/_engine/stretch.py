@@ -45,7 +45,7 @@ class Pace:
         elif step.bijection.log is None and not self.has_faltered:
             self.snapshot, self.generators = step.snapshot, step.generators
             self.snapshot.is_shared = True
-            tensors = [*inputs, *(slot[0] for call in calls for slot in call.slots)]
+            tensors = [*inputs, *(slot[0] for call in calls for slot in call.slots if slot)]
             size = sum(each.numel() * each.itemsize for each in tensors)
             room = _ROOM_ON_ACCELERATOR if step.run.devices else _ROOM
             self.turns = min(max(room // max(size, 1), 1), LONGEST)
