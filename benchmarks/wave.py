@@ -6,6 +6,7 @@ Usage: python -m benchmarks.wave
 import gc
 import itertools
 import math
+import multiprocessing
 import statistics
 import time
 import tracemalloc
@@ -98,6 +99,19 @@ def python_bytes(wave: Wave) -> int:
     return size
 
 
+def long_loop(method: str, steps: int) -> tuple[float, float]:
+    """The growth of a new process's memory in KiB (on Linux), and the time in ms, for each step on a small grid."""
+    import resource  # which Windows lacks
+
+    torch.set_num_threads(1)
+    Wave(16, 100).gradient(method)
+    wave, before, start = Wave(16, steps), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.thread_time()
+    wave.gradient(method)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / steps, (
+        time.thread_time() - start
+    ) * 1000 / steps
+
+
 def table(wave: Wave, rounds: int) -> None:
     times: dict[str, list[float]] = {method: [] for method in METHODS}
     for _ in range(rounds):
@@ -122,6 +136,12 @@ def main(size: int = 128, steps: int = 600, rounds: int = 7) -> None:
         table(Wave(size, steps, damping), rounds)
     growth = python_bytes(Wave(size, 2 * steps)) - python_bytes(Wave(size, steps))
     print(f"\nPython objects for each step of `scan`: {growth / steps:.0f} bytes")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for method, length in itertools.product(METHODS[1:3], (2_000, 20_000)):
+            memory, milliseconds = pool.apply(long_loop, (method, length))
+            print(
+                f"{method}, 16 x 16, {length} steps: {memory:.1f} KiB of process memory and {milliseconds:.2f} ms each"
+            )
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import collections
 import copy
 import gc
 import random
+import re
+import runpy
 import weakref
 
 import pytest
 import torch
-from helpers import engine_runs, gradients, mlp, relative_error
+from helpers import ROOT, engine_runs, gradients, mlp, relative_error
 from torch import nn
 
 import invtorch
@@ -395,3 +397,12 @@ def test_an_inverse_that_returns_a_pair():
     )
     with pytest.raises(InversionError, match="must return the state alone"):
         last.sum().backward()
+
+
+def test_the_example_finds_the_medium(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    example = runpy.run_path(str(ROOT / "examples" / "wave_inversion.py"))
+    with engine_runs():
+        example["main"](["--iterations", "4", "--steps", "110", "--out", str(tmp_path / "wave.png")])
+    first, last = map(float, re.findall(r"misfit (\S+),", capsys.readouterr().out))
+    assert last < 0.8 * first and (tmp_path / "wave.png").stat().st_size > 10_000
