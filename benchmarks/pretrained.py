@@ -3,8 +3,8 @@
     python -m benchmarks.pretrained [--only fidelity memory time] [--models gpt2 smollm2 vit bert]
 
 It downloads the pretrained models, about 1.6 GB. The text is Python's own reference manual (`pydoc_data.topics`, by the
-Python Software Foundation). The two photographs come with scikit-learn, and are by danielbuechele and vultilion
-(CC BY 2.0).
+Python Software Foundation). The two photographs come with scikit-learn, from the Flickr pages of danielbuechele and
+vultilion (CC BY 2.0).
 """
 
 import argparse
@@ -25,7 +25,7 @@ import invtorch
 from invtorch import convert
 from invtorch._meter import peak_bytes
 
-from .measure import Result, gradient
+from .measure import Result
 
 MODELS = {
     "gpt2": ("openai-community/gpt2", "AutoModelForCausalLM"),
@@ -35,6 +35,7 @@ MODELS = {
 }
 METHODS = "plain", "checkpointing", "converted"
 Batch = dict[str, Tensor]
+Gradient = tuple[Tensor, ...]
 
 
 def load(name: str) -> Any:
@@ -83,9 +84,9 @@ def using(method: str, model: Any, bits: int = 4) -> Iterator[None]:
         yield
 
 
-def loss_and_gradient(model: Any, batch: Batch) -> tuple[float, Tensor]:
+def loss_and_gradient(model: Any, batch: Batch) -> tuple[float, Gradient]:
     loss = model(**batch).loss
-    return loss.item(), gradient(model, loss.backward).float()
+    return loss.item(), torch.autograd.grad(loss, list(model.parameters()))
 
 
 def row(*cells: Any) -> None:
@@ -121,9 +122,9 @@ def fidelity(options: argparse.Namespace) -> None:
             row(name, bits, span(losses, ".2f"), span(changes, "+.3f"), span(distances, ".2f"), f"{max(errors):.1g}")
 
 
-def distance(actual: Tensor, expected: Tensor) -> float:
-    """A float32 norm over a hundred million elements would itself be off."""
-    return float((actual - expected).square().sum().sqrt() / expected.square().sum().sqrt())
+def distance(actual: Gradient, expected: Gradient) -> float:
+    error = sum((a - b).square_().sum().item() for a, b in zip(actual, expected, strict=True))
+    return (error / sum(each.square().sum().item() for each in expected)) ** 0.5
 
 
 def span(values: Any, form: str) -> str:

@@ -1,0 +1,402 @@
+"""`convert.residual` on plain PyTorch blocks. The oracle is the momentum network, written out."""
+
+import collections
+import contextlib
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from helpers import Counted, engine_runs, mlp, peak, relative_error
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import invtorch
+from invtorch import InversionError, InversionWarning, convert
+from invtorch.convert._packing import pack, unpack
+
+
+class Block(nn.Module):
+    def __init__(self, width=6, *middle):
+        super().__init__()
+        self.f = Counted(mlp(width, *middle))
+
+    def forward(self, x, gain=1, *, shift=0):
+        return x + gain * self.f(x + shift)
+
+
+def stack(depth=4, kind=Block, dtype=torch.float64):
+    return nn.Sequential(*(kind() for _ in range(depth))).to(dtype)
+
+
+def data(dtype=torch.float64):
+    return torch.randn(5, 6, dtype=dtype, requires_grad=True)
+
+
+def momentum(blocks, x, bits=4):
+    g, v = 2**-bits, 0
+    for block in blocks:
+        v = (1 - g) * (block(x) - x) + g * v
+        x = x + v
+    return x - v + v / (1 - g)
+
+
+def outcome(run, model, *inputs):
+    """The output, and then its gradients."""
+    torch.manual_seed(1)
+    y = run(*inputs)
+    leaves = [each for each in (*inputs, *model.parameters()) if each.requires_grad]
+    return [y.detach(), *torch.autograd.grad(y.sin().sum(), leaves, materialize_grads=True)]
+
+
+def assert_converted_gives(expected, run, model, *inputs, bits=4):
+    """It also has to give the very bits that it gives as plain autograd."""
+    convert.residual(model, bits=bits)
+    with engine_runs():
+        actual = outcome(run, model, *inputs)
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+    with invtorch.disabled():
+        torch.testing.assert_close(actual, outcome(run, model, *inputs), rtol=0, atol=0)
+
+
+def assert_exact(run, model, *inputs):
+    with engine_runs():
+        actual = outcome(run, model, *inputs)
+    with invtorch.disabled():
+        torch.testing.assert_close(actual, outcome(run, model, *inputs), rtol=0, atol=0)
+    return actual
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_it_is_the_momentum_network(bits):
+    model, x = stack(kind=lambda: Block(6, nn.Dropout(0.2))), data()
+    assert_converted_gives(outcome(lambda x: momentum(model, x, bits), model, x), model, model, x, bits=bits)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 7), (4, 16)])
+def test_packing_takes_only_the_bits(bits, shape):
+    values = torch.randint(2**bits, shape)
+    fields = pack(values, bits)
+    assert torch.equal(unpack(fields, bits, values.shape), values)
+    assert sum(each.untyped_storage().nbytes() for each in fields) == -(-values.numel() // 8) * bits
+
+
+def test_each_block_runs_twice():
+    model = stack()
+    convert.residual(model)
+    model(data()).sum().backward()
+    assert [block.f.calls for block in model] == [2] * 4
+
+
+def test_with_gradients_off_and_after_remove_it_is_the_original():
+    model, x = stack(), data()
+    expected, keys, handle = outcome(model, model, x), list(model.state_dict()), convert.residual(model)
+    assert list(model.state_dict()) == keys and not torch.equal(model(x), expected[0])
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert torch.equal(model(x), expected[0])
+    handle.remove()
+    torch.testing.assert_close(outcome(model, model, x), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scales", [1, 1e6, torch.tensor([1, 1, 1, 1, 250, 3e4])], ids=["small", "large", "outliers"])
+def test_a_deep_stack_is_exact_in_any_precision_and_range(dtype, scales):
+    model = stack(16, dtype=dtype)
+    x = (torch.randn(5, 6) * scales).clamp(-6e4, 6e4).to(dtype).requires_grad_()
+    expected = outcome(lambda x: momentum(model, x), model, x)
+    convert.residual(model)
+    actual = assert_exact(model, model, x)
+    assert actual[0].dtype is dtype and relative_error(actual[:1], expected[:1]) < max(8 * torch.finfo(dtype).eps, 1e-4)
+
+
+def test_an_overflow_gives_what_plain_autograd_gives():
+    model, x = stack(6, dtype=torch.float32), data(torch.float32)
+    model[2].f.inner[2].bias.data[0] = torch.inf
+    convert.residual(model)
+    actual = outcome(model, model, x)
+    with invtorch.disabled():
+        torch.testing.assert_close(actual, outcome(model, model, x), rtol=0, atol=0, equal_nan=True)
+    assert not actual[0].isfinite().all()
+
+
+def test_convolutions_with_batch_norm_keep_their_layout_and_update_their_statistics_once():
+    class Convolution(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    model = stack(3, lambda: Convolution(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(inplace=True)))
+    x, twin = torch.randn(2, 3, 4, 4).double().to(memory_format=torch.channels_last), copy.deepcopy(model)
+    x[0, 1, 2, 3] = 1e5  # beyond the range of exact sums
+    expected = outcome(lambda x: momentum(twin, x), twin, x)
+    convert.residual(model)
+    with engine_runs():
+        actual = outcome(model, model, x)
+    torch.testing.assert_close((actual, model.state_dict()), (expected, twin.state_dict()))
+    assert actual[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_other_arguments_get_gradients_and_the_hidden_state_may_go_by_keyword():
+    def run(x, gain, shift):
+        for index, block in enumerate(model):
+            x = block(x, gain, shift=shift) if index % 2 else block(gain=gain, x=x, shift=shift)
+        return x
+
+    def oracle(x, gain, shift):
+        return momentum([lambda x, block=block: block(x, gain, shift=shift) for block in model], x)
+
+    model, inputs = stack(), (data(), data(), data())
+    assert_converted_gives(outcome(oracle, model, *inputs), run, model, *inputs)
+
+
+Pair = collections.namedtuple("Pair", "hidden penalty")
+
+
+@pytest.mark.parametrize("container", [tuple, list, Pair._make])
+def test_a_block_may_return_more_than_the_hidden_state(container):
+    class Penalised(Block):
+        def forward(self, x):
+            update = self.f(x)
+            return container([x + update, update.square().mean()])
+
+    def run(loop, x):
+        def call(block, x):
+            result = block(x)
+            assert type(result) is type(container([0, 0]))
+            penalties.append(result[1])
+            return result[0]
+
+        penalties = []
+        return loop([lambda x, block=block: call(block, x) for block in model], x) + sum(penalties)
+
+    model, x = stack(kind=Penalised), data()
+    assert_converted_gives(outcome(lambda x: run(momentum, x), model, x), lambda x: run(in_turn, x), model, x)
+
+
+def in_turn(blocks, x):
+    for block in blocks:
+        x = block(x)
+    return x
+
+
+@pytest.mark.parametrize("order", [[0, 2, 3], [1, 2], [0, 1], [2, 0, 1], [0, 1, 1, 2, 3], [2]], ids=str)
+def test_the_blocks_that_are_called_make_the_network(order):
+    model, x = stack(), data()
+    called = [model[index] for index in order]
+    assert_converted_gives(outcome(lambda x: momentum(called, x), model, x), lambda x: in_turn(called, x), model, x)
+
+
+def test_the_last_block_ends_the_network_unless_it_is_shared():
+    model, x = stack(), data()
+    expected = outcome(lambda x: momentum(model, momentum(model, x)), model, x)
+    assert_converted_gives(expected, lambda x: model(model(x)), model, x)
+    model = nn.Sequential(*[Block().double()] * 4)
+    assert_converted_gives(outcome(lambda x: momentum(model, x), model, x), model, model, x)
+
+
+def test_two_passes_may_take_turns():
+    def run(a, b):
+        for block in model:
+            a, b = block(a), block(b)
+        return a * b
+
+    model, inputs = stack(), (data(), data())
+    expected = outcome(lambda a, b: momentum(model, a) * momentum(model, b), model, *inputs)
+    assert_converted_gives(expected, run, model, *inputs)
+
+
+@pytest.mark.parametrize("between", [torch.tanh, torch.detach, lambda x: x.detach().requires_grad_()])
+def test_another_tensor_begins_a_new_network(between):
+    model, x = stack(), data()
+    expected = outcome(lambda x: momentum(model[2:], between(momentum(model[:2], x))), model, x)
+    assert_converted_gives(expected, lambda x: model[2:](between(model[:2](x))), model, x)
+
+
+def test_blocks_and_the_model_may_change_the_hidden_state_in_place():
+    class InPlace(Block):
+        def forward(self, x):
+            x += self.f(x.clone())
+            return x
+
+    def oracle(x):
+        blocks = [lambda x, block=block: block(x.clone()) for block in model]
+        return momentum(blocks, x).relu()
+
+    model, x = stack(kind=InPlace), data()
+    assert_converted_gives(outcome(oracle, model, x), lambda x: model(x + 0).relu_(), model, x)
+
+
+def test_an_edit_between_blocks_is_added_to_the_stream():
+    def oracle(x):
+        v = 0
+        for index, block in enumerate(model):
+            v = 15 / 16 * (block(x) - x) + v / 16
+            x = x + v + (index == 1)
+        return x + v / 15
+
+    model, x = stack(), data()
+    assert_converted_gives(outcome(oracle, model, x), lambda x: model[2:](model[:2](x).add_(1)), model, x)
+
+
+def test_a_change_after_every_block_is_reported():
+    model, x = stack(), data()
+    blocks = [lambda x, block=block: block(x) / 2 for block in model]
+    expected = outcome(lambda x: in_turn(blocks, x), model, x)
+    with pytest.warns(InversionWarning, match="changes the hidden state between"):
+        assert_converted_gives(expected, lambda x: in_turn(blocks, x), model, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_hooks_fire_once_and_see_hidden_states_that_stay_valid_and_get_gradients(dtype):
+    model, x, states, seen = stack(dtype=dtype), data(dtype), [], []
+    convert.residual(model)
+    expected, prefixes = outcome(model, model, x), [model[:count](x) for count in range(1, 5)]
+    for block in model:
+        block.register_forward_hook(lambda block, args, y: states.append(y))
+        block.register_full_backward_hook(lambda block, *gradients: seen.append(block))
+    with engine_runs():
+        torch.testing.assert_close(outcome(model, model, x), expected, rtol=0, atol=0)
+    assert seen == list(model)[::-1] and all(type(each) is torch.Tensor for each in states)
+    torch.testing.assert_close(states, prefixes, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frozen", [slice(0, 2), slice(1, 3), slice(2, 4)], ids=str)
+def test_frozen_blocks(frozen):
+    model, x = stack(), data().detach()
+    model[frozen].requires_grad_(False)
+    assert_converted_gives(outcome(lambda x: momentum(model, x), model, x), model, model, x)
+
+
+def test_double_backward_and_a_retained_graph():
+    def penalty(run, x):
+        return torch.autograd.grad(run(x).sin().sum(), x, create_graph=True)[0]
+
+    model, x = stack(), data()
+    expected = outcome(lambda x: penalty(lambda x: momentum(model, x), x), model, x)
+    assert_converted_gives(expected, lambda x: penalty(model, x), model, x)
+
+
+def test_function_transforms_and_the_meta_device():
+    model, x = stack(), data()
+    expected = outcome(lambda x: momentum(model, x), model, x)[1]
+    convert.residual(model)
+    with invtorch.disabled():
+        torch.testing.assert_close(torch.vmap(torch.func.grad(lambda x: model(x).sin().sum()))(x), expected)
+    assert model.to("meta")(x.to("meta")).shape == x.shape
+
+
+def test_a_converted_stack_can_be_a_subnetwork():
+    model, x = stack(), torch.randn(5, 12).double()
+    expected = outcome(lambda x: torch.cat([x[:, :6] + momentum(model, x[:, 6:]), x[:, 6:]], 1), model, x)
+    assert_converted_gives(expected, invtorch.nn.AdditiveCoupling(model, keep_input=True), model, x)
+
+
+def test_a_block_that_does_not_repeat_itself_is_reported():
+    class Noisy(Block):
+        def forward(self, x):
+            return super().forward(x) + invtorch.replaying()
+
+    model = stack(kind=Noisy)
+    convert.residual(model)
+    with pytest.raises(InversionError, match=r"Noisy \(layer 3\).*not deterministic"):
+        model(data()).sum().backward()
+
+
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+def test_a_copy_made_in_the_middle_of_a_pass_trains_alike(duplicate):
+    model, x = stack(), data()
+    expected, handle = outcome(lambda x: momentum(model, x, 3), model, x), convert.residual(model, bits=3)
+    halfway = model[:2](x)
+    twin = duplicate(model)
+    handle.remove()
+    del model, halfway
+    torch.testing.assert_close(assert_exact(twin, twin, x), expected)
+
+
+def test_memory_grows_by_the_bits_alone():
+    def peak_at(depth):
+        model, x = stack(depth, lambda: Block(32), torch.float32), torch.randn(256, 32)
+        convert.residual(model, bits=3)
+        return peak(lambda: model(x).sum().backward())
+
+    assert peak_at(12) - peak_at(4) == pytest.approx(8 * 256 * 32 * 3 / 8, rel=0.1)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_unfinished_pass_leaves_nothing_behind(fails):
+    model, x = stack(), data()
+    convert.residual(model)
+    link = weakref.ref(x)
+    gc.disable()
+    try:
+        with contextlib.suppress(TypeError):
+            model[2](model[:2](x), "no gain" if fails else 1)
+        del x
+        assert link() is None and not model[0].forward.call.stack.waiting
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_the_models_own_checkpointing_is_refused(is_reentrant):
+    model = stack()
+    convert.residual(model)
+    blocks = [lambda x, block=block: block(x).tanh() for block in model[:2]]
+    y = in_turn([lambda x, block=block: checkpoint(block, x, use_reentrant=is_reentrant) for block in blocks], data())
+    with pytest.raises(InversionError, match="Switch the model's checkpointing off"):
+        y.sum().backward()
+
+
+def test_a_checkpoint_of_just_the_block_is_harmless():
+    model, x = stack(), data()
+    blocks = [lambda x, block=block: checkpoint(block, x, use_reentrant=False) for block in model]
+    expected = outcome(lambda x: momentum(model, x), model, x)
+    convert.residual(model)
+    with engine_runs():
+        torch.testing.assert_close(outcome(lambda x: in_turn(blocks, x), model, x), expected)
+
+
+@pytest.mark.parametrize(
+    ("block", "x", "error", "message"),
+    [
+        (nn.Linear(6, 3), torch.ones(2, 6), ValueError, r"Linear was given .* \(2, 6\), and returned .* \(2, 3\)"),
+        (nn.Linear(6, 1), torch.ones(2, 6), ValueError, "keep their shape"),
+        (nn.Embedding(6, 6), torch.ones(2).long(), TypeError, "It got a tensor of torch.int64"),
+        (nn.Identity(), {"x": torch.ones(2)}, TypeError, "It got a dict"),
+    ],
+)
+def test_a_block_that_is_not_residual_is_reported_and_can_be_restored(block, x, error, message):
+    handle = convert.residual(nn.ModuleList([block]))
+    with pytest.raises(error, match=message):
+        block(x)
+    handle.remove()
+    block(x)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "error", "message"),
+    [
+        *[(lambda model: model, {"bits": bits}, ValueError, "from 1 to 8") for bits in (0, -1, 9)],
+        *[(lambda model: model, {"bits": bits}, TypeError, "whole number") for bits in (4.0, True, "4", None)],
+        (list, {}, TypeError, "not a list"),
+        (lambda model: nn.ModuleDict({"layers": model}), {}, TypeError, r"such as `\.layers`"),
+        (lambda model: model[:0], {}, ValueError, "empty"),
+        (lambda model: model.append(nn.ModuleList()), {}, TypeError, "Block 4 is a ModuleList"),
+        (lambda model: nn.ModuleList([*model, None]), {}, TypeError, "Block 4 is a NoneType"),
+        (lambda model: convert.residual(model[2:]) and model, {}, ValueError, "already converted"),
+    ],
+)
+def test_bad_arguments_convert_nothing(spoil, options, error, message):
+    model = stack()
+    with pytest.raises(error, match=message):
+        convert.residual(spoil(model), **options)
+    assert "forward" not in vars(model[0])
