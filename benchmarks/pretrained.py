@@ -1,6 +1,6 @@
 """Measures `convert.residual` on models from transformers, for the tables in `docs/pretrained.md`.
 
-    python -m benchmarks.pretrained [--only fidelity memory time] [--models gpt2 smollm2 vit bert]
+    python -m benchmarks.pretrained [--only fidelity exactness memory time] [--models gpt2 smollm2 vit bert]
 
 It downloads the pretrained models, about 1.6 GB. The text is Python's own reference manual (`pydoc_data.topics`, by the
 Python Software Foundation). The two photographs come with scikit-learn, from the Flickr pages of danielbuechele and
@@ -101,25 +101,35 @@ def header(*cells: str) -> None:
 
 def fidelity(options: argparse.Namespace) -> None:
     """How far the converted model is from the original, with dropout off."""
-    header("model", "bits", "original's loss", "change of loss", "gradient's distance", "from `disabled()`")
+    header("model", "bits", "original's loss", "change of loss", "gradient's distance")
     for name in options.models:
         model = load(name).eval()
-        found: dict[Any, list[tuple[float, float, float, float]]] = {bits: [] for bits in options.bits}
+        found: dict[int, list[tuple[float, float, float]]] = {bits: [] for bits in options.bits}
         for batch in batches(name, model, options.batches):
             loss, expected = loss_and_gradient(model, batch)
-            with torch.no_grad():
-                logits = model(**batch).logits
             for bits in options.bits:
                 with using("converted", model, bits):
                     new_loss, actual = loss_and_gradient(model, batch)
-                    with invtorch.disabled():
-                        error = distance(actual, loss_and_gradient(model, batch)[1])
-                    with torch.no_grad():
-                        assert torch.equal(model(**batch).logits, logits), "the output changed with gradients off"
-                found[bits].append((loss, new_loss - loss, distance(actual, expected), error))
+                found[bits].append((loss, new_loss - loss, distance(actual, expected)))
         for bits, results in found.items():
-            losses, changes, distances, errors = zip(*results, strict=True)
-            row(name, bits, span(losses, ".2f"), span(changes, "+.3f"), span(distances, ".2f"), f"{max(errors):.1g}")
+            losses, changes, distances = zip(*results, strict=True)
+            row(name, bits, span(losses, ".2f"), span(changes, "+.3f"), span(distances, ".3f"))
+
+
+def exactness(options: argparse.Namespace) -> None:
+    """What has to be the same bit for bit, with dropout on."""
+    header("model", "gradient equals that under `disabled()`", "with gradients off, output equals the original's")
+    for name in options.models:
+        model = load(name)
+        (batch,), outputs, gradients = batches(name, model, 1), [], []
+        for method, scope in ("plain", invtorch.disabled), ("converted", contextlib.nullcontext):
+            with using(method, model.train()), torch.no_grad():
+                torch.manual_seed(0)
+                outputs.append(model(**batch).logits)
+            with using("converted", model), scope():
+                torch.manual_seed(0)
+                gradients.append(loss_and_gradient(model, batch)[1])
+        row(name, all(map(torch.equal, *gradients)), torch.equal(*outputs))
 
 
 def distance(actual: Gradient, expected: Gradient) -> float:
@@ -167,7 +177,7 @@ def timing(options: argparse.Namespace) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parts = {"fidelity": fidelity, "memory": memory, "time": timing}
+    parts = {"fidelity": fidelity, "exactness": exactness, "memory": memory, "time": timing}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

@@ -318,7 +318,8 @@ def test_a_copy_made_in_the_middle_of_a_pass_trains_alike(duplicate):
     halfway = model[:2](x)
     twin = duplicate(model)
     handle.remove()
-    del model, halfway
+    nn.init.zeros_(next(model.parameters()))
+    del halfway
     torch.testing.assert_close(assert_exact(twin, twin, x), expected)
 
 
