@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Counted, engine_runs, mlp, peak, relative_error
+from helpers import ROOT, Counted, engine_runs, mlp, peak, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -288,6 +288,16 @@ def test_function_transforms_and_the_meta_device():
     assert model.to("meta")(x.to("meta")).shape == x.shape
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:The .grad attribute")  # from inside Dynamo
+def test_compiled():
+    model, x = stack(2, lambda: nn.Linear(6, 6)), data()
+    expected = outcome(lambda x: momentum(model, x), model, x)
+    convert.residual(model)
+    with engine_runs():
+        actual = outcome(torch.compile(lambda x: in_turn(model, x), backend="aot_eager"), model, x)
+    torch.testing.assert_close(actual, expected)
+
+
 def test_a_converted_stack_can_be_a_subnetwork():
     model, x = stack(), torch.randn(5, 12).double()
     expected = outcome(lambda x: torch.cat([x[:, :6] + momentum(model, x[:, 6:]), x[:, 6:]], 1), model, x)
@@ -321,6 +331,13 @@ def test_a_copy_made_in_the_middle_of_a_pass_trains_alike(duplicate):
     nn.init.zeros_(next(model.parameters()))
     del halfway
     torch.testing.assert_close(assert_exact(twin, twin, x), expected)
+
+
+def test_a_stored_model_keeps_opening():
+    """The file holds three linear layers, converted with 3 bits."""
+    model, x = torch.load(ROOT / "tests/fixtures/convert/residual.pt", weights_only=False), data()
+    layers = [lambda x, layer=layer: x @ layer.weight.T + layer.bias for layer in model]
+    torch.testing.assert_close(assert_exact(model, model, x), outcome(lambda x: momentum(layers, x, 3), model, x))
 
 
 def test_memory_grows_by_the_bits_alone():

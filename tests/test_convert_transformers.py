@@ -194,15 +194,17 @@ def test_trainer(tmp_path):
         assert relative_error(train(model), expected) < 1e-3
 
 
-def test_a_deep_llama_takes_far_less_memory_than_with_checkpointing():
-    model = build("llama", num_hidden_layers=48, hidden_size=64, intermediate_size=172, attention_dropout=0.0)
-    ids = torch.randint(32, (1, 128))
-    model.requires_grad_(False).model.embed_tokens.requires_grad_()
-    model.gradient_checkpointing_enable()
-    theirs = peak(lambda: model(ids, labels=ids).loss.backward())
-    model.gradient_checkpointing_disable()
-    convert.residual(blocks_of(model))
-    assert peak(lambda: model(ids, labels=ids).loss.backward()) < 0.6 * theirs
+def test_llama_takes_an_eighth_of_the_memory_per_block_that_checkpointing_takes():
+    def peaks(depth):
+        model, ids = build("llama", num_hidden_layers=depth, hidden_size=64), torch.randint(32, (2, 64))
+        model.gradient_checkpointing_enable()
+        theirs = peak(lambda: model(ids, labels=ids).loss.backward())
+        model.gradient_checkpointing_disable()
+        convert.residual(blocks_of(model))
+        return torch.tensor([theirs, peak(lambda: model(ids, labels=ids).loss.backward())])
+
+    theirs, ours = (peaks(6) - peaks(3)).tolist()
+    assert 0 < ours <= theirs / 8 * 1.05
 
 
 def test_the_example(capsys):
