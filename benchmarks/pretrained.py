@@ -117,7 +117,7 @@ def fidelity(options: argparse.Namespace) -> None:
 
 
 def exactness(options: argparse.Namespace) -> None:
-    """What has to be the same bit for bit, with dropout on."""
+    """What has to be the same bit for bit, in training mode."""
     header("model", "gradient equals that under `disabled()`", "with gradients off, output equals the original's")
     for name in options.models:
         model = load(name)
