@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, mod, sub
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from .layout import in_memory_order
 
 _SIZE = 32
 _ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prime width spreads each channel out.
-
+_SUMS = 127  # the same, for a checksum
 
 reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor without waiting for a device
 
@@ -67,12 +68,10 @@ class Fingerprint(Summary):
         else:
             numbers = _project(dense)
         self.is_exact, self.size, self.count = exact, dense.numel(), numbers.numel()
-        if exact:
-            numbers = torch.cat([numbers, _checksum(dense).to(numbers.dtype)])
         if reads_are_free(numbers):
-            self.take(numbers.tolist())
+            self.take(numbers.tolist() + _checksum(dense).tolist() if exact else numbers.tolist())
         else:
-            self.pending = numbers
+            self.pending = torch.cat([numbers, _checksum(dense)]) if exact else numbers
 
     def take(self, numbers: list[float]) -> None:
         if self.is_exact:
@@ -99,7 +98,12 @@ class Fingerprint(Summary):
         return is_close and not (other.is_exact and self.differs_in_bits(other))
 
     def differs_in_bits(self, other: Fingerprint) -> bool:
-        return self.is_exact and other.is_exact and self.checksum != other.checksum
+        if not (self.is_exact and other.is_exact) or self.checksum == other.checksum:
+            return False
+        # Subtraction may give 0.0 for -0.0. That changes only the top bit of a sum, so that bit is left out.
+        parts = len(self.checksum) // _checksum_shape(self.size)[1]
+        moduli = itertools.cycle([2**16] * (parts - 1) + [2**15])
+        return any(map(mod, map(sub, self.checksum, other.checksum), moduli))
 
 
 def _signs(rows: int, columns: int) -> Tensor:
@@ -130,8 +134,15 @@ def _project(dense: Tensor) -> Tensor:
     return end.addmm(left, rows).mm(right).ravel()
 
 
+def _checksum_shape(size: int) -> tuple[int, int]:
+    """Of rows that begin `_SUMS` elements apart. They overlap, so as to leave nothing out."""
+    return (size // _SUMS, _SUMS + size % _SUMS) if size >= _SUMS else (1, size)
+
+
 def _checksum(dense: Tensor) -> Tensor:
-    """Wrapping sums of a hash of each element, as small integers. The hash of -0.0 is that of 0.0."""
+    """Wrapping sums of the elements' bits, cut into integers that are small enough to pass as floats.
+
+    Two errors can cancel only if they are equal and opposite, and lie a multiple of `_SUMS` apart.
+    """
     bits = dense.view(torch.int32 if dense.itemsize == 4 else torch.int64)
-    hashes = (bits >> 8).mul_(bits)
-    return hashes.view(-1, math.gcd(bits.numel(), _SIZE)).sum(0, dtype=bits.dtype).view(torch.int16)
+    return bits.as_strided(_checksum_shape(bits.numel()), (_SUMS, 1)).sum(0, dtype=bits.dtype).view(torch.int16)

@@ -7,9 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
+from .._engine.deferral import Asking, Deferral, read, refuse_capture
+from .._engine.replicas import weight_dtype
+from .._route import Route
 from ._coupling import Half
 
 _STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
+_RANGE = {torch.float32: 2.0**8, torch.float64: 2.0**13}  # below which the mantissa holds every point of the grid
+_COUNTABLE = 2**24  # A larger count may have been rounded on its way from the device.
 
 
 def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
@@ -27,25 +32,43 @@ def _snap(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _add_rounded(stream: Tensor, output: Tensor, reverse: bool, out: Tensor | None = None) -> Tensor:
+    """`add(stream, _snap(output), reverse)` in fewer operations, for tensors of one dtype, outside autograd."""
+    steps = _STEPS_PER_UNIT[stream.dtype]
+    return torch.add(stream, (output * steps).round_(), alpha=(-1 if reverse else 1) / steps, out=out)
+
+
 def _evaluate(subnetwork: Any, stream: Tensor, /, **context: Any) -> Tensor:
     """Gives the same bits whether or not it is checkpointed, and whatever the stream's strides and dtype."""
-    for parameter in subnetwork.parameters() if isinstance(subnetwork, nn.Module) else ():
-        if parameter.is_floating_point():
-            stream = stream.to(parameter.dtype)
-            break
+    if isinstance(subnetwork, nn.Module):
+        stream = stream.to(weight_dtype(subnetwork) or stream.dtype)
     stream, kind = stream.contiguous(), stream.device.type
-    if not torch.is_autocast_enabled(kind):
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
         return subnetwork(stream, **context)
     # With the cache, a shared weight's gradients would be summed in low precision.
     with torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False):
         return subnetwork(stream, **context)
 
 
-class ExactHalf(Half):
-    """On the grid and within its range, sums are exact. The few other elements are remembered."""
+class ExactHalf(Half, Asking):
+    """On the grid and within its range, sums are exact. The few other elements are remembered.
+
+    Which elements those are is known only on the device, so there the step leaves questions for the end of its run.
+    """
 
     is_lossless = checks_bits = True
     lost: tuple[Tensor | None, Tensor] | None = None  # flat indices (None for all) and values
+    is_unsure = False  # whether it still has to find out what is lost
+    deferral: Deferral | None = None  # until the function has run
+    limit: float  # of the new stream's elements, above which the answers do not tell what is lost
+    suspect: tuple[Tensor, Tensor] | None = None  # until the answers come: a stream, and where it is lost
+
+    def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
+        super().__init__(layer, target, subnetwork, inputs, route)
+        if route.recorder.is_recording and not inputs[0].is_meta:
+            recorder: Any = route.recorder if isinstance(route.recorder, Deferral) else Deferral(route.recorder)
+            self.deferral = route.recorder = recorder
+            self.is_unsure = self.is_dropped
 
     def _step(self, stream: Tensor, output: Tensor) -> Tensor:
         return _snap(output.to(torch.promote_types(stream.dtype, torch.float32), copy=True))
@@ -56,32 +79,79 @@ class ExactHalf(Half):
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
         if not isinstance(output, Tensor) or output.shape != stream.shape:
             raise self.wrong_shape(output, stream.shape, stream, other)
-        step = self._step(stream, output)
-        updated = _snap(add(stream, step, self.reverse))
-        if self.is_dropped:
-            self._remember_lost(stream.detach(), step.detach(), updated.detach(), output)
+        deferral, self.deferral = self.deferral, None
+        if deferral is None or not (type(stream) is type(output) is Tensor and stream.numel()):
+            return self._update_any(stream, output, None), None
+        if deferral.take_mark(stream) and self.is_unsure:
+            updated = self._update_on_grid(stream, output, deferral)
+        else:
+            updated = self._update_any(stream, output, deferral)
+        deferral.mark(updated)  # as being on the grid
         return updated, None
 
+    def _update_on_grid(self, stream: Tensor, output: Tensor, deferral: Deferral) -> Tensor:
+        """The sum needs no rounding, and nothing is lost if it is within range."""
+        output = output.to(stream.dtype)
+        updated = add(stream, output, self.reverse)  # for its gradient
+        self.questions = _add_rounded(stream.detach(), output.detach(), self.reverse, out=updated.detach()).aminmax()
+        self.limit = _RANGE[updated.dtype]
+        if deferral.can_wait(stream):
+            deferral.ask_later()
+        elif self.take_answers(read(self.questions, self.layer)):
+            return self._update_any(stream, output, None)
+        return updated
+
+    def _update_any(self, stream: Tensor, output: Tensor, deferral: Deferral | None) -> Tensor:
+        step = self._step(stream, output)
+        updated = _snap(add(stream, step, self.reverse))
+        if self.is_unsure and deferral is not None and deferral.can_wait(stream):
+            is_lost = self._is_lost(stream.detach(), step.detach(), updated.detach())
+            self.suspect, self.limit = (stream.detach(), is_lost), math.inf
+            self.questions = (*updated.detach().aminmax(), is_lost.sum())
+            deferral.ask_later()
+        elif self.is_unsure:
+            self._remember_lost(stream.detach(), step.detach(), updated.detach(), output)
+        return updated
+
+    def take_answers(self, answers: list[float]) -> bool:
+        suspect, self.suspect, self.questions = self.suspect, None, ()
+        self.is_unsure = not -self.limit < answers[0] <= answers[1] < self.limit
+        if suspect is not None and not self.is_unsure:
+            self._store(*suspect, int(answers[2]))
+        return self.is_unsure
+
+    def _is_lost(self, stream: Tensor, step: Tensor, updated: Tensor) -> Tensor:
+        return add(updated, step, not self.reverse).to(stream.dtype) != stream
+
     def _remember_lost(self, stream: Tensor, step: Tensor, updated: Tensor, output: Tensor) -> None:
-        rebuilt = add(updated, step, not self.reverse).to(stream.dtype)
-        if torch.equal(rebuilt, stream):
-            return
-        if not math.isfinite(_largest(updated)) and math.isfinite(_largest(stream) + _largest(output)):
+        refuse_capture(stream, self.layer)
+        is_lost, self.is_unsure = self._is_lost(stream, step, updated), False
+        count = int(is_lost.count_nonzero())
+        if count and not math.isfinite(_largest(updated)) and math.isfinite(_largest(stream) + _largest(output)):
             raise _engine.InversionError(
                 f"An activation of {max(_largest(stream), _largest(output)):.3g} is beyond the range "
                 "of `exact=True`. Scale the subnetwork's output down, or use float64."
             )
-        indices = (rebuilt != stream).flatten().nonzero().squeeze(1)
-        is_dense = len(indices) * (indices.itemsize + stream.itemsize) > stream.nbytes
-        self.lost = (None, stream.clone()) if is_dense else (indices, stream.take(indices))
+        self._store(stream, is_lost, count)
+
+    def _store(self, stream: Tensor, is_lost: Tensor, count: int) -> None:
+        if count >= _COUNTABLE or count * (torch.int64.itemsize + stream.itemsize) > stream.nbytes:
+            self.lost = None, stream.clone()
+        elif count:  # `nonzero` would wait for the device, to learn the count
+            indices = is_lost.flatten().to(torch.uint8).topk(count, sorted=False).indices
+            self.lost = indices, stream.flatten().index_select(0, indices)
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
+        if self.questions and self.take_answers(read(self.questions, self.layer)):
+            raise _engine.InversionError(
+                f"{type(self.layer).__name__}: backward began before its run of exact couplings had ended, and an "
+                f"activation is beyond {self.limit:g}. Take the gradient after the chain has returned."
+            )
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
-        rebuilt = add(stream, self._step(stream, output), not self.reverse)
-        if self.lost is None:
-            return rebuilt
-        indices, values = self.lost
-        if indices is None:
+        indices, values = self.lost or (None, None)
+        if values is not None and indices is None:
             return values
-        rebuilt[torch.unravel_index(indices, rebuilt.shape)] = values.to(rebuilt.dtype)
-        return rebuilt
+        rebuilt = _add_rounded(stream, output.to(stream.dtype), not self.reverse)
+        if values is None or indices is None:
+            return rebuilt
+        return rebuilt.flatten().scatter_(0, indices, values.to(rebuilt.dtype)).view(rebuilt.shape)
