@@ -183,6 +183,7 @@ def test_the_checksum_sees_each_element_and_bit_but_not_the_sign_of_zero(size, d
 def test_it_refuses_graph_capture_by_name_before_it_reads(budget):
     net, x = build(3), torch.randn(8, 16)
     net.budget = budget
+    net(x)  # as the warm-up before a capture does
     capturing = mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True)
     with imitated_device() as waits, capturing, pytest.raises(InversionError, match=r"exact=True.*CUDA graph"):
         net(x)

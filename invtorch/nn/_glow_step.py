@@ -13,7 +13,7 @@ from .._sequential import InvertibleSequential
 from ._actnorm import ActNorm
 from ._affine import AffineCoupling, AffineHalf
 from ._base import sum_per_sample, widen
-from ._linear import Conv1x1, invert, under_autocast_as, without_autocast
+from ._linear import Conv1x1, invert, under_autocast_as, without_autocast, without_tf32
 
 _METHODS = "forward", "function", "inverse", "log_det", "function_and_log_det", "inverse_and_log_det"
 
@@ -29,7 +29,7 @@ class _Step(InvertibleSequential):
         if [type(layer) for layer in layers] != [ActNorm, Conv1x1, AffineCoupling]:
             return False
         norm, mix, coupling = layers
-        if norm._is_due() or coupling.g is not None or coupling.dim != 1:
+        if norm._is_due() or coupling.g is not None or coupling.dim != 1 or norm.std.requires_grad:
             return False
         fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
         is_patched = any(name in layer.__dict__ for layer in layers for name in _METHODS)  # older Dynamos lack `vars`
@@ -42,50 +42,55 @@ class _Step(InvertibleSequential):
         return route.step(_Fused(self, route), context)
 
 
-def _fold(norm: ActNorm, mix: Conv1x1) -> tuple[Tensor, Tensor, Tensor]:
-    """The matrix, the bias and the log-determinant of the map that the two layers apply at each position."""
+def _fold(norm: ActNorm, mix: Conv1x1) -> tuple[Tensor, Tensor]:
+    """The matrix and the bias of the map that the two layers apply at each position."""
     scale, shift = norm._scale_and_shift()
     with without_autocast(scale):
         matrix = mix._matrix(inverse=False)
-        return matrix * scale, matrix.mm(shift.to(matrix.dtype)[:, None]), norm._log_det() + mix._log_det()
+        return matrix * scale, matrix.mm(shift.to(matrix.dtype)[:, None])
 
 
 class _Fused(_engine.Bijection):
     """One call of a step."""
 
     is_stateless = is_trusted = True
+    has_run = False
 
     def __init__(self, step: _Step, route: Route) -> None:
         self.norm, self.mix, coupling = step._parts()
         self.half = AffineHalf(coupling, 0, coupling.f, route.args * 2, route)
         self.layer, self.has_side_output, self.reverse = step, route.wants_log_det, route.reverse
 
-    def _apply(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        """`norm` and `mix`, or their inverse, and their log-determinant at one position."""
+    def _apply(self, x: Tensor, inverse: bool) -> Tensor:
+        """`norm` and `mix`, or their inverse."""
         with _engine.scope(compiler=None):  # it would take the subnetworks' places in Dynamo's cache
-            matrix, bias, log_det = _engine.reuse(_fold, self.norm, self.mix)
+            matrix, bias = _engine.reuse(_fold, self.norm, self.mix)
         x = under_autocast_as(x, self.norm.shift)
         with without_autocast(x):
-            matrix = (invert(matrix) if inverse else matrix).to(x.dtype).expand(x.size(0), -1, -1)
-            bias, flat = bias.to(x.dtype), x.flatten(2)
-            return (matrix.bmm(flat - bias) if inverse else bias.baddbmm(matrix, flat)).view(x.shape), log_det
+            flat = without_tf32(x).flatten(2)
+            matrix, bias = invert(matrix) if inverse else matrix, bias.to(flat.dtype)
+            matrices = matrix.to(flat.dtype).expand(x.size(0), -1, -1)
+            return (matrices.bmm(flat - bias) if inverse else bias.baddbmm(matrices, flat)).view(x.shape).to(x.dtype)
 
     def function(self, x: Tensor, /, **context: Any) -> Any:
         if not self.reverse:
-            x, log_det = self._apply(x, inverse=False)
+            x = self._apply(x, inverse=False)
         first, second = x.chunk(2, 1)
         first, log_derivative = self.half.update(first, second, context)
         y = torch.cat([first, second], 1)
         if self.reverse:
-            y, log_det = self._apply(y, inverse=True)
+            y = self._apply(y, inverse=True)
         if not self.has_side_output:
             return y
-        positions = math.prod(y.shape[2:])
-        return y, sum_per_sample(log_derivative) + widen(log_det) * (-positions if self.reverse else positions)
+        if self.has_run:  # The log-determinant saves nothing for backward, so a replay has no use for it.
+            return y, None
+        self.has_run, positions = True, math.prod(y.shape[2:])
+        log_det = widen(self.norm._log_det() + self.mix._log_det())
+        return y, sum_per_sample(log_derivative).add(log_det, alpha=-positions if self.reverse else positions)
 
     def inverse(self, y: Tensor, /, **context: Any) -> Tensor:
         if self.reverse:
-            y, _ = self._apply(y, inverse=False)
+            y = self._apply(y, inverse=False)
         first, second = y.chunk(2, 1)
         x = torch.cat([self.half.undo(first, second, context), second], 1)
-        return x if self.reverse else self._apply(x, inverse=True)[0]
+        return x if self.reverse else self._apply(x, inverse=True)

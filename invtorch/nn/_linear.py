@@ -1,4 +1,4 @@
-"""Learned linear maps. They opt out of autocast, for an input rounded to 16 bits cannot be rebuilt."""
+"""Learned linear maps. They opt out of autocast and of TF32, for an input that was rounded cannot be rebuilt."""
 
 import contextlib
 from typing import Any
@@ -23,6 +23,30 @@ def under_autocast_as(x: Tensor, weight: Tensor) -> Tensor:
     return x.to(weight.dtype) if is_on and not x.is_complex() else x
 
 
+def _products_are_rounded() -> bool:
+    """Whether PyTorch may round the factors of a float32 product to TF32, or to less."""
+    try:
+        if torch.compiler.is_compiling():  # Dynamo can trace only this
+            return torch.backends.cuda.matmul.allow_tf32
+        return torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # Both refuse to answer once `fp32_precision` has been set to something else.
+        return True
+
+
+def without_tf32(factor: Tensor) -> Tensor:
+    """In double precision if a product would round it. To switch TF32 off instead would affect every thread."""
+    if factor.dtype in (torch.float32, torch.complex64) and _products_are_rounded() and not factor.is_mps:
+        return factor.to(torch.complex128 if factor.is_complex() else torch.float64)
+    return factor
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    wide = without_tf32(x) if x.dtype == weight.dtype else x
+    if wide.dtype == x.dtype:
+        return nn.functional.linear(x, weight, bias)
+    return nn.functional.linear(wide, weight.to(wide.dtype), None if bias is None else bias.to(wide.dtype)).to(x.dtype)
+
+
 def _random_orthonormal(like: Tensor) -> Tensor:
     """A matrix with orthonormal columns, in float32 at least. Unlike `nn.init.orthogonal_`, it may be complex."""
     q, r = torch.linalg.qr(torch.randn_like(widen(like), memory_format=torch.contiguous_format))
@@ -40,8 +64,12 @@ def _refined(inverse: Tensor, matrix: Tensor) -> Tensor:
 
 def invert(matrix: Tensor) -> Tensor:
     """The inverse, or for a tall matrix the left inverse."""
-    is_square = matrix.size(0) == matrix.size(1)
-    return _refined(torch.linalg.inv_ex(matrix).inverse if is_square else torch.linalg.pinv(matrix), matrix)
+    if matrix.size(0) == matrix.size(1):  # `inv` and `pinv` would wait for the device, to check for errors
+        return _refined(torch.linalg.inv_ex(matrix).inverse, matrix)
+    if matrix.is_mps:  # which has had `qr` only lately
+        return _refined(torch.linalg.pinv(matrix), matrix)
+    q, r = torch.linalg.qr(matrix)
+    return _refined(torch.linalg.solve_triangular(r, q.mH, upper=True), matrix)
 
 
 class InvertibleLinear(InvertibleModule):
@@ -102,14 +130,14 @@ class InvertibleLinear(InvertibleModule):
         self._require_features(x, self.in_features)
         x = under_autocast_as(x, self.weight)
         with without_autocast(x):
-            return nn.functional.linear(x, self.weight, self.bias)
+            return _linear(x, self.weight, self.bias)
 
     def inverse(self, y: Tensor) -> Tensor:
         self._require_features(y, self.out_features)
-        y, weight = under_autocast_as(y, self.weight), widen(self.weight)
+        y, weight = under_autocast_as(y, self.weight), without_tf32(widen(self.weight))
         with without_autocast(y):
             matrix = invert(weight).to(self.weight.dtype)
-            return nn.functional.linear(y if self.bias is None else y - self.bias, matrix)
+            return _linear(y if self.bias is None else y - self.bias, matrix, None)
 
     def log_det(self, x: Tensor) -> Tensor:
         if self.in_features != self.out_features:
@@ -191,7 +219,7 @@ class Conv1x1(HoldsPermutation, InvertibleModule):
 
     def _matrix(self, inverse: bool) -> Tensor:
         solve = torch.linalg.solve_triangular
-        parameter = widen(self.reflections if self.orthogonal else self.triangles)
+        parameter = without_tf32(widen(self.reflections if self.orthogonal else self.triangles))
         if self.orthogonal:  # the product of the reflections, in one solve
             eye = _eye_like(parameter)
             gram = parameter.conj() @ parameter.T
@@ -203,16 +231,18 @@ class Conv1x1(HoldsPermutation, InvertibleModule):
         if inverse:
             lower_inverse = solve(below, _eye_like(below), upper=False, unitriangular=True)
             matrix = _refined(solve(upper, lower_inverse, upper=True), matrix)
-        return matrix.index_select(1 if inverse else 0, self.permutation)
+        places = self._stored_permutation().argsort(stable=True)  # To read `permutation` would take two sorts.
+        return torch.empty_like(matrix).index_copy(1 if inverse else 0, places, matrix)
 
     def _mix(self, x: Tensor, inverse: bool) -> Tensor:
         require_channels(self, x, self.channels)
         x = under_autocast_as(x, self.reflections if self.orthogonal else self.triangles)
         with without_autocast(x):
-            matrix = self._matrix(inverse).to(x.dtype)
+            wide = without_tf32(x)
+            matrix = self._matrix(inverse).to(wide.dtype)
             if x.ndim == 2:
-                return x @ matrix.T
-            return torch.bmm(matrix.expand(x.size(0), -1, -1), x.flatten(2)).view(x.shape)
+                return (wide @ matrix.T).to(x.dtype)
+            return torch.bmm(matrix.expand(x.size(0), -1, -1), wide.flatten(2)).view(x.shape).to(x.dtype)
 
     def function(self, x: Tensor) -> Tensor:
         return self._mix(x, inverse=False)
