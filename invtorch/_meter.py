@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 from . import _engine
+from ._engine.watching import AfterEachOperation
 
 
 def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
     """The most tensor memory that was allocated at once during `step()`, beyond what was there before."""
+    if device.type == "mps":
+        return _sampled_peak(step, torch.mps.current_allocated_memory)
     if device.type != "cpu":
         module = torch.get_device_module(device)
         before = module.memory_allocated(device)
@@ -25,10 +28,24 @@ def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
     return max(itertools.accumulate(_engine.allocations(profile), initial=0))
 
 
+def _sampled_peak(step: Callable[[], Any], allocated: Callable[[], int]) -> int:
+    """For an allocator that keeps no peak. It misses what an operation allocates and releases within itself."""
+    readings = [allocated()]
+    with AfterEachOperation(lambda: readings.append(allocated())):
+        step()
+    return max(readings) - readings[0]
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "mps":  # There is only one, and the function takes no argument.
+        torch.mps.synchronize()
+    else:
+        torch.get_device_module(device).synchronize(device)
+
+
 def seconds(step: Callable[[], Any], device: torch.device) -> float:
-    wait = torch.get_device_module(device).synchronize
-    wait(device)
+    _synchronize(device)
     start = time.perf_counter()
     step()
-    wait(device)
+    _synchronize(device)
     return time.perf_counter() - start

@@ -138,7 +138,7 @@ def main() -> None:
     else:
         train(model, text, options.steps)
     if rank == 0:
-        entropy = torch.special.entr(torch.bincount(text.long()) / len(text)).sum()
+        entropy = torch.special.entr(torch.bincount(text.cpu().long()) / len(text)).sum()
         print(f"\nloss before {before:.3f}, after {evaluate():.3f} nats per byte (unigram entropy {entropy:.3f})")
         print(f"\nsample:\n{sample(model, text[:16])}\n\none step of {options.depth} blocks:")
         print(invtorch.diagnose(model, tokens[:BATCH], loss=lambda y: cross_entropy(y, targets[:BATCH])).summary())
