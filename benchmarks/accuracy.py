@@ -22,7 +22,8 @@ def errors(precision: str, depth: int, device: torch.device) -> Iterator[str]:
     torch.manual_seed(0)
     dtype = torch.bfloat16 if precision == "bf16 weights" else torch.float32
     forward = functools.partial(torch.autocast, device.type, torch.bfloat16, enabled=precision == "bf16 autocast")
-    pairs, x = [(mlp(32).to(dtype), mlp(32).to(dtype)) for _ in range(depth)], torch.randn(64, 64, dtype=dtype)
+    with device:
+        pairs, x = [(mlp(32).to(dtype), mlp(32).to(dtype)) for _ in range(depth)], torch.randn(64, 64, dtype=dtype)
     steps = couplings("", pairs, x, 1, forward).steps
     steps["invtorch, exact"] = step_of(with_invtorch(pairs, 1, exact=True), x, forward)
     for method in METHODS:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from invtorch._meter import peak_bytes, seconds
 
+from .waits import host_waits
+
 Step = Callable[[], None]
 
 
@@ -29,6 +31,7 @@ class Case:
 class Result:
     peak: int
     error: float | None
+    waits: int | None = None  # of the host for the device, in one step
     times: list[float] = field(default_factory=list)  # one per round
 
     def ratio(self, other: "Result") -> tuple[float, float, float]:
@@ -40,7 +43,7 @@ class Result:
 def gradient(weights: nn.Module, step: Step) -> Tensor:
     weights.zero_grad()
     step()
-    return torch.cat([each.grad.flatten().double() for each in weights.parameters() if each.grad is not None])
+    return torch.cat([each.grad.flatten().cpu().double() for each in weights.parameters() if each.grad is not None])
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -51,7 +54,7 @@ def show_progress(text: str) -> None:
     print(f"\r{text:<70}", end="", file=sys.stderr, flush=True)
 
 
-def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Result]:
+def measure(case: Case, rounds: int, device: torch.device, count_waits: bool = False) -> dict[str, Result]:
     steps = {name: step for name, step in case.steps.items() if step is not None}
     expected = gradient(case.weights, steps["plain"]) if case.compare_gradients else None
     results = {}
@@ -62,7 +65,7 @@ def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Result]:
             error = None
         else:
             error = relative_error(gradient(case.weights, step), expected)
-        results[name] = Result(peak_bytes(step, device), error)
+        results[name] = Result(peak_bytes(step, device), error, host_waits(step, device) if count_waits else None)
     order, rounds = random.Random(0), max(int(rounds * case.pace), 2)
     for done in range(rounds):
         show_progress(f"{case.title}: round {done + 1} of {rounds}")

@@ -16,15 +16,19 @@ def table(title: str, header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def comparison(case: Case, results: Results) -> str:
+    has_waits = results["plain"].waits is not None
+
     def row(name: str) -> list[str]:
         if name not in results:
-            return [name, "skipped: not installed", "", "", ""]
+            return [name, "skipped: not installed", "", "", "", *[""] * has_waits]
         result = results[name]
         times = ["{1:.2f} ({0:.2f}-{2:.2f})".format(*result.ratio(results["plain"]))]
         times += ["{1:.2f} ({0:.2f}-{2:.2f})".format(*results["invtorch"].ratio(result))]
-        return [name, *times, f"{result.peak / MIB:.3g}", "" if result.error is None else f"{result.error:.1g}"]
+        peak, error = result.peak / MIB, "" if result.error is None else f"{result.error:.1g}"
+        return [name, *times, f"{peak:.3g}" if peak < 100 else f"{peak:.0f}", error, *[str(result.waits)] * has_waits]
 
     header = ["method", "time / plain's", "invtorch's time / this", "peak MiB", "gradient error"]
+    header += ["host waits"] * has_waits
     return table(case.title, header, map(row, case.steps))
 
 

@@ -25,13 +25,13 @@ class Attention(nn.Module):
         return self.attention(x, x, x, need_weights=False)[0]
 
 
-def feed_forward(width: int) -> nn.Module:
+def feed_forward(width: int) -> nn.Sequential:
     return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
 
-def residual(channels: int) -> nn.Module:
+def residual(channels: int, norm: Any = nn.BatchNorm2d, conv: Any = nn.Conv2d) -> nn.Sequential:
     def half() -> list[nn.Module]:
-        return [nn.BatchNorm2d(channels), nn.ReLU(), nn.Conv2d(channels, channels, 3, padding=1, bias=False)]
+        return [norm(channels), nn.ReLU(), conv(channels, channels, 3, padding=1, bias=False)]
 
     return nn.Sequential(*half(), *half())
 
@@ -97,8 +97,8 @@ def scaling() -> Case:
     return Case("One step of 1,000 blocks against ten of 100", case.weights, steps, compare_gradients=False, pace=1 / 4)
 
 
-def glow(hidden: int) -> Case:
-    flow, x = invtorch.nn.Glow(3, levels=3, steps=32, hidden=hidden), torch.rand(16, 3, 32, 32)
+def glow(hidden: int, steps: int = 32, batch: int = 16, size: int = 32) -> Case:
+    flow, x = invtorch.nn.Glow(3, levels=3, steps=steps, hidden=hidden), torch.rand(batch, 3, size, size)
     flow(x)  # sets each ActNorm
     for parameter in flow.parameters():  # the couplings start as the identity
         parameter.data += 1e-3 * torch.randn_like(parameter)
@@ -109,14 +109,13 @@ def glow(hidden: int) -> Case:
         z, logdet = flow(x, logdet=True)
         ((z.square().sum() / 2 - logdet.sum()) / x.numel()).backward()
 
-    steps: dict[str, Step | None] = {
+    methods: dict[str, Step | None] = {
         "plain": functools.partial(step, checkpoint=False),
         "checkpoint": functools.partial(step, checkpoint=True, invertible=False),
         "invtorch": functools.partial(step, invertible=True),
     }
-    return Case(
-        f"Glow: 3 levels of 32 steps, {hidden} hidden channels, batch 16 x 3 x 32 x 32", flow, steps, pace=1 / 4
-    )
+    title = f"Glow: 3 levels of {steps} steps, {hidden} hidden channels, batch {batch} x 3 x {size} x {size}"
+    return Case(title, flow, methods, pace=1 / 4)
 
 
 class FreeInverse(nn.Linear):

@@ -2,19 +2,66 @@
 
 import pytest
 import torch
-from helpers import run_python
 
+from benchmarks import __main__ as command
 from benchmarks import accuracy, measure, report, workloads
+from benchmarks.full_size import FULL_SIZE
+
+pytestmark = pytest.mark.filterwarnings("ignore:::(memcnn|revlib|revtorch)")
+SMALL = {"width": 64, "channels": 2, "hidden": 4, "blocks": 2, "steps": 2, "segment": 1, "batch": 2, "tokens": 4}
+SMALL |= {"size": 8, "compiled": False}
 
 
-def test_the_command_writes_tables_and_a_plot(tmp_path):
+def run(tmp_path, *arguments):
+    command.main([*arguments, "--rounds", "2", "--out", str(tmp_path)])
+    return (tmp_path / "results.md").read_text()
+
+
+def shrunk(make):
+    return lambda: make(**{name: SMALL[name] for name in make.keywords.keys() & SMALL.keys()})
+
+
+def test_the_command_writes_tables_and_a_plot(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
-    child = run_python(
-        "-m", "benchmarks", "--only", "tiny", "depth", "--depths", 2, 3, "--rounds", 2, "--out", tmp_path
-    )
-    assert child.returncode == 0, child.stderr
-    assert (tmp_path / "results.md").read_text().count("| invtorch |") == 2
+    monkeypatch.setattr("benchmarks.overhead.SUBNETWORKS", 4)
+    assert run(tmp_path, "--only", "tiny", "depth", "--depths", "1", "2").count("| invtorch |") == 2
     assert (tmp_path / "memory-depth.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("part", ["vit-b", "gpt-1k", "revnet-110", "conv-3d", "glow-32", "wave"])
+def test_each_kind_of_full_size_model_in_small(part, tmp_path, monkeypatch):
+    def seconds(step, device):
+        assert not torch.overrides.has_torch_function((torch.ones(1),)), "a default device would slow the step"
+        return 1
+
+    monkeypatch.setattr(measure, "seconds", seconds)
+    monkeypatch.setitem(FULL_SIZE, part, shrunk(FULL_SIZE[part]))
+    rows = [line.strip("| ").split(" | ") for line in run(tmp_path, "--only", part, "--waits").splitlines()]
+    errors, waits = ({row[0]: row[column] for row in rows if len(row) == 6} for column in (4, 5))
+    assert float(errors["invtorch"]) < 0.02 and float(errors["checkpoint"]) == 0
+    assert (waits["method"], waits["plain"], waits["invtorch"]) == ("host waits", "0", "1")
+    assert waits.get("invtorch, exact", "2") == "2"
+
+
+def test_cuda_gets_the_full_sizes_and_builds_them_on_the_device():
+    assert set(command.default_parts(torch.device("cuda"))) >= FULL_SIZE.keys()
+    assert not set(command.default_parts(torch.device("cpu"))) & FULL_SIZE.keys()
+    case = command.build(FULL_SIZE["wave"], torch.device("meta"))
+    assert case.weights.medium.is_meta and torch.ones(1).is_cpu
+
+
+def test_a_part_that_does_not_fit_is_skipped(tmp_path, monkeypatch):
+    def too_large():
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setitem(FULL_SIZE, "vit-b", too_large)
+    assert "ran out of memory" in run(tmp_path, "--only", "vit-b")
+
+
+def test_a_device_that_cannot_be_timed_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--device", "meta"])
+    assert "cannot use --device meta" in capsys.readouterr().err
 
 
 def test_the_accuracy_table_has_each_precision(monkeypatch):
