@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -5,11 +6,34 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from invtorch._engine import fingerprint
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for child processes, since the other cores are running tests too
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Scalar C++ compiles in a fraction of the time.
 torch.backends.cudnn.allow_tf32 = False
+gc.set_threshold(50_000)  # Deep graphs and the compilers make many objects, and little garbage.
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--devices",
+        default="cpu,cuda" if torch.cuda.is_available() else "cpu",
+        help="where each test runs, with commas between; `imitated` is the CPU, which the engine takes for a GPU",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: the test is about the CPU, or about no device")
+
+
+def pytest_generate_tests(metafunc):
+    devices = metafunc.config.getoption("devices", "cpu").split(",")
+    is_about_the_source = metafunc.module.__name__ in ("test_private", "test_structure")
+    if devices != ["cpu"] and not (is_about_the_source or metafunc.definition.get_closest_marker("cpu_only")):
+        metafunc.parametrize("device", devices, indirect=True)
 
 
 def pytest_collection_finish():
@@ -21,11 +45,12 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(autouse=True)
 def device(request):
-    """Also the default device for the test."""
-    if request.param == "cpu":
-        yield torch.device("cpu")
-    else:
-        with torch.device(request.param) as chosen:
-            yield chosen
+    """Every test runs on each of `--devices`, which is then the default device, unless it is marked `cpu_only`."""
+    name = getattr(request, "param", "cpu")
+    chosen = torch.device("cpu" if name == "imitated" else name)
+    with pytest.MonkeyPatch.context() as patch, contextlib.nullcontext() if name == "cpu" else chosen:
+        if name == "imitated":
+            patch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
+        yield chosen

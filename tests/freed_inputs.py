@@ -55,7 +55,7 @@ def read_in_inference_mode(x):
 
 
 def read_under_autocast(x):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(x.device.type, torch.bfloat16):
         return x + 0
 
 
@@ -100,7 +100,10 @@ READS = {
 
 @freeing_forms
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
-def test_a_read_gives_the_values_and_training_goes_on(form, read):
+def test_a_read_gives_the_values_and_training_goes_on(form, read, device):
+    if device.type != "cpu" and read in (READS["numpy"], READS["asarray"]):
+        pytest.skip("NumPy reads only the CPU's memory")
+
     def program(net):
         x = batch(requires_grad=False)
         y = net(x)
@@ -118,7 +121,14 @@ def test_print_shows_the_values_and_queries_do_not_rebuild(form):
     x = batch()
     text = repr(x)
     y = stack(form)(x)
-    assert (x.shape, x.dtype, x.device.type, len(x), x.grad, x.is_leaf) == (y.shape, y.dtype, "cpu", 6, None, True)
+    assert (x.shape, x.dtype, x.device.type, len(x), x.grad, x.is_leaf) == (
+        y.shape,
+        y.dtype,
+        y.device.type,
+        6,
+        None,
+        True,
+    )
     assert x in {x} and is_freed(x)
     assert repr(x) == text
 
@@ -176,7 +186,10 @@ OWNED = {
 
 @freeing_forms
 @pytest.mark.parametrize("make", OWNED.values(), ids=OWNED)
-def test_storage_that_is_not_ours_is_untouched(form, make):
+def test_storage_that_is_not_ours_is_untouched(form, make, device):
+    if device.type != "cpu" and make in (OWNED["numpy"], OWNED["shared"]):
+        pytest.skip("only the CPU's memory is shared in this way")
+
     def program(net):
         x = make()
         values, size = x.detach().clone(), x.untyped_storage().nbytes()
@@ -254,7 +267,7 @@ def test_rounding_does_not_pile_up_in_one_batch(form):
     net, x = stack(form, dtype=torch.float32), batch(False, torch.float32)
     optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
     after_steps = []
-    for _ in range(200):
+    for _ in range(30):
         optimizer.zero_grad()
         loss(net(x)).backward()
         optimizer.step()

@@ -90,13 +90,37 @@ def gradients(module):
     return [parameter.grad for parameter in module.parameters()]
 
 
-def peak(step, device="cpu"):
+def peak(step, device=None):
     """The allocator's peak over a second call of `step`, when the parameters' gradients already exist."""
+
+    def with_allocations_only():  # To record every operation as well takes as long as the step.
+        torch.autograd._enable_record_function(False)
+        try:
+            step()
+        finally:
+            torch.autograd._enable_record_function(True)
+
     step()
-    return peak_bytes(step, torch.device(device))
+    return peak_bytes(with_allocations_only, torch.device(device or torch.get_default_device()))
+
+
+def assert_flat(peak_at):
+    """Each further block adds less than 0.14% to the peak."""
+    assert peak_at(16) <= 1.016 * peak_at(4)
+
+
+def random_state():
+    """Of the default generators of the CPU and of the default device."""
+    device = torch.get_default_device()
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return torch.cat([torch.get_rng_state(), *on_device])
 
 
 def run_python(*arguments, **options):
     """Runs a child interpreter in the checkout, so that a crash reads as a failure."""
     command = [sys.executable, *(textwrap.dedent(str(each)) for each in arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **{"cwd": ROOT, **options})
+
+
+# For a child that runs pytest, whose plugins would take seconds to load
+BARE_PYTEST = "-m", "pytest", "-q", "-o", "addopts=", "-p", "no:cacheprovider", "--disable-plugin-autoload"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import os
 
 import pytest
@@ -15,18 +16,33 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import invtorch
-from invtorch import InversionError, InvertibleSequential
+from invtorch import InversionError, InvertibleSequential, demo
 from invtorch.nn import ActNorm, AdditiveCoupling
 
 RANK = int(os.environ.get("RANK", 0))
 forms = pytest.mark.parametrize("form", [AdditiveCoupling, Subclass])
+pytestmark = pytest.mark.cpu_only
 
 
 @pytest.fixture(scope="module", autouse=True)
-def mesh():
-    dist.init_process_group("gloo")
-    yield init_device_mesh("cpu", (2,))
+def demo_output():
+    """The demo starts the process group, which is kept for the other tests."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as output:
+        patch.setattr("sys.argv", ["demo", "--depth", "1", "--steps", "3", "--device", "cpu"])
+        patch.setattr(dist, "destroy_process_group", lambda: None)
+        demo.main()
+    yield output.getvalue()
     dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    return init_device_mesh("cpu", (2,))
+
+
+def test_the_demo_reports_from_one_rank(demo_output):
+    assert dist.get_world_size() == 2
+    assert demo_output.count("loss before") == demo_output.count("step 3/3") == (RANK == 0)
 
 
 def build(chain, form, depth=4, shared=False):
@@ -121,7 +137,7 @@ def test_fsdp_memory_is_flat(what, mesh):
         net, x = shard(build(InvertibleSequential, AdditiveCoupling, depth), what, mesh), torch.randn(8192, 16).double()
         return peak(lambda: net(x).square().mean().backward())
 
-    assert peak_at(20) <= 1.05 * peak_at(4)
+    assert peak_at(10) <= 1.018 * peak_at(4)
 
 
 def test_fsdp_in_mixed_precision_is_exact(mesh):

@@ -7,7 +7,7 @@ from benchmarks import __main__ as command
 from benchmarks import accuracy, measure, report, workloads
 from benchmarks.full_size import FULL_SIZE
 
-pytestmark = pytest.mark.filterwarnings("ignore:::(memcnn|revlib|revtorch)")
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:::(memcnn|revlib|revtorch)")]
 SMALL = {"width": 64, "channels": 2, "hidden": 4, "blocks": 2, "steps": 2, "segment": 1, "batch": 2, "tokens": 4}
 SMALL |= {"size": 8, "compiled": False}
 

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Counted, is_freed, mlp, peak, relative_error
+from helpers import Counted, is_freed, mlp, peak, random_state, relative_error
 from torch import nn
 from torch.testing import assert_close
 
@@ -373,10 +373,10 @@ def test_is_invertible_module_uses_its_options():
 
 def test_is_invertible_module_leaves_no_trace(device):
     block = Wrapper(AdditiveCoupling(mlp(3, nn.BatchNorm1d(6))))
-    before = copy.deepcopy(block.state_dict()), torch.get_rng_state()
+    before = copy.deepcopy(block.state_dict()), random_state()
     assert is_invertible_module(block, (5, 6))
     assert not is_invertible_module(AdditiveCoupling(nn.Dropout()), (5, 6))
-    assert_close((block.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert_close((block.state_dict(), random_state()), before, rtol=0, atol=0)
 
 
 def test_is_invertible_module_leaves_a_lazy_module_usable():

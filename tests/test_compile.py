@@ -72,15 +72,15 @@ models = pytest.mark.parametrize(
 @models
 def test_gradients_buffers_and_counts(compile, chain, form, device):
     middle = nn.Dropout, lambda: nn.BatchNorm1d(16)
-    expected, graphs = train(Model(nn.Sequential, Plain, 12, *middle), steps=2), []
-    for depth in (3, 12):
+    expected, graphs = train(Model(nn.Sequential, Plain, 9, *middle), steps=2), []
+    for depth in (2, 9):  # the second has more blocks than Dynamo would compile one by one
         backend = Backend()
-        actual = train(compile(Model(chain, form, depth, *middle), backend=backend), steps=depth // 12 + 1)
+        actual = train(compile(Model(chain, form, depth, *middle), backend=backend), steps=depth // 9 + 1)
         graphs.append(backend.graphs)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     # The skip connection reads an input that only eager code, outside a chain, has freed.
     passes = 3 if (chain, compile) == (nn.Sequential, compile_subnetworks) else 2
-    assert backend.runs == 2 * passes * 24 and graphs[0] == graphs[1]
+    assert backend.runs == 2 * passes * 18 and graphs[0] == graphs[1]
 
 
 @ways
@@ -90,7 +90,7 @@ def test_memory_is_flat(compile, chain, device):
         model = compile(Model(chain, AdditiveCoupling, depth), backend=Backend())
         return peak(lambda: train(model, 4096), device)
 
-    assert peak_at(20) <= 1.05 * peak_at(4)
+    assert peak_at(10) <= 1.018 * peak_at(4)
 
 
 @ways
@@ -138,8 +138,8 @@ def test_fullgraph_says_what_to_do():
         torch.testing.assert_close(train(model), train(Model(nn.Sequential, Plain, 2)))
 
 
-def trained_glow():
-    flow = Glow(2, levels=2, steps=1, hidden=4, cond_channels=3)
+def trained_glow(levels=2):
+    flow = Glow(2, levels=levels, steps=1, hidden=4, cond_channels=3)
     flow(torch.randn(4, 2, 4, 4), cond=torch.randn(4, 3))
     return flow.eval()
 
@@ -147,16 +147,17 @@ def trained_glow():
 INFERENCE = {
     "couplings": (lambda: Model(InvertibleSequential, AdditiveCoupling, 2), (4, 16), {}),
     "exact": (lambda: Model(InvertibleSequential, lambda f, g: AdditiveCoupling(f, g, exact=True), 2), (4, 16), {}),
-    "subclass": (lambda: Model(nn.Sequential, Subclass, 2), (4, 16), {}),
-    "function": (lambda: Model(nn.Sequential, Closure, 2), (4, 16), {}),
+    "subclass": (lambda: Model(nn.Sequential, Subclass, 1), (4, 16), {}),
+    "function": (lambda: Model(nn.Sequential, Closure, 1), (4, 16), {}),
     "glow": (trained_glow, (4, 2, 4, 4), {"cond": torch.ones(4, 3), "logdet": True}),
-    "reversed": (lambda: trained_glow().reversed(), (4, 2, 4, 4), {"cond": torch.ones(4, 3)}),
+    "reversed": (lambda: trained_glow(1).reversed(), (4, 2, 4, 4), {"cond": torch.ones(4, 3)}),
 }
 
 
 @pytest.mark.parametrize(("build", "shape", "context"), INFERENCE.values(), ids=INFERENCE)
 def test_without_gradients_there_is_one_graph(build, shape, context):
     model, x, backend = build(), torch.randn(shape), Backend()
+    context = {name: value.to(x.device) if name == "cond" else value for name, value in context.items()}
     with torch.no_grad():
         expected = model(x, **context)
         torch.testing.assert_close(torch.compile(model, backend=backend, fullgraph=True)(x, **context), expected)

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import re
 
 import pytest
@@ -8,6 +9,8 @@ from helpers import run_python
 import invtorch
 from invtorch import demo
 
+pytestmark = pytest.mark.cpu_only
+
 
 def losses(mode=contextlib.nullcontext, **options):
     torch.manual_seed(0)
@@ -15,7 +18,8 @@ def losses(mode=contextlib.nullcontext, **options):
         return torch.tensor(demo.train(demo.LanguageModel(2, **options), demo.read(None), 60, quiet=True))
 
 
-def test_the_loss_falls_and_follows_plain_autograds():
+def test_the_loss_falls_and_follows_plain_autograds(monkeypatch):
+    monkeypatch.setattr(demo, "CONTEXT", 32)
     counts = torch.bincount(demo.read(None).long())
     entropy = torch.special.entr(counts / counts.sum()).sum()
     invertible = losses()
@@ -24,17 +28,24 @@ def test_the_loss_falls_and_follows_plain_autograds():
     torch.testing.assert_close(invertible, losses(exact=True), rtol=0, atol=1e-2)
 
 
-@pytest.mark.parametrize("flags", [[], ["--exact", "--autocast"]])
-def test_it_runs_with_no_warning(flags):
-    child = run_python("-m", "invtorch.demo", "--depth", 3, "--steps", 3, "--device", "cpu", *flags)
-    assert (child.returncode, child.stderr) == (0, "")
-    assert re.search(r"step 3/3.*loss before.*sample:.*plain.*checkpoint.*invertible", child.stdout, re.DOTALL)
-    assert child.stdout.endswith("0.0e+00\n") == bool(flags)
+FLAGS = ["--depth", "2", "--steps", "3", "--device", "cpu"]
+REPORT = re.compile(r"step 3/3.*loss before.*sample:.*plain.*checkpoint.*invertible", re.DOTALL)
 
 
-def test_there_is_no_warning_without_numpy():
-    child = run_python("-c", "import sys; sys.modules['numpy'] = None; import invtorch.demo")
+def test_it_runs_with_no_warning_even_without_numpy():
+    code = "import runpy, sys; sys.modules['numpy'] = None; runpy.run_module('invtorch.demo', run_name='__main__')"
+    child = run_python("-c", code, *FLAGS)
     assert (child.returncode, child.stderr) == (0, "")
+    assert REPORT.search(child.stdout) and not child.stdout.endswith("0.0e+00\n")
+
+
+def test_exact_under_autocast_has_no_gradient_error(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["demo", *FLAGS, "--exact", "--autocast"])
+    monkeypatch.setattr(demo, "BATCH", 2)
+    monkeypatch.setattr(demo, "sample", functools.partial(demo.sample, length=8))
+    demo.main()
+    printed = capsys.readouterr()
+    assert REPORT.search(printed.out) and printed.out.endswith("0.0e+00\n") and not printed.err
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import gradients, is_freed, mlp, peak
+from helpers import gradients, is_freed, mlp, peak, random_state
 from torch import nn
 
 import invtorch
@@ -42,7 +42,7 @@ def test_it_leaves_everything_as_it_was():
     net[1].f[0].weight.grad = torch.ones(16, 8)
 
     def state():
-        return net.state_dict(), gradients(net), gradients(head), x, x.grad, torch.get_rng_state()
+        return net.state_dict(), gradients(net), gradients(head), x, x.grad, random_state()
 
     before, parameters = copy.deepcopy(state()), list(net.parameters())
     diagnose(net, x, loss=lambda y: head(y).sum())

@@ -4,9 +4,12 @@ import sys
 
 import pytest
 import torch
-from helpers import run_python
+from helpers import BARE_PYTEST, run_python
 
-pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="PyTorch was built without it")
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.skipif(not torch.distributed.is_available(), reason="PyTorch was built without it"),
+]
 
 
 def torchrun(*arguments):
@@ -16,12 +19,7 @@ def torchrun(*arguments):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     child = run_python(*launch, *arguments, env=environment)
     assert child.returncode == 0, child.stdout + child.stderr
-    return child.stdout
 
 
-def test_ddp_and_fsdp_on_two_processes():
-    torchrun("-m", "pytest", "-qx", "-n0", "-p", "no:cacheprovider", "tests/ranks.py")
-
-
-def test_the_demo_on_two_processes():
-    assert torchrun("-m", "invtorch.demo", "--depth", 2, "--steps", 3, "--device", "cpu").count("loss before") == 1
+def test_the_demo_ddp_and_fsdp_on_two_processes():
+    torchrun(*BARE_PYTEST, "-x", "tests/ranks.py")

@@ -8,6 +8,7 @@ from helpers import ROOT
 import invtorch
 import invtorch.testing
 
+pytestmark = pytest.mark.cpu_only
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import engine_runs, gradients, is_freed, mlp, peak, relative_error
+from helpers import assert_flat, engine_runs, gradients, is_freed, mlp, peak, relative_error
 from torch import nn
 
 import invtorch
@@ -123,7 +123,7 @@ def test_memory_is_flat_even_with_outliers(chain, dtype, device):
         net = build(depth, chain=chain).to(dtype)
         return peak(lambda: net(x.clone()).square().mean().backward(), device)
 
-    assert peak_at(40) <= 1.05 * peak_at(4)
+    assert_flat(peak_at)
 
 
 class Jitter(nn.Module):

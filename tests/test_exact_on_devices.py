@@ -20,6 +20,7 @@ from invtorch._engine import fingerprint
 from invtorch._engine.fingerprint import Fingerprint
 from invtorch.nn import AdditiveCoupling
 
+pytestmark = pytest.mark.cpu_only
 CPU = torch.device("cpu")
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import ROOT
 
+pytestmark = pytest.mark.cpu_only
 pytest.importorskip("sklearn")
 image = pytest.importorskip("matplotlib.image")
 

@@ -14,6 +14,7 @@ from invtorch import InvertibleSequential
 from invtorch._engine import spread
 from invtorch.nn import ActNorm, Conv1x1, Glow, InvertibleLinear, _linear
 
+pytestmark = pytest.mark.cpu_only
 aten = torch.ops.aten
 
 

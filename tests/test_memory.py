@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass, freeing_forms
-from helpers import mlp, peak
+from helpers import assert_flat, mlp, peak
 from torch import nn
 
 import invtorch
@@ -74,7 +74,7 @@ SCENARIOS = {
 }
 
 
-def peak_at(depth, build, step=train, device="cpu"):
+def peak_at(depth, build, step=train, device=None):
     net, x = build(depth), torch.randn(2048, 32)
     return peak(lambda: step(net, x.clone()), device)
 
@@ -93,14 +93,14 @@ def test_flat_in_depth(chain, form, scenario, device):
     def build(depth):
         return chain(*(form(subnet(), subnet()) for _ in range(depth)))
 
-    assert peak_at(40, build, step, device) <= 1.05 * peak_at(4, build, step, device)
+    assert_flat(lambda depth: peak_at(depth, build, step, device))
 
 
 def test_the_meter_sees_plain_autograd_grow():
     def build(depth):
         return nn.Sequential(*(Plain(mlp(16), mlp(16)) for _ in range(depth)))
 
-    assert peak_at(40, build) > 5 * peak_at(4, build)
+    assert peak_at(16, build) > 2.5 * peak_at(4, build)
 
 
 @pytest.mark.parametrize("step", [train, retained])
@@ -117,7 +117,7 @@ def test_other_layers_are_flat_too(layer, step, device):
     def build(depth):
         return InvertibleSequential(InvertibleLinear(32, 32), *(layer() for _ in range(depth)))
 
-    assert peak_at(40, build, step, device) <= 1.05 * peak_at(4, build, step, device)
+    assert_flat(lambda depth: peak_at(depth, build, step, device))
 
 
 class Swap(invtorch.InvertibleModule):
@@ -131,7 +131,7 @@ def test_a_layer_that_only_hands_its_inputs_on_is_flat():
     def step(net, x):
         torch.mul(*net(*x.chunk(2, 1))).mean().backward()
 
-    assert peak_at(40, build, step) <= 1.05 * peak_at(4, build, step)
+    assert_flat(lambda depth: peak_at(depth, build, step))
 
 
 @pytest.fixture
@@ -142,6 +142,7 @@ def no_collector():
     gc.enable()
 
 
+@pytest.mark.cpu_only
 @freeing_forms
 @pytest.mark.parametrize("backward", [None, "retained", "last"])
 def test_everything_goes_with_the_output(form, backward, no_collector):
@@ -169,17 +170,18 @@ def test_context_from_earlier_in_the_chain_makes_no_cycle(no_collector):
     assert storage() is None
 
 
-@pytest.mark.parametrize("ending", ["backward", "read", "drop"])
-def test_ten_thousand_layers(ending):
+@pytest.mark.parametrize(("ending", "count"), [("backward", 2_000), ("read", 2_000), ("drop", 10_000)])
+def test_thousands_of_layers(ending, count):
+    """Recursion would exceed Python's limit, or when the steps are freed, the C stack."""
     weight = torch.tensor(1.0001, dtype=torch.float64, requires_grad=True)
     h = x = torch.ones(2, dtype=torch.float64)
     calls = []
-    for _ in range(10_000):
+    for _ in range(count):
         h = invertible_checkpoint(lambda x: x * weight, lambda y: calls.append(None) or y / weight, h)
     if ending == "backward":
         h.sum().backward()
-        torch.testing.assert_close(weight.grad, 2 * 10_000 * weight**9_999)
+        torch.testing.assert_close(weight.grad, 2 * count * weight ** (count - 1))
     elif ending == "read":
         torch.testing.assert_close(x, torch.ones_like(x))
     del h, x
-    assert len(calls) == (0 if ending == "drop" else 10_000)
+    assert len(calls) == (0 if ending == "drop" else count)

@@ -1,5 +1,6 @@
 """The meter, `diagnose` and the demo on Apple's MPS, whose allocator tells only what is allocated now."""
 
+import functools
 import re
 import weakref
 
@@ -11,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import invtorch
 from invtorch import _meter, demo
 from invtorch._engine import tensors_in
+
+pytestmark = pytest.mark.cpu_only
 
 
 class Allocator(TorchDispatchMode):
@@ -61,7 +64,7 @@ def test_diagnose_finds_the_allocators_peaks(as_on_mps):
 
 def test_the_demo_runs(as_on_mps, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["demo", "--depth", "1", "--steps", "1", "--device", "cpu"])
-    monkeypatch.setattr(demo.sample.__wrapped__, "__defaults__", (2,))
+    monkeypatch.setattr(demo, "sample", functools.partial(demo.sample, length=2))
     monkeypatch.setattr(demo, "BATCH", 2)
     as_on_mps(demo.main)
     peaks = re.findall(r"^(?:plain|checkpoint|invertible) +([\d.]+)", capsys.readouterr().out, re.MULTILINE)

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 from blocks import Plain, Subclass, batch, loss, stack
-from helpers import Counted, gradients, is_freed, mlp
+from helpers import Counted, gradients, is_freed, mlp, random_state
 from torch import nn
 
 from invtorch import InversionError, InvertibleLinear, InvertibleModule, InvertibleSequential, InvertibleWrapper
@@ -96,9 +96,9 @@ def test_check_inverse_leaves_no_trace():
         InvertibleSequential(ActNorm(8), *stack(AdditiveCoupling, 2, subnet), *stack(Subclass, 1, subnet)).double(),
         batch(),
     )
-    before = copy.deepcopy((net.state_dict(), x, torch.get_rng_state()))
+    before = copy.deepcopy((net.state_dict(), x, random_state()))
     assert net.check_inverse(x)
-    torch.testing.assert_close((net.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+    torch.testing.assert_close((net.state_dict(), x, random_state()), before, rtol=0, atol=0)
     assert net[0](x + 5).mean().abs() < 1e-9
 
 

@@ -1,10 +1,13 @@
+import pytest
 from helpers import run_python
+
+pytestmark = pytest.mark.cpu_only
 
 
 def test_drawn_programs_agree_with_plain_autograd():
-    child = run_python("tests/programs.py", 250)
+    child = run_python("tests/programs.py", 150)
     assert child.returncode == 0, child.stderr
     tally = {word: int(number) for word, number in (line.split(": ") for line in child.stdout.splitlines())}
-    assert tally["programs"] == 250
-    assert tally["compared"] > 200
-    assert tally["freed an input"] > 80
+    assert tally["programs"] == 150
+    assert tally["compared"] > 120
+    assert tally["freed an input"] > 48

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
-from helpers import Counted, engine_runs, gradients, mlp, relative_error
+from helpers import Counted, engine_runs, gradients, mlp, random_state, relative_error
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -30,7 +30,7 @@ class Stateful(nn.Module):
 class Noise(nn.Module):
     def __init__(self):
         super().__init__()
-        self.generator = torch.Generator().manual_seed(1)
+        self.generator = torch.Generator(torch.get_default_device()).manual_seed(1)
 
     def forward(self, x):
         return x * torch.rand(x.shape, generator=self.generator, dtype=x.dtype)
@@ -428,9 +428,9 @@ def test_without_preserve_rng_state_the_replay_draws_anew():
     y = invertible_checkpoint(
         lambda x: x + torch.rand(1) * 0, lambda y: y + torch.rand(1) * 0, x := batch(), preserve_rng_state=False
     )
-    state = torch.get_rng_state()
+    state = random_state()
     loss(y).backward()
-    assert not torch.equal(torch.get_rng_state(), state) and x.grad is not None
+    assert not torch.equal(random_state(), state) and x.grad is not None
 
 
 def test_a_layer_that_initialises_itself_inside_another():

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from helpers import mlp, run_python
+from helpers import mlp, random_state, run_python
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -125,10 +125,10 @@ def test_the_module_is_left_as_it_was(shape):
     model = invtorch.InvertibleSequential(ActNorm(4), coupling)
     twin, parameters = copy.deepcopy(model), list(model.parameters())
     parameters[0].grad = torch.ones(4)
-    random = torch.get_rng_state()
+    random = random_state()
     with pytest.raises(AssertionError) if 5 in shape else contextlib.nullcontext():
         check_module(model, shape, settings=FEW)
-    assert torch.equal(torch.get_rng_state(), random) and torch.get_default_dtype() == torch.float32
+    assert torch.equal(random_state(), random) and torch.get_default_dtype() == torch.float32
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
     assert parameters[0].grad.tolist() == [1] * 4 and all(each.grad is None for each in parameters[1:])
     assert [each.training for each in model.modules()] == [each.training for each in twin.modules()]

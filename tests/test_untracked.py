@@ -82,10 +82,10 @@ def test_a_global_that_changed_a_little_warns(form):
 
 @pytest.mark.parametrize(("form", "outputs"), [(AdditiveCoupling, 4), (AffineCoupling, 8)])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_subnetwork_that_starts_at_zero(form, outputs, autocast):
+def test_a_subnetwork_that_starts_at_zero(form, outputs, autocast, device):
     f = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), Gain(), nn.Linear(8, outputs))
     nn.init.zeros_(f[-1].weight)
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         y = form(f)(torch.randn(6, 8))
     SETTINGS["gain"] = 2.0
     report = pytest.warns(InversionWarning, match="a global") if autocast else pytest.raises(InversionError)
@@ -141,7 +141,7 @@ def test_an_activation_that_is_only_rounding_is_no_false_alarm(form, value):
     assert_same(form, program, 1e-3, subnet=subnet, dtype=torch.float32)
 
 
-def test_the_drift_of_16_bits_is_no_false_alarm():
+def test_the_drift_of_16_bits_is_no_false_alarm(device):
     pairs = [[nn.Sequential(nn.LayerNorm(32), mlp(32)) for _ in "fg"] for _ in range(16)]
     x, results = torch.randn(64, 64), []
     for net in (
@@ -149,7 +149,7 @@ def test_the_drift_of_16_bits_is_no_false_alarm():
         nn.Sequential(*(Plain(*each) for each in pairs)),
     ):
         net.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16):
             y = net(x)
         y.square().mean().backward()
         results.append(gradients(net))
