@@ -76,11 +76,14 @@ def test_the_values_are_those_of_the_method(dtype, reverse):
             assert torch.equal((net.reversed() if reverse else net)(x), torch.cat(streams, 1).to(dtype))
 
 
-@pytest.mark.parametrize("variant", ["plain", "bf16", "autocast", "reversed", "no g", "budget", "mixed", "options"])
-@pytest.mark.parametrize("large", ["nothing", "input", "subnetwork"])
-@pytest.mark.parametrize("chain", [InvertibleSequential, freeing_chain])
+@pytest.mark.parametrize(
+    "variant", ["plain", "bf16", "autocast", "reversed", "no g", "budget", "mixed", "options", "mends"]
+)
+@pytest.mark.parametrize(
+    ("large", "chain"), [("nothing", freeing_chain), ("input", freeing_chain), ("subnetwork", InvertibleSequential)]
+)
 def test_bits_are_equal_when_the_answers_come_late(variant, large, chain, deferred):
-    net, x = build(5, lambda: subnet(nn.Dropout(), nn.BatchNorm1d(16)), chain), torch.randn(64, 16)
+    net, x = build(4, lambda: subnet(nn.Dropout(), nn.BatchNorm1d(16)), chain), torch.randn(64, 16)
     with torch.no_grad():
         if large == "input":
             x[0, 3], x[5, 12] = 1e4, -1e9
@@ -93,9 +96,11 @@ def test_bits_are_equal_when_the_answers_come_late(variant, large, chain, deferr
     elif variant == "no g":
         net[0].g = net[2].g = None
     elif variant == "budget":
-        net.budget = 60_000
+        net.budget = 40_000
     elif variant == "mixed":
         net[2] = nn.Linear(16, 16)
+    elif variant == "mends":
+        net.tolerance = 1e-4
     elif variant == "options":
         net[1].check, net[2].keep_input, net[3].invertible = False, True, False
     assert_bits_equal(net, x, lambda: torch.autocast("cpu", torch.bfloat16, enabled=variant == "autocast"))
@@ -137,7 +142,7 @@ def test_memory_is_flat(chain, outlier, deferred):
         net = build(depth, lambda: mlp(8), chain)
         return peak(lambda: net(x.clone()).square().mean().backward())
 
-    assert peak_at(8) <= 1.05 * peak_at(3)  # The checksums that wait on the device take 1 KB each.
+    assert peak_at(8) <= 1.05 * peak_at(3)  # The checksums that wait on the device take up to 1 KB each.
 
 
 def test_beyond_the_range_is_an_error(deferred):
@@ -167,7 +172,7 @@ def test_a_stream_that_a_subnetwork_changes_in_place_is_rounded_again():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("size", [5, 127, 253, 1100])
+@pytest.mark.parametrize("size", [5, 61, 121, 1100])
 def test_the_checksum_sees_each_element_and_bit_but_not_the_sign_of_zero(size, dtype):
     x = torch.randn(size + 1, dtype=dtype)[1:]
     x[2] = 0

@@ -90,6 +90,18 @@ def test_the_imitation_spoils_a_layer_that_does_not_opt_out(monkeypatch):
     assert gradient_error_under_tf32("lu") > 5e-4
 
 
+@torch.no_grad()
+def test_dynamo_traces_the_choice_of_precision():
+    layer, x = Conv1x1(3), torch.randn(2, 3)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert torch.equal(compiled(x), layer(x))
+        assert "float64" in torch.export.export(layer, (x,), strict=True).graph_module.code
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 @pytest.mark.skipif(torch.__version__ < (2, 9), reason="the setting is newer")
 def test_tf32_is_noticed_when_it_is_set_for_one_backend():
     before, x = torch.backends.cuda.matmul.fp32_precision, torch.ones(1)

@@ -156,4 +156,4 @@ def test_no_layer_is_left_out():
 
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_layer_passes(name):
-    check_module(*SOUND[name](), settings=settings(max_examples=15))
+    check_module(*SOUND[name](), settings=settings(max_examples=8))

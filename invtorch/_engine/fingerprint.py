@@ -7,7 +7,7 @@ import itertools
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from operator import attrgetter, mod, sub
+from operator import attrgetter, mod
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from .layout import in_memory_order
 
 _SIZE = 32
 _ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prime width spreads each channel out.
-_SUMS = 127  # the same, for a checksum
+_SUMS = 61  # the same, for a checksum
 
 reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor without waiting for a device
 
@@ -75,7 +75,7 @@ class Fingerprint(Summary):
 
     def take(self, numbers: list[float]) -> None:
         if self.is_exact:
-            numbers, self.checksum = numbers[: self.count], numbers[self.count :]
+            numbers, self.checksum = numbers[: self.count], _digest(numbers[self.count :], self.size)
         self.numbers, self.length, self.pending = array("d", numbers), math.hypot(*numbers), None
 
     @property
@@ -98,12 +98,7 @@ class Fingerprint(Summary):
         return is_close and not (other.is_exact and self.differs_in_bits(other))
 
     def differs_in_bits(self, other: Fingerprint) -> bool:
-        if not (self.is_exact and other.is_exact) or self.checksum == other.checksum:
-            return False
-        # Subtraction may give 0.0 for -0.0. That changes only the top bit of a sum, so that bit is left out.
-        parts = len(self.checksum) // _checksum_shape(self.size)[1]
-        moduli = itertools.cycle([2**16] * (parts - 1) + [2**15])
-        return any(map(mod, map(sub, self.checksum, other.checksum), moduli))
+        return self.is_exact and other.is_exact and self.checksum != other.checksum
 
 
 def _signs(rows: int, columns: int) -> Tensor:
@@ -146,3 +141,9 @@ def _checksum(dense: Tensor) -> Tensor:
     """
     bits = dense.view(torch.int32 if dense.itemsize == 4 else torch.int64)
     return bits.as_strided(_checksum_shape(bits.numel()), (_SUMS, 1)).sum(0, dtype=bits.dtype).view(torch.int16)
+
+
+def _digest(checksum: list[float], size: int) -> int:
+    """Subtraction may give 0.0 for -0.0. That changes only the top bit of a sum, so that bit is left out."""
+    parts = len(checksum) // (_checksum_shape(size)[1] or 1)
+    return hash(tuple(map(mod, checksum, itertools.cycle([2**16] * (parts - 1) + [2**15]))))
