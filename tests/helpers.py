@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from invtorch._engine import fingerprint
 from invtorch._engine.recording import Recording
 from invtorch._engine.tape import Tape
 from invtorch._meter import peak_bytes
@@ -102,6 +103,15 @@ def peak(step, device=None):
 
     step()
     return peak_bytes(with_allocations_only, torch.device(device or torch.get_default_device()))
+
+
+def on_accelerator():
+    return not fingerprint.reads_are_free(torch.empty(0))
+
+
+def large(batch):
+    """A batch that dwarfs the few kilobytes which each step's checks take on an accelerator."""
+    return 16 * batch if on_accelerator() else batch
 
 
 def assert_flat(peak_at):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass
-from helpers import gradients, is_freed, mlp, peak
+from helpers import gradients, is_freed, large, mlp, peak
 from torch import nn
 
 import invtorch
@@ -88,7 +88,7 @@ def test_gradients_buffers_and_counts(compile, chain, form, device):
 def test_memory_is_flat(compile, chain, device):
     def peak_at(depth):
         model = compile(Model(chain, AdditiveCoupling, depth), backend=Backend())
-        return peak(lambda: train(model, 4096), device)
+        return peak(lambda: train(model, large(4096)), device)
 
     assert peak_at(10) <= 1.018 * peak_at(4)
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import gradients, is_freed, mlp, peak, random_state
+from helpers import gradients, is_freed, mlp, on_accelerator, peak, random_state
 from torch import nn
 
 import invtorch
@@ -31,7 +31,8 @@ def test_the_figures_are_those_of_real_steps(device):
     result = diagnose(net, x, loss=torch.sum)
     assert list(result.peak_bytes) == list(result.seconds) == ["plain", "checkpoint", "invertible"]
     assert result.peak_bytes["plain"] > result.peak_bytes["checkpoint"] > result.peak_bytes["invertible"]
-    assert result.peak_bytes["invertible"] == peak(lambda: net(x).sum().backward(), device)
+    real = peak(lambda: net(x).sum().backward(), device)  # On an accelerator it has samples, which `diagnose` skips.
+    assert result.peak_bytes["invertible"] == pytest.approx(real, rel=0.05 * on_accelerator(), abs=0)
     assert 0 < result.gradient_error < 1e-5 and min(result.seconds.values()) > 0
     assert all(word in str(result) for word in ("invertible", "peak MiB", "11 AdditiveCoupling"))
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import assert_flat, engine_runs, gradients, is_freed, mlp, peak, relative_error
+from helpers import assert_flat, engine_runs, gradients, is_freed, large, mlp, peak, relative_error
 from torch import nn
 
 import invtorch
@@ -116,8 +116,8 @@ def test_it_is_close_to_the_unrounded_model_and_shares_its_state_dict():
 @pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_memory_is_flat_even_with_outliers(chain, dtype, device):
-    x = torch.randn(2048, 16, dtype=dtype)
-    x[::256, 3] = 1e4
+    x = torch.randn(large(2048), 16, dtype=dtype)
+    x[:: len(x) // 8, 3] = 1e4
 
     def peak_at(depth):
         net = build(depth, chain=chain).to(dtype)

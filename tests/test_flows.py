@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Counted, engine_runs, gradients, is_freed, peak, relative_error
+from helpers import Counted, engine_runs, gradients, is_freed, on_accelerator, peak, relative_error
 from layers import CASES, Case, conv, dense
 from torch import nn
 
@@ -108,7 +108,7 @@ def test_glow_keeps_the_callers_input(reverse, device):
 
 
 def glow_peak(steps, reverse, logdet, device):
-    batch = 8 if device.type == "cpu" else 512  # a GPU also holds a small fingerprint per layer
+    batch = 512 if on_accelerator() else 8  # it also holds a few kilobytes for each step's checks
     flow, x = Glow(2, 2, steps, 16), torch.randn(batch, 2, 16, 16)
     flow = flow.reversed() if reverse else flow
     return peak(lambda: train_step(flow, x, logdet), device)

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass, freeing_forms
-from helpers import assert_flat, mlp, peak
+from helpers import assert_flat, large, mlp, peak
 from torch import nn
 
 import invtorch
@@ -75,7 +75,7 @@ SCENARIOS = {
 
 
 def peak_at(depth, build, step=train, device=None):
-    net, x = build(depth), torch.randn(2048, 32)
+    net, x = build(depth), torch.randn(large(2048), 32)
     return peak(lambda: step(net, x.clone()), device)
 
 

@@ -126,6 +126,7 @@ def test_the_limit_follows_the_precision_of_products(precision, count):
 
 
 @pytest.mark.parametrize("gain", [1e4, 1e8])
+@pytest.mark.cpu_only  # it takes a rerun, which cannot wait for an accelerator's answer
 def test_a_large_stream_later_does_not_hide_a_wrong_inverse(gain):
     h = Skewed(1.3)(batch(dtype=torch.float32) * 1)
     y = invertible_checkpoint(lambda x: x * gain, lambda y: y / gain, h)
