@@ -73,8 +73,9 @@ models = pytest.mark.parametrize(
 def test_gradients_buffers_and_counts(compile, chain, form, device):
     middle = nn.Dropout, lambda: nn.BatchNorm1d(16)
     expected, graphs = train(Model(nn.Sequential, Plain, 9, *middle), steps=2), []
+    backend = Backend()
     for depth in (2, 9):  # the second has more blocks than Dynamo would compile one by one
-        backend = Backend()
+        backend.runs = 0
         actual = train(compile(Model(chain, form, depth, *middle), backend=backend), steps=depth // 9 + 1)
         graphs.append(backend.graphs)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

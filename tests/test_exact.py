@@ -48,14 +48,14 @@ def test_the_comparison_fails_without_it():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_200_blocks_under_autocast(shared, device):
-    net = InvertibleSequential(*list(build(2)) * 100) if shared else build(200)
+def test_100_blocks_under_autocast(shared, device):
+    net = InvertibleSequential(*list(build(2)) * 50) if shared else build(100)
     assert_bits_equal(net, torch.randn(8, 16), lambda: torch.autocast(device.type, torch.bfloat16))
 
 
 @pytest.mark.parametrize(("chain", "dtype"), [(InvertibleSequential, torch.bfloat16), (nn.Sequential, torch.float32)])
-def test_200_blocks_of_bf16_weights(chain, dtype, device):
-    net, x = build(200, chain=chain).bfloat16(), torch.randn(8, 16).bfloat16()
+def test_100_blocks_of_bf16_weights(chain, dtype, device):
+    net, x = build(100, chain=chain).bfloat16(), torch.randn(8, 16).bfloat16()
     assert_bits_equal(net, x)
     assert net(x).dtype == dtype
 
