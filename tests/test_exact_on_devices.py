@@ -18,7 +18,7 @@ from benchmarks.waits import host_waits, imitated_device
 from invtorch import InversionError, InversionWarning, InvertibleSequential
 from invtorch._engine import fingerprint
 from invtorch._engine.fingerprint import Fingerprint
-from invtorch.nn import AdditiveCoupling
+from invtorch.nn import AdditiveCoupling, GroupCoupling
 
 pytestmark = pytest.mark.cpu_only
 CPU = torch.device("cpu")
@@ -59,6 +59,16 @@ def test_one_more_wait_for_each_run(chain, runs, dtype):
 
     with engine_runs():
         assert waits(exact=True) == waits(exact=False) + runs
+
+
+@pytest.mark.parametrize("outlier", [0, 1e4])
+def test_group_couplings_share_the_one_wait(outlier):
+    net = freeing_chain(*(GroupCoupling(subnet(), subnet(), subnet(), exact=True) for _ in range(3)))
+    x = torch.randn(16, 24)
+    assert host_waits(lambda: net(x * 1).sum().backward(), CPU) == 2
+    x[0, 9] = outlier
+    with imitated_device():
+        assert_bits_equal(net, x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])

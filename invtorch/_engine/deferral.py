@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import fingerprint, private
-from .errors import InversionError, describe
+from . import accelerator, fingerprint, private
 from .recorder import Recorder
 from .rerun import rerun
 from .run import Bijection
@@ -41,15 +40,8 @@ def read(scalars: Sequence[Tensor], layer: Any) -> list[float]:
 
 def refuse_capture(tensor: Tensor, layer: Any) -> None:
     """Call it before reading from `tensor`."""
-    if (
-        not fingerprint.reads_are_free(tensor)
-        and torch.cuda.is_initialized()
-        and torch.cuda.is_current_stream_capturing()
-    ):
-        raise InversionError(
-            f"{describe(layer)}: `exact=True` cannot be captured in a CUDA graph, because forward has to read from "
-            "the device which elements to store. Set `exact=False`, or run the step without capture."
-        )
+    if not fingerprint.reads_are_free(tensor):
+        accelerator.refuse_capture(f"{type(layer).__name__} with `exact=True`", "Set `exact=False`")
 
 
 class Deferral:
