@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from . import _engine
-from ._engine.watching import AfterEachOperation
+from ._engine import AfterEachOperation
 
 
 def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:

@@ -125,7 +125,10 @@ class _Stretch(_engine.Bijection):
         owner = getattr(loop.function, "__self__", None)
         self.loop, self.turns, self.layer = loop, turns, owner if isinstance(owner, nn.Module) else loop.function
         self.code = loop.function, loop.inverse
-        self.pace = loop.pace if loop.inverse is not None else None
+        if loop.inverse is None:
+            self.inverse = None  # type: ignore[assignment]
+        else:
+            self.pace = loop.pace
         self.log = _engine.ReuseLog(loop.pace) if turns > 1 else None
 
     def function(self, /, *leaves: Any, xs: Any, **context: Any) -> Any:

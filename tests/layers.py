@@ -19,6 +19,7 @@ from invtorch.nn import (
     Concat,
     Conv1x1,
     Glow,
+    GroupCoupling,
     Haar,
     HINTCoupling,
     InvertibleLinear,
@@ -26,6 +27,7 @@ from invtorch.nn import (
     Permute,
     Split,
     Squeeze,
+    UNet,
 )
 
 FIXTURES = Path(__file__).parent / "fixtures" / "layers"
@@ -169,6 +171,10 @@ CASES = {
     "squeeze": Case(Squeeze, [(2, 2, 4)]),
     "squeeze_1d": Case(Squeeze, [(2, 6)]),
     "squeeze_3d": Case(Squeeze, [(1, 2, 4, 2)]),
+    "group": Case(lambda: GroupCoupling(dense(2, 2), Conditioned(2, 2), dense(2, 2)), [(6,)], {"cond": (2,)}),
+    "group_streams": Case(lambda: GroupCoupling(dense(2, 2), dense(2, 2), dim=-1), [(3, 2), (3, 2)]),
+    "unet": Case(lambda: UNet(2, 2, 1), [(2, 3, 2)]),
+    "unet_1d": Case(lambda: UNet(3, 3, 1, lambda i, o: conv(i, o, 1), dims=1), [(3, 7)]),
     "chain": Case(image_chain, [(1, 4, 4)]),
     "chain_conditional": Case(conditional_chain, [(4,)], {"cond": (2,)}),
     "user_log_det": Case(Sinh, [(2, 3)]),

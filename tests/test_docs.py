@@ -15,8 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
-    if "import zuko" in text:
-        pytest.importorskip("zuko")
+    for library in re.findall(r"^(?:import|from) (zuko|normflows|transformers)", text, re.MULTILINE):
+        pytest.importorskip(library)
     for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(example, str(page), "exec"), namespace)
     links = re.findall(r"\]\((?!http|#)([^)#]+)", text)
@@ -25,5 +25,5 @@ def test_page(page):
 
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    names = [*invtorch.__all__, *invtorch.nn.__all__, *invtorch.testing.__all__]
+    names = [*invtorch.__all__, *invtorch.nn.__all__, *invtorch.testing.__all__, *invtorch.convert.__all__]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", text)] == []

@@ -16,10 +16,12 @@ from invtorch.nn import (
     AffineCoupling,
     Conv1x1,
     Glow,
+    GroupCoupling,
     HINTCoupling,
     InvertibleLinear,
     Permute,
     Split,
+    UNet,
 )
 
 # Each takes the type of its sizes and the keywords, and is followed by the shape of an input.
@@ -33,6 +35,8 @@ LAYERS = {
     "affine": (lambda n, **kw: AffineCoupling(nn.Linear(2, 4), nn.Linear(2, 4), **kw), (8, 4)),
     "hint": (lambda n, **kw: HINTCoupling(n(4), nn.Linear, depth=n(2), **kw), (8, 4)),
     "glow": (lambda n, **kw: Glow(n(1), n(2), n(1), n(4), dims=n(2), **kw), (8, 1, 8, 8)),
+    "group": (lambda n, **kw: GroupCoupling(nn.Linear(2, 2), nn.Linear(2, 2), dim=n(1), **kw), (8, 4)),
+    "unet": (lambda n, **kw: UNet(n(2), n(2), n(1), dims=n(1), **kw), (8, 2, 5)),
 }
 every_layer = pytest.mark.parametrize(("build", "shape"), LAYERS.values(), ids=LAYERS)
 both_permutations = pytest.mark.parametrize(("kind", "name"), [(Permute, "order"), (Conv1x1, "permutation")])

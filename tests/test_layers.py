@@ -201,7 +201,7 @@ def test_check_inverse_passes_for_large_layers(build, shape, device):
     assert build().check_inverse(torch.randn(shape))
 
 
-@pytest.mark.parametrize("name", ["hint_odd", "linear", "linear_tall", "permute", "glow_guided", "chain"])
+@pytest.mark.parametrize("name", ["hint_odd", "linear", "linear_tall", "permute", "glow_guided", "chain", "unet"])
 @both_directions
 @torch.no_grad()
 def test_traces_into_one_graph(name, reverse):

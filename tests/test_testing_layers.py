@@ -15,6 +15,7 @@ from invtorch.nn import (
     Concat,
     Conv1x1,
     Glow,
+    GroupCoupling,
     Haar,
     HINTCoupling,
     InvertibleLinear,
@@ -22,6 +23,7 @@ from invtorch.nn import (
     Permute,
     Split,
     Squeeze,
+    UNet,
 )
 from invtorch.testing import check_module
 
@@ -124,6 +126,7 @@ LIBRARY = {
     "Conv1x1": lambda: (Conv1x1(3), (None, 3, None, None)),
     "Conv1x1 orthogonal": lambda: (Conv1x1(4, orthogonal=True), VECTOR),
     "Glow": lambda: (Glow(1, levels=2, steps=1, hidden=4), (None, 1, 4, 4)),
+    "GroupCoupling": lambda: (GroupCoupling(mlp(2), mlp(2), mlp(2)), (None, 6)),
     "HINTCoupling": lambda: (HINTCoupling(4, nn.Linear), VECTOR),
     "Haar": lambda: (Haar(), IMAGE),
     "InvertibleLinear": lambda: (InvertibleLinear(4, 4), VECTOR),
@@ -132,6 +135,7 @@ LIBRARY = {
     "Permute": lambda: (Permute(4), VECTOR),
     "Split": lambda: (Split(1), VECTOR),
     "Squeeze": lambda: (Squeeze(), IMAGE),
+    "UNet": lambda: (UNet(2, 2, 1, lambda i, o: nn.Conv1d(i, o, 1), dims=1), (None, 2, 3)),
 }
 AWKWARD = {
     "dropout": lambda: (AffineCoupling(scale_and_shift(nn.Dropout()), scale_and_shift(nn.Dropout())), VECTOR),

@@ -17,7 +17,7 @@ feed each other, and a lone call is a run of one. The code refers to these rules
 8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`mending`). A loop makes
    one step of several turns (`stretch`).
 
-Every private PyTorch name is in `private`.
+Every private PyTorch name is in `private`. What only a device needs is in `accelerator` and `deferral`.
 """
 
 from . import reasons
@@ -25,8 +25,9 @@ from .budget import Budget
 from .census import Census
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
+from .deferral import Asking, Deferral, read, refuse_capture
 from .errors import InversionError, InversionWarning, public_name
-from .private import allocations, children, is_bare_call, uncompiled
+from .private import allocations, children, is_bare_call, uncompiled, weight_dtype
 from .recorder import Recorder
 from .remembering import remember, replaying
 from .reuse import reuse
@@ -36,12 +37,16 @@ from .scope import disabled, is_recording, require_tolerance, scope
 from .stretch import LONGEST as LONGEST_STRETCH
 from .stretch import Pace, ReuseLog
 from .trees import map_leaves, spread, tensors_in
+from .watching import AfterEachOperation
 
 __all__ = [
     "LONGEST_STRETCH",
+    "AfterEachOperation",
+    "Asking",
     "Bijection",
     "Budget",
     "Census",
+    "Deferral",
     "InversionError",
     "InversionWarning",
     "Pace",
@@ -59,7 +64,9 @@ __all__ = [
     "must_leave_graph",
     "outside_graph",
     "public_name",
+    "read",
     "reasons",
+    "refuse_capture",
     "remember",
     "replaying",
     "require_tolerance",
@@ -70,4 +77,5 @@ __all__ = [
     "spread",
     "tensors_in",
     "uncompiled",
+    "weight_dtype",
 ]

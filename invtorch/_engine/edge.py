@@ -78,7 +78,8 @@ class OpenRun:
     earlier: weakref.ref[Step] | None  # see `Step`
     positions: dict[int, int]
 
-    def __init__(self, layer: Any, args: tuple[Any, ...], options: Options) -> None:
+    def __init__(self, bijection: Bijection, args: tuple[Any, ...], options: Options) -> None:
+        layer = bijection.layer
         self.streams: dict[int, Stream] = {}  # of the tensors in `args`, by position
         self.layouts: list[Any] = [None] * len(args)
         self.args, self.options, gauge = args, options, None
@@ -96,7 +97,7 @@ class OpenRun:
                 gauge = gauge or stream.gauge
                 if is_captured and is_plain(arg):
                     pin(arg)
-                if not stream.is_kept and (reason := self._why_keep(arg, options)):
+                if not stream.is_kept and (reason := self._why_keep(arg, bijection, options)):
                     stream.keep(reason)
         if options.tolerance is not None:
             self._find_maker()
@@ -105,8 +106,8 @@ class OpenRun:
             self.run.gauge.first_layer = layer
 
     @staticmethod
-    def _why_keep(tensor: Tensor, options: Options) -> str | None:
-        if not options.invertible:
+    def _why_keep(tensor: Tensor, bijection: Bijection, options: Options) -> str | None:
+        if not options.invertible or bijection.inverse is None:
             return reasons.NOT_INVERTIBLE
         if reason := why_not_rebuild(tensor):
             return reason

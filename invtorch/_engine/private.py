@@ -67,6 +67,15 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def weight_dtype(module: nn.Module) -> torch.dtype | None:
+    """That of its first floating-point parameter. A `DataParallel` replica lists none, and keeps copies elsewhere."""
+    for part in module.modules():
+        for weight in vars(part).get("_former_parameters", {}).values() or part.parameters(recurse=False):
+            if weight.is_floating_point():
+                return weight.dtype
+    return None
+
+
 def is_built(module: nn.Module) -> bool:
     """Whether `Module.__init__` has run."""
     return "_modules" in vars(module)

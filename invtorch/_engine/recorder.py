@@ -61,7 +61,7 @@ class Recorder:
         if is_first := open_run is None:
             if options.is_disabled or (args and getattr(args[0], "is_meta", False)):
                 return bijection.function(*args, **context)
-            open_run = OpenRun(bijection.layer, args, options)
+            open_run = OpenRun(bijection, args, options)
             layouts = open_run.layouts
         assert open_run is not None
         recording = Recording(bijection, open_run.run, args, context, layouts)

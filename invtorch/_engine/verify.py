@@ -45,7 +45,7 @@ UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer works in ever
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
 _NOT_DETERMINISTIC = (
-    "`exact=True` needs subnetworks that give the same bits for the same input, and one of these is not "
+    "`exact=True` and converted blocks need code that gives the same bits for the same input, and this is not "
     "deterministic. Draw random numbers from PyTorch, switch `torch.backends.cudnn.benchmark` off, since it may pick "
     "another kernel for the replay, and try `torch.use_deterministic_algorithms(True)`."
 )

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._engine.deferral import Asking, Deferral, read, refuse_capture
-from .._engine.replicas import weight_dtype
+from .._engine import Asking, Deferral, read, refuse_capture, weight_dtype
 from .._route import Route
 from ._coupling import Half
 
