@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ._engine.reasons import FIXES
+
 _ACCURATE = 1e-3  # a gradient error that needs no remedy
 _ABOUT_EQUAL = 1.15  # for peaks
 
@@ -53,7 +55,7 @@ def about_kept_inputs(reasons: Mapping[str, str], sizes: Counter[str]) -> list[s
     for name in sorted(reasons, key=lambda name: -sizes[name]):
         layers.setdefault((reasons[name], bool(sizes[name])), []).append(name)
     return [
-        f"{_some(names)} kept {size(sum(sizes[name] for name in names))}: {reason}. {getattr(reason, 'fix', '')}"
+        f"{_some(names)} kept {size(sum(sizes[name] for name in names))}: {reason}. {FIXES[reason]}"
         if is_costly
         else f"{_some(names)} kept only tensors that are held anyway: {reason}."
         for (reason, is_costly), names in layers.items()

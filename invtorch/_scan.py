@@ -152,10 +152,11 @@ class _Stretch(_engine.Bijection):
         state = loop.state.fill(leaves)
         for x in reversed(_unbind(xs, self.turns)):
             state = loop.inverse(state, x, **context)
-        try:
-            return loop.state.leaves(state)
-        except (TypeError, ValueError) as error:
-            raise _engine.InversionError(f"The inverse of a scan must return the state alone. {error}") from None
+            try:
+                leaves = loop.state.leaves(state)
+            except ValueError as error:
+                raise _engine.InversionError(f"The inverse of a scan must return the state alone. {error}") from None
+        return leaves
 
 
 def _describe(result: Any) -> str:

@@ -107,7 +107,7 @@ class Call(Tape):
         self.note_new_tensors()
         if snapshot.has_lazy_module:
             self.not_replayable_because = reasons.LAZY
-        if any(accelerator.has_hidden_random_state(module) for link in snapshot.recurrents if (module := link())):
+        if any(map(accelerator.has_hidden_random_state, filter(None, map(call, snapshot.recurrents)))):
             self.not_replayable_because = reasons.RECURRENT_DROPOUT
 
     def note_new_tensors(self) -> None:
@@ -135,7 +135,7 @@ class Call(Tape):
             if snapshot is not None:
                 if list(map(private.condition, snapshot.watched)) != self.conditions:
                     self._put_tensors_back(snapshot, undo)
-                if snapshot.has_user_code or snapshot.places or not snapshot.is_current():
+                if snapshot.has_user_code or snapshot.places or snapshot.statistics or not snapshot.is_current():
                     snapshot.apply(undo, self.layer, bool(self.generators))
                 if snapshot.has_user_code:
                     undo.append((private.may_optimise_scripts, private.may_optimise_scripts(False)))

@@ -30,18 +30,18 @@ class Asking(Bijection):
         raise NotImplementedError
 
 
-def read(scalars: Sequence[Tensor], layer: Any) -> list[float]:
+def read(scalars: Sequence[Tensor]) -> list[float]:
     """Their values, with one wait for the device."""
     if fingerprint.reads_are_free(scalars[0]):
         return [each.tolist() for each in scalars]  # type: ignore[misc]
-    refuse_capture(scalars[0], layer)
+    refuse_capture(scalars[0])
     return torch.stack([each.to(scalars[0].device) for each in scalars]).cpu().tolist()
 
 
-def refuse_capture(tensor: Tensor, layer: Any) -> None:
+def refuse_capture(tensor: Tensor, what: str = "`exact=True`", fix: str = "Set `exact=False`") -> None:
     """Call it before reading from `tensor`."""
     if not fingerprint.reads_are_free(tensor):
-        accelerator.refuse_capture(f"{type(layer).__name__} with `exact=True`", "Set `exact=False`")
+        accelerator.refuse_capture(what, fix)
 
 
 class Deferral:
@@ -126,7 +126,7 @@ class Deferral:
         askers = [step.bijection for step in row if step.bijection is not None and step.bijection.questions]
         if not askers:
             return
-        answers = iter(read([each for asker in askers for each in asker.questions], askers[0].layer))
+        answers = iter(read([each for asker in askers for each in asker.questions]))
         unsure = [each for each in askers if each.take_answers([*itertools.islice(answers, len(each.questions))])]
         if unsure:
             _run_again(row[: [step.bijection for step in row].index(unsure[-1]) + 1], inputs)

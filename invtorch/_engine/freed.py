@@ -104,25 +104,26 @@ class Vacancy:
 
     @private.never_compiled
     def rebuild(self) -> None:
-        if (judge := self.judge) is not None:
-            self.judge = None
-            judge.judge(may_wait=True)
-        if (stream := self.stream) is not None:
-            if self.queue is not None:
-                accelerator.current_stream(self.data).wait_stream(self.queue)
-            try:
+        try:
+            if self.judge is not None:
+                self.judge.judge(may_wait=True)
+            if self.judge is not None and self.judge.failure:
+                raise InversionError(self.judge.failure)
+            if (stream := self.stream) is not None:
+                if self.queue is not None:
+                    accelerator.current_stream(self.data).wait_stream(self.queue)
                 with torch.inference_mode(False):
                     replay(stream.rebuilder, fill=False)
-            except InversionError as error:
-                raise InversionError(
-                    "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "
-                    f"`keep_input=True`, or evaluate under `torch.no_grad()`. The cause: {error}"
-                ) from None
-            stream.forget()  # the caller may now change the tensor, or drop it
+                stream.forget()  # the caller may now change the tensor, or drop it
+        except InversionError as error:
+            raise InversionError(
+                "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "
+                f"`keep_input=True`, or evaluate under `torch.no_grad()`. The cause: {error}"
+            ) from None
         if self.is_lost:
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "
-                "overflowed to inf or NaN, or backward failed. To read it after such a step, set `keep_input=True`."
+                "overflowed to inf or NaN. To read it after such a step, set `keep_input=True` on the layer."
             )
 
     def depends_on(self, parameters: set[int]) -> bool:

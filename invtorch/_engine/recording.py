@@ -132,8 +132,8 @@ class Recording:
         result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
         run.random_states, call.after = call.after if is_known else None, None
         call.seal(result, tensors, run)
-        if call.snapshot.copies and (read := call.snapshot.copied()):
-            call.exempt_slots(read, ())
+        if call.snapshot.copies:
+            call.exempt_slots(call.snapshot.copies, ())
         if list(map(private.saved_version, counted)) != versions:
             step.not_replayable_because = reasons.CHANGED_ARGUMENT
         elif call.not_replayable_because:

@@ -136,8 +136,8 @@ class _Outcome:
         self.result = result
         self.effects: list[Any] = []
         if call.has_effects:
-            dicts = filter(None, call.snapshot.dicts) if call.changed_state else ()
-            places = [*map(Contents, dicts), *[place for place, _ in call.snapshot.places]]
+            containers = (*filter(None, call.snapshot.dicts), *call.snapshot.lists) if call.changed_state else ()
+            places = [*map(Contents, containers), *[place for place, _ in call.snapshot.places]]
             switches = [(place.read, place.write) for place in places] + [generator for generator, _ in call.random]
             self.effects = [(get, put, get()) for get, put in switches]
 

@@ -33,6 +33,7 @@ class _Replacing(Search):
                 for key, each in container.items()
             }
             self.places.append((Contents(container), contents))
+        self.places += [(Contents(items), items.copy()) for items in self.lists]
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
         if type(tensor) is Freed:

@@ -36,13 +36,15 @@ class Search:
     has_user_code = False  # which may call modules that the search cannot see
     has_compiled_code = False
     has_hooks = False
+    has_objects = False  # other than scalars, tensors and submodules, which may lead back to the model
     function_lists: Sequence[list[Any]] = ()  # lists that only functions hold, which a replay may append to
     recurrents: Sequence[weakref.ref[Any]] = ()  # PyTorch's recurrent layers
     invertibles: Sequence[weakref.ref[nn.Module]] = ()  # the modules that have an `inverse`
 
     def __init__(self) -> None:
-        # Most of a module's dicts hold only scalars, parameters and modules, and stay as they are until backward.
+        # Most containers hold no tensor but parameters, so a replay can see the very objects that forward saw.
         self.dicts: list[dict[Any, Any]] = []
+        self.lists: list[list[Any]] = []  # likewise
         self.watched: list[Tensor] = []  # the parameters in those, and whatever a subclass adds
         self.places: list[tuple[Place, Any]] = []  # every other piece of state, with its value
         self.module_ids: set[int] = set()
@@ -127,16 +129,22 @@ class Search:
         self.module_ids.update(map(id, modules))
 
     def _attributes(self, attributes: dict[str, Any]) -> None:
-        contents, is_plain = attributes.copy(), True
+        contents, visited = attributes.copy(), []
         for name in attributes.keys() - private.MODULE_INTERNALS:
             kind = type(value := attributes[name])
             if kind not in SCALARS and not (kind is tuple and SCALARS.issuperset(map(type, value))):
-                contents[name], is_plain = self.visit(value, name, _DEPTH - 1), False
+                contents[name] = self.visit(value, name, _DEPTH - 1)
+                visited.append(value)
         self.has_compiled_code |= attributes.get(private.COMPILED_CALL) is not None
-        if is_plain:
-            self.dicts.append(attributes)
+        self._note_container(attributes, contents, visited)
+
+    def _note_container(self, container: Any, contents: Any, visited: list[Any] | None) -> None:
+        """`contents` are what a replay is to see, and `visited` the items that are no scalars, if that is known."""
+        self.has_objects = self.has_objects or bool(visited)
+        if visited is None or type(container) not in (dict, list) or (visited and _has_tensor(visited)):
+            self.places.append((Contents(container), contents))
         else:
-            self.places.append((Contents(attributes), contents))
+            (self.dicts if type(container) is dict else self.lists).append(container)
 
     def _note_class(self, module: nn.Module, kind: _Kind) -> _Kind:
         """Notes what is special about the class of `module`."""
@@ -161,13 +169,15 @@ class Search:
             self.visit(child)
 
     def _contents(self, container: Any, name: Any, depth: int) -> None:
-        place = Contents(container)
-        contents = place.read()
+        contents = Contents(container).read()
+        visited = None
         if len(contents) <= LONG:
+            visited = []
             for key, item in contents.items() if type(contents) is dict else enumerate(contents):
                 if type(item) not in SCALARS:
                     contents[key] = self.visit(item, key if type(key) is str else name, depth - 1)
-        self.places.append((place, contents))
+                    visited.append(item)
+        self._note_container(container, contents, visited)
 
     # Functions
 
@@ -230,6 +240,11 @@ class Search:
                 value = self.visit(value, name, depth, can_rebind=place is not None)
             if place is not None:
                 self.places.append((place, value))
+
+
+def _has_tensor(items: Any) -> bool:
+    """Among `items`, or in tuples among them."""
+    return any(isinstance(item, Tensor) or (isinstance(item, tuple) and _has_tensor(item[:LONG])) for item in items)
 
 
 class _Mentions(NamedTuple):

@@ -40,7 +40,8 @@ def snapshot_of(module: nn.Module) -> Snapshot:
         return snapshot
     _latest.pop(id(module), None)
     snapshot = Snapshot((module,))
-    if not (snapshot.places or snapshot.stand_ins or snapshot.has_hooks or snapshot.is_sharded):
+    is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.recurrents or snapshot.has_lazy_module
+    if not (snapshot.places or snapshot.stand_ins or snapshot.copies or is_special):
         snapshot.seen, snapshot.is_shared = dict.fromkeys(snapshot.seen), True
         snapshot.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
         _latest[id(module)] = snapshot
@@ -48,11 +49,15 @@ def snapshot_of(module: nn.Module) -> Snapshot:
 
 
 def _forget_modules(phase: str, info: dict[str, int]) -> None:
-    """A hook can lead from a cached snapshot back to its model, which a full collection must still be able to free."""
+    """A hook or another object can lead from a cached snapshot back to its model, which must still be collected."""
     if phase == "start" and info["generation"] == 2:
         forget_classes()
         for key, snapshot in list(_latest.items()):
-            if not snapshot.is_current() or private.has_any_hook(snapshot.dicts, snapshot.watched):
+            if (
+                not snapshot.is_current()
+                or snapshot.has_objects
+                or private.has_any_hook(snapshot.dicts, snapshot.watched)
+            ):
                 _latest.pop(key, None)
 
 
@@ -76,7 +81,7 @@ class _Copy(NamedTuple):
     tensor: Tensor
     name: Any
     version: int
-    values: Tensor  # the tensor itself, if the call does not read it
+    values: Tensor
 
 
 class Snapshot(Search):
@@ -87,12 +92,14 @@ class Snapshot(Search):
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
     has_lazy_module = False
     resting: Sequence[Resting] = ()
+    statistics: Sequence[dict[str, Any]] = ()  # the buffers of normalisation layers in training, which only write them
     evaluating: Sequence[nn.Module] = ()  # modules whose buffers may turn out to rest, until it is closed
 
     def __init__(self, roots: Iterable[Any]) -> None:
         super().__init__()
         self.saved: list[dict[Any, Any]] = []  # a copy of each of the `dicts`
         self._items: list[Any] = []  # all that they held, in a row
+        self.saved_lists: list[list[Any]] = []
         self.stand_ins: dict[int, tuple[Tensor, Any]] = {}  # what a replay sees of other tensors, and their names
         self.copies: dict[int, _Copy] = {}  # both by the id of the original
         self.add(roots)
@@ -112,6 +119,7 @@ class Snapshot(Search):
         new = self.dicts[len(self.saved) :]
         self.saved += map(dict.copy, new)
         self._items += gc.get_referents(*new)
+        self.saved_lists += map(list.copy, self.lists[len(self.saved_lists) :])
 
     def freeze(self, tree: Any) -> Any:
         """A copy of the containers in a tree of arguments, whose tensors are watched and hold no graph."""
@@ -131,6 +139,9 @@ class Snapshot(Search):
             self.places.append((Contents(parameters), contents))
 
     def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
+        if module.training and _is_normalisation(module):
+            self.statistics = [*self.statistics, buffers]
+            return self.dicts.append(buffers)
         if (resting := Resting.of(module, buffers)) is None:
             self.evaluating = self.evaluating if module.training else [*self.evaluating, module]
             return super().buffers(module, buffers)
@@ -142,8 +153,7 @@ class Snapshot(Search):
     def buffer(self, tensor: Tensor, name: str, module: nn.Module) -> Tensor:
         if id(tensor) in self.copies or tensor.requires_grad or not is_plain(tensor):
             return self.tensor(tensor, name, can_rebind=True)
-        values = tensor if module.training and _is_normalisation(module) else tensor.clone()
-        self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), values)
+        self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone())
         return tensor
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
@@ -203,7 +213,7 @@ class Snapshot(Search):
 
     def has_changed(self) -> bool:
         """Whether the call has left any state other than it found it."""
-        if not all(map(_is_unchanged, self.copies.values())):
+        if self.statistics or not all(map(_is_unchanged, self.copies.values())):
             return True
         return not (self.is_current() and all(self._is_same(place.read(), old) for place, old in self.places))
 
@@ -227,31 +237,34 @@ class Snapshot(Search):
         return left
 
     def tensors(self) -> list[Tensor]:
-        resting = [tensor for each in self.resting for tensor in each.tensors]
-        return [*self.watched, *resting, *[each.tensor for each in self.copies.values()]]
-
-    def copied(self) -> set[int]:
-        """The ids of the tensors whose old values a replay reads."""
-        return {key for key, each in self.copies.items() if each.values is not each.tensor}
+        registries = *self.statistics, *(each.buffers for each in self.resting)
+        buffers = [tensor for each in registries for tensor in each.values() if tensor is not None]
+        return [*self.watched, *buffers, *[each.tensor for each in self.copies.values()]]
 
     # Backward
 
     def is_current(self) -> bool:
-        """Whether the `dicts` still hold the very same objects. It does no Python work for each."""
+        """Whether the containers still hold the very same objects. It does no Python work for each dict."""
         items = gc.get_referents(*self.dicts)
-        is_same = len(items) == len(self._items) and all(map(is_, items, self._items))
-        return is_same and not (self.resting and any(map(Resting.has_changed, self.resting)))
+        if len(items) != len(self._items) or not all(map(is_, items, self._items)):
+            return False
+        if self.lists and not all(map(_are_same, self.lists, self.saved_lists)):
+            return False
+        return not (self.resting and any(map(Resting.has_changed, self.resting)))
 
     def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
         if self.is_current():
             if self.has_user_code:  # PyTorch's modules change nothing but their buffers
-                undo.append((self._write_dicts, self.saved))
+                undo.append((self._write, (self.saved, self.saved_lists)))
         else:
             self._require_weights(layer)
-            undo.append((self._write_dicts, list(map(dict.copy, self.dicts))))
-            self._write_dicts(self.saved)
+            undo.append((self._write, (list(map(dict.copy, self.dicts)), list(map(list.copy, self.lists)))))
+            self._write((self.saved, self.saved_lists))
             for resting in self.resting:
                 resting.put_back()
+        for buffers in self.statistics:
+            undo.append((buffers.update, buffers.copy()))
+            buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
         if self.places:
             clones = {key: each.values.clone() for key, each in self.copies.items()}
             for place, value in self.places:
@@ -263,11 +276,13 @@ class Snapshot(Search):
         for items in self.function_lists:
             undo.append((functools.partial(_remove_activations, items), len(items)))
 
-    def _write_dicts(self, contents: Sequence[dict[Any, Any]]) -> None:
-        if contents is not self.saved or not self.is_current():
-            for container, wanted in zip(self.dicts, contents, strict=True):
+    def _write(self, contents: tuple[list[dict[Any, Any]], list[list[Any]]]) -> None:
+        if contents[0] is not self.saved or not self.is_current():
+            for container, wanted in zip(self.dicts, contents[0], strict=True):
                 if container or wanted:
                     write_dict(container, wanted)
+            for items, old in zip(self.lists, contents[1], strict=True):
+                items[:] = old
 
     def _require_weights(self, layer: Any) -> None:
         """To compute with a parameter whose memory FSDP has taken away would crash."""
@@ -286,6 +301,10 @@ class Snapshot(Search):
         return name if " " in name else f"`{name}`"
 
 
+def _are_same(items: list[Any], others: list[Any]) -> bool:
+    return len(items) == len(others) and all(map(is_, items, others))
+
+
 def _are_aliases(one: Tensor, other: Tensor) -> bool:
     return is_plain(one) and is_plain(other) and one.is_set_to(other)
 
@@ -302,7 +321,7 @@ def _is_short_vector(tensor: Tensor) -> bool:
 
 def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
     """It compares the values too, since a write through `.data` leaves the version alone."""
-    if private.version(buffer.tensor) != buffer.version or buffer.values is buffer.tensor:
+    if private.version(buffer.tensor) != buffer.version:
         return False
     if trusts_version:
         return True

@@ -129,9 +129,11 @@ class Tape(_Linkable):
         if len(signatures) != len(self.signatures):
             raise Diverged(f"{len(signatures)} tensors", len(self.signatures))
         for tensor, now, then in zip(tensors, signatures, self.signatures, strict=True):
+            if now == then:
+                continue
             if now[:2] != then[:2]:
                 raise Diverged(now[:2], then[:2])
-            if now != then and private.is_parameter(tensor):
+            if private.is_parameter(tensor):
                 raise modified(self.layer, "a parameter that backward needs")
 
     def fill_views(self, streams: Sequence[Any]) -> None:

@@ -112,6 +112,7 @@ class Judge:
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.overflowed = False  # forward did, so no step before that one can be rebuilt
+        self.failure: str | None = None  # the message that it has raised
         self._waiting: list[Callable[[], None]] = []  # for the verdict on `checks`
         self._findings: dict[Gauge, list[_Finding]] = {}
 
@@ -167,7 +168,8 @@ class Judge:
             # In reduced precision, rounding alone can throw a sensitive activation far off.
             limit = RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE
             if error > limit and not (is_activation and is_reduced):
-                raise InversionError(_message(check, error))
+                self.failure = _message(check, error)
+                raise InversionError(self.failure)
             self._findings.setdefault(check.gauge, []).append(_Finding(check, error))
 
     def warn(self) -> None:

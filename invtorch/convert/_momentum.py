@@ -16,16 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
+from .._grid import STEPS_PER_UNIT, snap
 from ._packing import pack, unpack
-
-_STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
-
-
-def snap(tensor: Tensor) -> Tensor:
-    """Rounds to the grid, in place and unseen by autograd, so that the gradient passes straight through."""
-    steps = _STEPS_PER_UNIT[tensor.dtype]
-    tensor.detach().mul_(steps).round_().mul_(1 / steps)
-    return tensor
 
 
 def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, kwargs: Any) -> Any:
@@ -66,7 +58,7 @@ class MomentumStep(_engine.Bijection):
 
     def function(self, total: Tensor, lag: Tensor, *, args: Any, kwargs: Any) -> Any:
         f, result = self._update(total - lag, args, kwargs)
-        steps, unseen = _STEPS_PER_UNIT[f.dtype], lag + f
+        steps, unseen = STEPS_PER_UNIT[f.dtype], lag + f
         new_lag = unseen * 2.0**-self.bits
         new_lag.detach().mul_(steps).floor_().mul_(1 / steps)
         if self.may_invert and not _engine.replaying():
@@ -77,7 +69,8 @@ class MomentumStep(_engine.Bijection):
     def _remember_lost(self, total: Tensor, lag: Tensor, f: Tensor) -> None:
         """No sum in either direction exceeds `bound`, and a multiple of the grid's step below `limit` is a float."""
         bound = total.abs().add_(lag.abs()).add_(f.abs())
-        limit = 2 / torch.finfo(f.dtype).eps / _STEPS_PER_UNIT[f.dtype]
+        limit = 2 / torch.finfo(f.dtype).eps / STEPS_PER_UNIT[f.dtype]
+        _engine.refuse_capture(bound, "A converted block", "Call `remove()` on the handle")
         if bound.numel() and not bound.max() < limit:
             indices = (bound < limit).logical_not_().flatten().nonzero().squeeze(1)
             is_dense = len(indices) * (indices.itemsize + 2 * f.itemsize) > 2 * f.nbytes
@@ -92,7 +85,7 @@ class MomentumStep(_engine.Bijection):
             indices, old_total, old_lag = self.lost
             where = ... if indices is None else torch.unravel_index(indices, new_total.shape)
         low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
-        x = new_total - (new_lag * 2**self.bits).add_(low_bits, alpha=1 / _STEPS_PER_UNIT[new_lag.dtype])
+        x = new_total - (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
         if where is not None:
             x[where] = old_total - old_lag
         total = self._update(x, args, kwargs)[0].neg_().add_(new_total)

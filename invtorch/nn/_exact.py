@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._engine import Asking, Deferral, read, refuse_capture, weight_dtype
+from .._grid import STEPS_PER_UNIT, snap
 from .._route import Route
 from ._coupling import Half
 
-_STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
 _RANGE = {torch.float32: 2.0**8, torch.float64: 2.0**13}  # below which the mantissa holds every point of the grid
 _COUNTABLE = 2**24  # A larger count may have been rounded on its way from the device.
 
@@ -24,16 +24,9 @@ def _largest(tensor: Tensor) -> float:
     return torch.linalg.vector_norm(tensor.detach(), math.inf).item()
 
 
-def _snap(tensor: Tensor) -> Tensor:
-    """Rounds to the grid, in place and unseen by autograd, so that the gradient passes straight through."""
-    steps = _STEPS_PER_UNIT[tensor.dtype]
-    tensor.detach().mul_(steps).round_().mul_(1 / steps)
-    return tensor
-
-
 def _add_rounded(stream: Tensor, output: Tensor, reverse: bool, out: Tensor | None = None) -> Tensor:
-    """`add(stream, _snap(output), reverse)` in fewer operations, for tensors of one dtype, outside autograd."""
-    steps = _STEPS_PER_UNIT[stream.dtype]
+    """`add(stream, snap(output), reverse)` in fewer operations, for tensors of one dtype, outside autograd."""
+    steps = STEPS_PER_UNIT[stream.dtype]
     return torch.add(stream, (output * steps).round_(), alpha=(-1 if reverse else 1) / steps, out=out)
 
 
@@ -70,7 +63,7 @@ class ExactHalf(Half, Asking):
             self.is_unsure = self.is_dropped
 
     def _step(self, stream: Tensor, output: Tensor) -> Tensor:
-        return _snap(output.to(torch.promote_types(stream.dtype, torch.float32), copy=True))
+        return snap(output.to(torch.promote_types(stream.dtype, torch.float32), copy=True))
 
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         if not stream.is_floating_point():
@@ -96,13 +89,13 @@ class ExactHalf(Half, Asking):
         self.limit = _RANGE[updated.dtype]
         if deferral.can_wait(stream):
             deferral.ask_later()
-        elif self.take_answers(read(self.questions, self.layer)):
+        elif self.take_answers(read(self.questions)):
             return self._update_any(stream, output, None)
         return updated
 
     def _update_any(self, stream: Tensor, output: Tensor, deferral: Deferral | None) -> Tensor:
         step = self._step(stream, output)
-        updated = _snap(add(stream, step, self.reverse))
+        updated = snap(add(stream, step, self.reverse))
         if self.is_unsure and deferral is not None and deferral.can_wait(stream):
             is_lost = self._is_lost(stream.detach(), step.detach(), updated.detach())
             self.suspect, self.limit = (stream.detach(), is_lost), math.inf
@@ -123,7 +116,7 @@ class ExactHalf(Half, Asking):
         return add(updated, step, not self.reverse).to(stream.dtype) != stream
 
     def _remember_lost(self, stream: Tensor, step: Tensor, updated: Tensor, output: Tensor) -> None:
-        refuse_capture(stream, self.layer)
+        refuse_capture(stream)
         is_lost, self.is_unsure = self._is_lost(stream, step, updated), False
         count = int(is_lost.count_nonzero())
         if count and not math.isfinite(_largest(updated)) and math.isfinite(_largest(stream) + _largest(output)):
@@ -141,7 +134,7 @@ class ExactHalf(Half, Asking):
             self.lost = indices, stream.flatten().index_select(0, indices)
 
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
-        if self.questions and self.take_answers(read(self.questions, self.layer)):
+        if self.questions and self.take_answers(read(self.questions)):
             raise _engine.InversionError(
                 f"{type(self.layer).__name__}: backward began before its run of exact couplings had ended, and an "
                 f"activation is beyond {self.limit:g}. Take the gradient after the chain has returned."

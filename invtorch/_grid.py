@@ -1,0 +1,13 @@
+"""The fixed-point grid on which sums are exact. `docs/exact.md` has the method."""
+
+import torch
+from torch import Tensor
+
+STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
+
+
+def snap(tensor: Tensor) -> Tensor:
+    """Rounds to the grid, in place and unseen by autograd, so that the gradient passes straight through."""
+    steps = STEPS_PER_UNIT[tensor.dtype]
+    tensor.detach().mul_(steps).round_().mul_(1 / steps)
+    return tensor
