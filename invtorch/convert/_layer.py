@@ -1,0 +1,180 @@
+"""Makes one call of another library's flow layer a step of the engine. The adapters share all of this.
+
+The model's own loop calls the layers, so each call is a run of its own, which links up with the one before. Thus
+nothing depends on which layers are called, in what order, or in which direction.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _engine
+from ._patch import Patch
+
+Method = Callable[..., Any]
+# Steep splines turn an error of 1e-4 in their input into one of tens of percent in the gradient.
+_TOLERANCE, _DOUBLE_TOLERANCE = 1e-5, 1e-10
+
+
+class Layer:
+    """What a converted layer does in place of one of its methods. Stored models name the subclasses and attributes.
+
+    A subclass is the adapter for one library.
+    """
+
+    package: str
+    base: str  # the name of the class that the library's layers derive from
+    methods = ("forward",)
+    cheap: frozenset[str]  # the names of the classes whose inverse costs about one forward pass
+
+    def __init__(self, method: str, inverts: bool, is_outermost: bool) -> None:
+        """The outermost layers keep their inputs, since those may be the caller's."""
+        self.method, self.inverts, self.is_outermost = method, inverts, is_outermost
+
+    @classmethod
+    def names_of(cls, kind: type) -> set[str]:
+        """Those of `kind` and its bases, as far as they are the library's."""
+        return {base.__name__ for base in kind.__mro__ if base.__module__.partition(".")[0] == cls.package}
+
+    @classmethod
+    def has_cheap_inverse(cls, layer: nn.Module) -> bool:
+        """A subclass with a `forward` or an `inverse` of its own is an unknown layer."""
+        modules = {getattr(type(layer), method).__module__ for method in cls.methods}
+        is_unchanged = all(module.partition(".")[0] == cls.package for module in modules)
+        return is_unchanged and not cls.cheap.isdisjoint(cls.names_of(type(layer)))
+
+    def opposite(self, layer: nn.Module, original: Method) -> Method:
+        """What undoes `original`, given its outputs and the same other arguments."""
+        raise NotImplementedError
+
+    def __call__(self, layer: nn.Module, original: Method, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not args:
+            bound = inspect.signature(original).bind(**kwargs)
+            args, kwargs = bound.args, bound.kwargs
+        return self.run(layer, original, self.opposite(layer, original), args, kwargs)
+
+    def run(self, layer: nn.Module, there: Method, back: Method, args: Any, kwargs: Any, *state: Any) -> Any:
+        """Returns `there(*args, **kwargs)`, whose first argument is a tensor, or a list or tuple of them.
+
+        `state` is whatever the two directions read, besides `layer` and their arguments.
+        """
+        given = args[0] if args else None
+        inputs = tuple(given) if type(given) in (list, tuple) else (given,)
+        if not (_engine.is_recording() and inputs and all(isinstance(each, Tensor) for each in inputs)):
+            return there(*args, **kwargs)
+        step = (_Inverted if self.inverts else _Checkpointed)(layer, there, back, given, state)
+        context, keeps_input = {"args": args[1:], "kwargs": kwargs}, self.is_outermost or not self.inverts
+        with _engine.scope(tolerance=_DOUBLE_TOLERANCE if inputs[0].dtype is torch.float64 else _TOLERANCE):
+            return _engine.checkpoint(_engine.Recorder(True), step, inputs, context, keeps_input, True)[1]
+
+
+class _Step(_engine.Bijection):
+    """Its function returns the layer's outputs, and beside them all that the layer returned."""
+
+    has_side_output = True
+    warns_if_useless = False  # The user did not write the inverse, and cannot fix it.
+
+    def __init__(self, layer: nn.Module, there: Method, back: Method, given: Any, state: tuple[Any, ...]) -> None:
+        self.layer, self.there, self.back, self.code = layer, there, back, (layer, *state)
+        self.takes, self.forms = type(given), _forms(given)
+
+    def call(self, inputs: Any, args: Any, kwargs: Any) -> Any:
+        result = self.there(_packed(self.takes, inputs), *args, **kwargs)
+        self.returns = type(outputs := _outputs(result))
+        return outputs, result
+
+
+class _Inverted(_Step):
+    def function(self, *inputs: Tensor, args: Any, kwargs: Any) -> Any:
+        with _reusing():
+            return self.call(inputs, args, kwargs)
+
+    def inverse(self, *outputs: Tensor, args: Any, kwargs: Any) -> Any:
+        with _reusing():
+            inputs = _outputs(self.back(_packed(self.returns, outputs), *args, **kwargs))
+        if _forms(inputs) != self.forms and not torch.is_autocast_enabled(outputs[0].device.type):
+            raise ValueError("The layer broadcast or promoted its input.")  # so backward recomputes that
+        return inputs
+
+
+class _Checkpointed(_Step):
+    """Nothing is known of the layer. Some change their input in place, and some draw random numbers from NumPy."""
+
+    def function(self, *inputs: Tensor, args: Any, kwargs: Any) -> Any:
+        with _same_numpy_draws():
+            return self.call([each.clone() for each in inputs], args, kwargs)
+
+
+def _packed(kind: type, tensors: Any) -> Any:
+    return kind(tensors) if kind in (list, tuple) else tensors[0]
+
+
+def _outputs(result: Any) -> Any:
+    """Without the log-determinant."""
+    return result[0] if isinstance(result, (list, tuple)) and result else result
+
+
+def _forms(tensors: Any) -> list[Any]:
+    return [(each.shape, each.dtype) for each in _engine.tensors_in(tensors)]
+
+
+@contextlib.contextmanager
+def _same_numpy_draws() -> Iterator[None]:
+    random = sys.modules.get("numpy.random")
+    then = _engine.remember(lambda: random and random.get_state())
+    if random is None or then is None or not _engine.replaying():
+        yield
+        return
+    now = random.get_state()
+    try:
+        random.set_state(then)
+        yield
+    finally:
+        random.set_state(now)
+
+
+class _Thread(threading.local):
+    is_reusing = False  # whether either direction of an invertible layer is running as a step
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def _reusing() -> Iterator[None]:
+    before = _thread.is_reusing
+    try:
+        _thread.is_reusing = True
+        yield
+    finally:
+        _thread.is_reusing = before
+
+
+class Subnetwork(Patch):
+    """Marks the calls of a subnetwork with `reuse`. Unlike other patches, it also works with gradients off, as they are
+    in an inverse, and after its removal, which may come before backward. Stored models name this class.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, _engine.reuse)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not _thread.is_reusing:
+            return self.__wrapped__(*args, **kwargs)
+        result = _engine.reuse(self._unpatched, self.module, *args, **kwargs)
+        # Several layers scale the result in place, and backward would have to compute it once more.
+        return result.clone() if type(result) is Tensor else result
+
+    def _unpatched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """`module` tells the engine whose state the call reads."""
+        return self.__wrapped__(*args, **kwargs)
