@@ -145,7 +145,7 @@ class Pair:
         self.plain, self.x = FLOWS[name](depth, size), torch.randn(size.batch, size.features)
         with torch.no_grad():
             for parameter in self.plain.parameters():
-                parameter *= gain
+                parameter *= gain if parameter.requires_grad else 1
         self.converted = copy.deepcopy(self.plain)
         convert.flow(self.converted)
 

@@ -17,11 +17,16 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
+from .._engine.mending import FlowBijection
 from ._patch import Patch
 
 Method = Callable[..., Any]
 # Steep splines turn an error of 1e-4 in their input into one of tens of percent in the gradient.
 _TOLERANCE, _DOUBLE_TOLERANCE = 1e-5, 1e-10
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 class Layer:
@@ -34,6 +39,7 @@ class Layer:
     base: str  # the name of the class that the library's layers derive from
     methods = ("forward",)
     cheap: frozenset[str]  # the names of the classes whose inverse costs about one forward pass
+    set_up_flag: str | None = None  # the buffer that is 0 until a first batch has set a layer's weights
 
     def __init__(self, method: str, inverts: bool, is_outermost: bool) -> None:
         """The outermost layers keep their inputs, since those may be the caller's."""
@@ -68,19 +74,22 @@ class Layer:
         """
         given = args[0] if args else None
         inputs = tuple(given) if type(given) in (list, tuple) else (given,)
-        if not (_engine.is_recording() and inputs and all(isinstance(each, Tensor) for each in inputs)):
+        has_tensors = inputs and all(isinstance(each, Tensor) for each in inputs)
+        if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)):
             return there(*args, **kwargs)
         step = (_Inverted if self.inverts else _Checkpointed)(layer, there, back, given, state)
         context, keeps_input = {"args": args[1:], "kwargs": kwargs}, self.is_outermost or not self.inverts
         with _engine.scope(tolerance=_DOUBLE_TOLERANCE if inputs[0].dtype is torch.float64 else _TOLERANCE):
             return _engine.checkpoint(_engine.Recorder(True), step, inputs, context, keeps_input, True)[1]
 
+    def _is_set_up(self, layer: nn.Module) -> bool:
+        """Until then, a replay would set the weights anew, and through `.data`, which the engine cannot undo."""
+        buffers = layer.named_buffers() if self.set_up_flag else ()
+        return all(buffer.all() for name, buffer in buffers if name.rpartition(".")[2] == self.set_up_flag)
 
-class _Step(_engine.Bijection):
+
+class _Step(FlowBijection):
     """Its function returns the layer's outputs, and beside them all that the layer returned."""
-
-    has_side_output = True
-    warns_if_useless = False  # The user did not write the inverse, and cannot fix it.
 
     def __init__(self, layer: nn.Module, there: Method, back: Method, given: Any, state: tuple[Any, ...]) -> None:
         self.layer, self.there, self.back, self.code = layer, there, back, (layer, *state)
@@ -95,7 +104,9 @@ class _Step(_engine.Bijection):
 class _Inverted(_Step):
     def function(self, *inputs: Tensor, args: Any, kwargs: Any) -> Any:
         with _reusing():
-            return self.call(inputs, args, kwargs)
+            outputs, result = self.call(inputs, args, kwargs)
+        self.witness(inputs, None if result is outputs else result[1:])
+        return outputs, result
 
     def inverse(self, *outputs: Tensor, args: Any, kwargs: Any) -> Any:
         with _reusing():

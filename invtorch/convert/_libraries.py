@@ -8,18 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from ._layer import Layer, Method
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+from ._layer import Layer, Method, names
 
 
 class FrEIA(Layer):
     """A layer has one method, and `rev` chooses the direction."""
 
     package, base = "FrEIA", "InvertibleModule"
-    cheap = _names(
+    cheap = names(
         "_BaseCouplingBlock AllInOneBlock ActNorm LearnedElementwiseScaling InvAutoAct InvAutoActTwoSided "
         "InvertibleSigmoid PermuteRandom FixedLinearTransform Fixed1x1Conv HouseholderPerm OrthogonalTransform "
         "IRevNetDownsampling HaarDownsampling Flatten Reshape Split Concat"
@@ -43,8 +39,8 @@ class _TwoMethods(Layer):
 
 
 class Normflows(_TwoMethods):
-    package, base = "normflows", "Flow"
-    cheap = _names(
+    package, base, set_up_flag = "normflows", "Flow", "data_dep_init_done"
+    cheap = names(
         "AffineCouplingBlock AffineCoupling MaskedAffineFlow Coupling PiecewiseRationalQuadraticCDF AffineConstFlow "
         "CCAffineConst Logit PeriodicShift Permute _Permutation Invertible1x1Conv InvertibleAffine _LULinear "
         "LULinearPermute Split Squeeze"
@@ -52,8 +48,8 @@ class Normflows(_TwoMethods):
 
 
 class Nflows(_TwoMethods):
-    package, base = "nflows", "Transform"
-    cheap = _names(
+    package, base, set_up_flag = "nflows", "Transform", "initialized"
+    cheap = names(
         "CouplingTransform PiecewiseLinearCDF PiecewiseQuadraticCDF PiecewiseCubicCDF PiecewiseRationalQuadraticCDF "
         "ActNorm IdentityTransform PointwiseAffineTransform LeakyReLU Tanh LogTanh Sigmoid CauchyCDF Permutation "
         "LULinear QRLinear SVDLinear HouseholderSequence SqueezeTransform"

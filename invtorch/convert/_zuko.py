@@ -9,18 +9,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributions import Transform
 
-from ._layer import Layer, Method
+from ._layer import Layer, Method, names
 
-_CLOSED_FORM = frozenset(
-    f"{name}Transform"
-    for name in "Additive MonotonicAffine MonotonicRQS SignedPower Softclip CircularShift Identity Permutation "
-    "Rotation LULinear Affine Exp Sigmoid Softplus Tanh".split()
+_CLOSED_FORM = names(
+    "AdditiveTransform MonotonicAffineTransform MonotonicRQSTransform SignedPowerTransform SoftclipTransform "
+    "CircularShiftTransform IdentityTransform PermutationTransform RotationTransform LULinearTransform "
+    "AffineTransform ExpTransform SigmoidTransform SoftplusTransform TanhTransform"
 )
 
 
 class Zuko(Layer):
     package, base = "zuko", "LazyTransform"
-    cheap = frozenset({"GeneralCouplingTransform", "ElementWiseTransform", "UnconditionalTransform"})
+    cheap = names("GeneralCouplingTransform ElementWiseTransform UnconditionalTransform")
 
     @classmethod
     def has_cheap_inverse(cls, layer: nn.Module) -> bool:
