@@ -64,7 +64,7 @@ def freia_calls(shape, latent_shape=None, conditions=lambda model: None):
 def freia_couplings():
     model, options = Ff.SequenceINN(4), {"cond": 0, "cond_shape": (3,)}
     options["subnet_constructor"] = functools.partial(subnet, dropout=0.2)
-    for kind in "AllInOneBlock NICECouplingBlock RNVPCouplingBlock GLOWCouplingBlock GINCouplingBlock".split():
+    for kind in ["AllInOneBlock", "NICECouplingBlock", "RNVPCouplingBlock", "GLOWCouplingBlock", "GINCouplingBlock"]:
         model.append(getattr(Fm, kind), **options)
     model.append(Fm.ConditionalAffineTransform, **options)
     model.append(Fm.AllInOneBlock, **options, learned_householder_permutation=2, reverse_permutation=True)
@@ -266,12 +266,16 @@ def nflows_couplings():
 def nflows_splines():
     kinds = [getattr(nt, f"Piecewise{name}CouplingTransform") for name in ("Linear", "Quadratic", "RationalQuadratic")]
     options = {"tails": "linear", "tail_bound": 2, "num_bins": 4, "apply_unconditional_transform": True}
-    return nflows_flow([nflows_coupling(kind, index, **options) for index, kind in enumerate([kinds[2], *kinds, kinds[0]])])
+    return nflows_flow(
+        [nflows_coupling(kind, index, **options) for index, kind in enumerate([kinds[2], *kinds, kinds[0]])]
+    )
 
 
 @register
 def nflows_batch_norm():
-    layers = [each for index in range(3) for each in (nflows_coupling(nt.AffineCouplingTransform, index), nt.BatchNorm(4))]
+    layers = [
+        each for index in range(3) for each in (nflows_coupling(nt.AffineCouplingTransform, index), nt.BatchNorm(4))
+    ]
     return nflows_flow(layers, samples=False)
 
 

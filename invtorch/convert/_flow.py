@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ._layer import Layer, Subnetwork
+from .. import _engine
+from ._layer import Layer, Subnetwork, as_it_is
 from ._libraries import FrEIA, Nflows, Normflows
 from ._patch import Handle, Patch, apply
 from ._zuko import Zuko
@@ -47,14 +48,18 @@ def flow(model: nn.Module) -> Handle:
             "other library's. Wrap each layer that has an inverse in `invtorch.InvertibleWrapper`, or call it through "
             "`invtorch.invertible_checkpoint`. The layers of `invtorch.nn` need no conversion."
         )
-    layers, outermost = list(dict.fromkeys(found)), (found[0], found[-1])
+    if sum(_has_weights(each.module) for each in found) < 2:  # Backward needs all of one layer's activations anyway.
+        summary = "Left as it is: a flow needs two layers with weights to save any memory"
+        return apply(model, [Patch(found[0].module, as_it_is)], summary)
+    layers = Counter(found)
+    outermost = [each for each in (found[0], found[-1]) if layers[each] == 1]  # not one that recurs inside the flow
     patches = [
         Patch(each.module, each.adapter(method, each.inverts, each in outermost), method)
         for each in layers
         for method in each.adapter.methods
     ]
     subnetworks = dict.fromkeys(part for each in layers if each.inverts for part in _subnetworks_of(each.module))
-    return apply(model, [*patches, *map(Subnetwork, subnetworks)], _summary(layers))
+    return apply(model, [*patches, *map(Subnetwork, subnetworks)], _summary(list(layers)))
 
 
 class _Found(NamedTuple):
@@ -76,7 +81,7 @@ def _layers_in(module: nn.Module) -> Iterator[_Found]:
     if (adapter := _adapter_for(module)) is not None and adapter.has_cheap_inverse(module):
         yield _Found(module, adapter, True)
         return
-    inner = [each for child in module.children() for each in _layers_in(child)]
+    inner = [each for child in _engine.children(module).values() if child is not None for each in _layers_in(child)]
     if adapter is None or any(_has_weights(each.module) or not _has_weights(module) for each in inner):
         yield from inner
     else:

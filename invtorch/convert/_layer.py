@@ -88,15 +88,23 @@ class Layer:
         return all(buffer.all() for name, buffer in buffers if name.rpartition(".")[2] == self.set_up_flag)
 
 
+def as_it_is(layer: nn.Module, original: Method, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Marks a model as converted, and changes nothing. Stored models name this function."""
+    return original(*args, **kwargs)
+
+
 class _Step(FlowBijection):
-    """Its function returns the layer's outputs, and beside them all that the layer returned."""
+    """Its function returns the layer's outputs, and beside them all that the layer returned.
+
+    The layer gets copies in both directions, since some change their input in place.
+    """
 
     def __init__(self, layer: nn.Module, there: Method, back: Method, given: Any, state: tuple[Any, ...]) -> None:
         self.layer, self.there, self.back, self.code = layer, there, back, (layer, *state)
         self.takes, self.forms = type(given), _forms(given)
 
     def call(self, inputs: Any, args: Any, kwargs: Any) -> Any:
-        result = self.there(_packed(self.takes, inputs), *args, **kwargs)
+        result = self.there(_copies(self.takes, inputs), *args, **kwargs)
         self.returns = type(outputs := _outputs(result))
         return outputs, result
 
@@ -110,22 +118,22 @@ class _Inverted(_Step):
 
     def inverse(self, *outputs: Tensor, args: Any, kwargs: Any) -> Any:
         with _reusing():
-            inputs = _outputs(self.back(_packed(self.returns, outputs), *args, **kwargs))
+            inputs = _outputs(self.back(_copies(self.returns, outputs), *args, **kwargs))
         if _forms(inputs) != self.forms and not torch.is_autocast_enabled(outputs[0].device.type):
             raise ValueError("The layer broadcast or promoted its input.")  # so backward recomputes that
         return inputs
 
 
 class _Checkpointed(_Step):
-    """Nothing is known of the layer. Some change their input in place, and some draw random numbers from NumPy."""
+    """Some of these layers draw random numbers from NumPy, to estimate their log-determinant."""
 
     def function(self, *inputs: Tensor, args: Any, kwargs: Any) -> Any:
         with _same_numpy_draws():
-            return self.call([each.clone() for each in inputs], args, kwargs)
+            return self.call(inputs, args, kwargs)
 
 
-def _packed(kind: type, tensors: Any) -> Any:
-    return kind(tensors) if kind in (list, tuple) else tensors[0]
+def _copies(kind: type, tensors: Any) -> Any:
+    return kind(each.clone() for each in tensors) if kind in (list, tuple) else tensors[0].clone()
 
 
 def _outputs(result: Any) -> Any:

@@ -1,0 +1,491 @@
+"""`convert.flow` on the real libraries. The oracle is the same model, unconverted."""
+
+import contextlib
+import copy
+import gc
+import inspect
+import io
+import sys
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import ROOT, engine_runs, gradients, is_freed, relative_error
+from library_flows import FLOWS, Ff, Fm, nflows_coupling, nflows_flow, nt, score, subnet, train_step, twins, zuko
+from test_structure import imports_of
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import invtorch
+from benchmarks import flows as benchmark
+from invtorch import convert
+from invtorch._engine import mending
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.(lu|triangular_solve) is deprecated")  # the libraries call them
+ONE_OF_EACH = ["freia_graph", "zuko_realnvp", "normflows_couplings", "nflows_couplings"]
+libraries = pytest.mark.parametrize("name", ONE_OF_EACH)
+
+
+def assert_trains_alike(model, oracle, call, limit=2e-5):
+    loss, expected, draws = train_step(oracle, call)
+    actual = train_step(model, call)
+    assert torch.equal(actual[0], loss) and actual[2] == draws
+    assert relative_error(actual[1], expected) < limit
+    torch.testing.assert_close(model.state_dict(), oracle.state_dict(), rtol=0, atol=0)
+
+
+def converted(name):
+    """The converted model, the oracle, the first of their calls, and the handle. A first batch has set them up."""
+    model, oracle, calls = twins(name)
+    call = next(iter(calls.values()))
+    for each in (model, oracle):
+        train_step(each, call)
+    return model, oracle, call, convert.flow(model)
+
+
+@contextlib.contextmanager
+def inverses():
+    """Collects what went wrong with each inverse that backward tries: None if nothing did."""
+    outcomes, attempt = [], mending._try_inverse
+    with mock.patch.object(mending, "_try_inverse", lambda *args: outcomes.append(attempt(*args)) or outcomes[-1]):
+        yield outcomes
+
+
+def couplings(depth=5):
+    """An nflows model, its twin, and its `log_prob`."""
+    model, calls = nflows_flow([nflows_coupling(nt.AffineCouplingTransform, index) for index in range(depth)])
+    return model, copy.deepcopy(model), calls["log_prob"]
+
+
+def layers_of(model):
+    return list(next(each for each in model.modules() if isinstance(each, nn.ModuleList)))
+
+
+# The models' own calls
+
+
+@pytest.mark.parametrize("name", FLOWS)
+def test_every_call_trains_as_before(name):
+    model, oracle, calls = twins(name)
+    handle = convert.flow(model)
+    with inverses() as outcomes:
+        assert_trains_alike(model, oracle, next(iter(calls.values())))  # which sets each ActNorm
+        for call in calls.values():
+            with engine_runs(fallback=name == "zuko_CNF"):
+                assert_trains_alike(model, oracle, call)
+    assert set(outcomes) == ({None} if "invertible" in repr(handle) else set())
+
+
+@pytest.mark.parametrize("name", ["normflows_glow", "nflows_multiscale"])
+def test_a_first_batch_in_the_other_direction_sets_the_weights_as_before(name):
+    model, oracle, calls = twins(name)
+    convert.flow(model)
+    assert_trains_alike(model, oracle, list(calls.values())[-1])
+
+
+@libraries
+def test_without_gradients_or_when_disabled_it_is_the_original(name):
+    model, oracle, call, _ = converted(name)
+    with engine_runs(fallback=True), invtorch.disabled():
+        assert_trains_alike(model, oracle, call, limit=1e-30)
+    with torch.no_grad():
+        assert torch.equal(call(model.eval()), call(oracle.eval()))
+
+
+@libraries
+def test_frozen_layers(name):
+    model, oracle, call, _ = converted(name)
+    for each in (model, oracle):
+        for parameter in list(each.parameters())[1:6]:
+            parameter.requires_grad_(False)
+    with engine_runs():
+        assert_trains_alike(model, oracle, call)
+
+
+def test_autocast():
+    pair = benchmark.Pair("FrEIA `GraphINN`, `GLOWCouplingBlock`", 4, benchmark.Size(4, 8, 16))
+    with engine_runs():
+        assert_trains_alike(pair.converted, pair.plain, torch.autocast("cpu")(lambda m: benchmark.loss(m, pair.x)))
+
+
+def test_float64_is_held_to_its_own_precision():
+    pair = benchmark.Pair("nflows affine coupling", 4, benchmark.Size(4, 8, 16))
+    x, layer = pair.x.double(), layers_of(pair.converted)[2]
+    with engine_runs(), spoilt(layer, lambda x: x + 1e-7):
+        assert_trains_alike(pair.converted.double(), pair.plain.double(), lambda m: benchmark.loss(m, x), limit=1e-12)
+
+
+def test_double_backward():
+    model, oracle, _, _ = converted("zuko_realnvp")
+    x = torch.randn(6, 4, requires_grad=True)
+
+    def penalty(model):
+        (slope,) = torch.autograd.grad(model(model.condition).log_prob(x).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    with engine_runs():
+        assert relative_error(train_step(model, penalty)[1], train_step(oracle, penalty)[1]) < 2e-5
+
+
+def test_the_callers_tensors_stay_and_may_be_changed_in_place():
+    model, oracle, _, _ = converted("freia_couplings")
+    x = torch.randn(6, 4)
+
+    def call(model):
+        z, there = model(x, [model.condition])
+        again, back = model(z, [model.condition], rev=True)
+        assert not is_freed(x) and not is_freed(z)
+        return score([z, again.mul_(2)], there.add_(back))
+
+    with engine_runs():
+        assert_trains_alike(model, oracle, call)
+
+
+def test_the_intermediate_outputs_of_a_graph_are_rebuilt_when_they_are_read():
+    model, oracle, _, _ = converted("freia_graph")
+    x, found = torch.randn(6, 8), []
+    for each in (model, oracle):
+        each.zero_grad()
+        outputs = list(each(x, each.condition, intermediate_outputs=True)[0].values())
+        assert any(map(is_freed, outputs)) is (each is model)
+        sum(output.square().sum() for output in outputs).backward()
+        found.append([*outputs, *gradients(each)])
+    assert relative_error(*found) < 1e-5
+
+
+def test_a_zuko_transform_keeps_its_interface():
+    model, oracle, _, _ = converted("zuko_realnvp")
+    x, c = torch.randn(6, 4), torch.randn(3)
+    actual, expected = (each.transform.transforms[1](c) for each in (model, oracle))
+    for actual, expected in ((actual, expected), (actual.inv, expected.inv), (actual.inv.inv, expected)):  # noqa: B020
+        assert (repr(actual), actual.event_dim, actual.bijective) == (repr(expected), 1, True)
+        assert actual.forward_shape(x.shape) == actual.inverse_shape(x.shape) == x.shape
+        assert torch.equal(actual.log_abs_det_jacobian(x, actual(x)), expected.log_abs_det_jacobian(x, expected(x)))
+    assert torch.equal(actual.idx_a, expected.idx_a)
+    assert (repr(model(c)), model(c).event_shape) == (repr(oracle(c)), (4,))
+
+
+def test_a_layer_that_broadcasts_its_input():
+    rotations = [zuko.lazy.UnconditionalTransform(zuko.transforms.RotationTransform, torch.randn(4, 4)) for _ in "ab"]
+    layers = [rotations[0], zuko.flows.ElementWiseTransform(4, 3), rotations[1]]
+    oracle, x, c = zuko.flows.Flow(layers, zuko.flows.MAF(4).base), torch.randn(4), torch.randn(6, 3)
+    convert.flow(model := copy.deepcopy(oracle))
+    with engine_runs():
+        assert_trains_alike(model, oracle, lambda model: model(c).transform(x).sin().mean())
+
+
+# Memory and work
+
+SIZE = benchmark.Size(features=8, hidden=64, batch=256)
+AFFINE = [name for name in benchmark.COUPLING if "spline" not in name]
+
+
+@pytest.mark.parametrize("name", AFFINE)
+def test_coupling_flows_are_flat_in_depth(name):
+    deep, shallow = benchmark.Pair(name, 32, SIZE), benchmark.Pair(name, 8, SIZE)
+    peak = deep.peak(deep.converted)
+    assert peak < 1.15 * shallow.peak(shallow.converted) and peak < 0.12 * deep.peak(deep.plain)
+
+
+@pytest.mark.parametrize("name", benchmark.FLOWS)
+def test_subnetworks_run_twice(name):
+    assert benchmark.Pair(name, 4, benchmark.Size(4, 8, 8)).evaluations() == 2
+
+
+@pytest.mark.parametrize("name", ["zuko `MAF`", "nflows MAF"])
+def test_autoregressive_flows_take_less(name):
+    pair = benchmark.Pair(name, 16, SIZE)
+    assert pair.peak(pair.converted) < 0.3 * pair.peak(pair.plain)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("name", ["nflows MAF", "nflows affine coupling"])
+def test_a_shallow_flow_takes_no_more(name, depth):
+    pair = benchmark.Pair(name, depth, SIZE)
+    assert pair.peak(pair.converted) <= pair.peak(pair.plain)
+
+
+def test_a_layer_that_recurs_is_inverted():
+    layers = [nflows_coupling(nt.AffineCouplingTransform, index) for index in range(2)]
+    oracle, calls = nflows_flow(layers * 3)
+    convert.flow(model := copy.deepcopy(oracle))
+    with engine_runs(), inverses() as outcomes:
+        assert_trains_alike(model, oracle, calls["log_prob"])
+    assert outcomes == [None] * 5
+
+
+# Mending
+
+
+def spoilt(layer, spoil):
+    """Passes what the inverse of an nflows coupling computes through `spoil`."""
+    inverse = layer._coupling_transform_inverse
+
+    def spoilt_inverse(**arguments):
+        outputs, log_det = inverse(**arguments)
+        return spoil(outputs), log_det
+
+    return mock.patch.object(layer, "_coupling_transform_inverse", spoilt_inverse)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x + 1e-3,
+        lambda x: x * torch.nan,
+        lambda x: x * torch.inf,
+        lambda x: x[:2],
+        mock.Mock(side_effect=KeyError),
+    ],
+    ids=["drift", "nan", "inf", "shape", "exception"],
+)
+@pytest.mark.parametrize("positions", [[2], [1, 2, 3]], ids=["one", "all"])
+def test_a_bad_inverse_is_mended_in_silence(spoil, positions):
+    model, oracle, call = couplings()
+    convert.flow(model)
+    with engine_runs(), inverses() as outcomes, contextlib.ExitStack() as stack:
+        for position in positions:
+            stack.enter_context(spoilt(layers_of(model)[position], spoil))
+        assert_trains_alike(model, oracle, call)
+    assert any(outcomes)
+
+
+def test_inputs_are_judged_by_their_own_size():
+    """The data are far larger than what the couplings see, and additive ones have no log-determinant to go by."""
+    rescale = [nt.RandomPermutation(4), nt.RandomPermutation(4), nt.PointwiseAffineTransform(scale=1e-4)]
+    oracle, _ = nflows_flow([*rescale, *(nflows_coupling(nt.AdditiveCouplingTransform, index) for index in range(3))])
+    convert.flow(model := copy.deepcopy(oracle))
+    x = 1e4 * torch.randn(6, 4)
+    with engine_runs(), spoilt(layers_of(model)[4], lambda x: x + 1e-3):
+        assert_trains_alike(model, oracle, lambda model: model.log_prob(x, model.condition).mean())
+
+
+@pytest.mark.parametrize("name", ["nflows spline coupling", "normflows spline coupling"])
+def test_steep_splines(name):
+    pair = benchmark.Pair(name, 12, benchmark.Size(16, 32, 256), gain=2)
+    with engine_runs(), inverses() as outcomes:
+        assert pair.error() < 2e-4
+    assert "the log-determinant was off" in outcomes and None in outcomes
+
+
+def test_an_element_that_slips_into_another_bin():
+    """Its gradient jumps there, although its value hardly moves."""
+    spline = nflows_coupling(nt.PiecewiseRationalQuadraticCouplingTransform, tails="linear", tail_bound=2, num_bins=4)
+    for parameter in spline.transform_net.final_layer.parameters():
+        nn.init.zeros_(parameter)  # so that a bin ends at 0
+    ends = [nflows_coupling(nt.AdditiveCouplingTransform, 1) for _ in range(2)]  # which leave feature 1 alone
+    oracle, _ = nflows_flow([ends[0], spline, ends[1]])
+    convert.flow(model := copy.deepcopy(oracle))
+    x = torch.randn(6, 4)
+    x[0, 1] = 1e-6
+    with engine_runs(), inverses() as outcomes, spoilt(layers_of(model)[1], lambda x: x - 3e-6):
+        assert_trains_alike(model, oracle, lambda model: model.log_prob(x, model.condition).mean())
+    assert outcomes == ["an index or a mask was off"]
+
+
+def test_a_batch_with_a_nan_gives_nan_and_no_error():
+    model, oracle, _ = couplings()
+    convert.flow(model)
+    x = torch.randn(6, 4)
+    x[0, 0] = torch.nan
+    actual, expected = (train_step(each, lambda m: m.log_prob(x, m.condition).mean())[1] for each in (model, oracle))
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+# Unusual uses
+
+
+def test_layers_that_are_skipped_repeated_out_of_order_or_called_by_keyword():
+    model, oracle, _ = couplings()
+    convert.flow(model)
+    x = torch.randn(6, 4)
+
+    def call(model):
+        layers, z, total = layers_of(model), x, 0
+        for method in (layers[3], layers[1], layers[1], layers[2].inverse, layers[0], layers[2]):
+            z, log_det = method(inputs=z, context=model.condition)
+            total = total + log_det
+        return score([z, layers[1](z, model.condition)[0], layers[3](z, model.condition)[0]], total)
+
+    expected = train_step(oracle, call)
+    with engine_runs():
+        assert relative_error(train_step(model, call)[1], expected[1]) < 2e-5
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_the_models_own_checkpointing_is_harmless(use_reentrant):
+    model, oracle, _ = couplings()
+    convert.flow(model)
+    x = torch.randn(6, 4)
+    with engine_runs():
+        assert_trains_alike(
+            model, oracle, lambda m: checkpoint(m.log_prob, x, m.condition, use_reentrant=use_reentrant).mean()
+        )
+
+
+def test_a_cache_left_on_is_harmless():
+    oracle, calls = nflows_flow([nt.LULinear(4, using_cache=True, identity_init=False) for _ in range(4)])
+    convert.flow(model := copy.deepcopy(oracle))
+    with engine_runs():
+        assert_trains_alike(model.eval(), oracle.eval(), calls["log_prob"])
+    assert [each.cache.inverse for each in layers_of(model)] == [None] * 4
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+def test_hooks_and_scripted_subnetworks():
+    def build():
+        torch.manual_seed(0)
+        model = Ff.SequenceINN(4)
+        for wrap in (nn.Sequential, torch.jit.script, nn.Sequential, nn.Sequential):
+            model.append(Fm.NICECouplingBlock, subnet_constructor=lambda a, b: wrap(subnet(a, b)))  # noqa: B023
+        model[2].F.register_forward_hook(lambda module, args, output: 2 * output)
+        model[2].register_forward_hook(lambda module, args, output: ([output[0][0].flip(1)], output[1]))
+        return model
+
+    model, oracle, x = build(), build(), torch.randn(6, 4)
+    convert.flow(model)
+    with engine_runs():
+        assert_trains_alike(model, oracle, lambda model: model(x)[0].sin().sum())
+
+
+class Shear(nt.AffineCouplingTransform):
+    """Its `forward` is not what the inherited `inverse` undoes."""
+
+    def forward(self, inputs, context=None):
+        return super().forward(inputs + inputs.flip(1) / 2, context)
+
+
+def test_the_handle_says_which_layer_is_which():
+    layers = [nflows_coupling(Shear), nflows_coupling(nt.AffineCouplingTransform), nt.ReversePermutation(4)]
+    oracle, calls = nflows_flow([*layers, nt.MaskedAffineAutoregressiveTransform(4, 8, 3), nflows_coupling(Shear)])
+    handle = convert.flow(nn.ModuleDict({"encoder": nn.Linear(2, 2), "flow": (model := copy.deepcopy(oracle))}))
+    assert str(handle).splitlines() == [
+        "2 invertible layers: 1 AffineCouplingTransform, 1 ReversePermutation",
+        "3 checkpointed layers: 2 Shear, 1 MaskedAffineAutoregressiveTransform",
+    ]
+    with engine_runs():
+        assert_trains_alike(model, oracle, calls["log_prob"])
+    bisecting = zuko.flows.NICE(4, univariate=zuko.transforms.BernsteinTransform, shapes=[(4,)])
+    assert str(convert.flow(bisecting)) == "3 checkpointed layers: 3 GeneralCouplingTransform"
+    assert str(convert.flow(zuko.flows.CNF(4))).startswith("Left as it is")
+
+
+# The converted model
+
+
+def attributes(model):
+    return [(type(module), list(vars(module))) for module in model.modules()]
+
+
+@libraries
+def test_remove_restores_the_model(name):
+    model, oracle, call, handle = converted(name)
+    assert list(model.state_dict()) == list(oracle.state_dict()) and attributes(model) != attributes(oracle)
+    assert [inspect.signature(each.forward) for each in model.modules()] == [
+        inspect.signature(each.forward) for each in oracle.modules()
+    ]
+    model.zero_grad()
+    torch.manual_seed(1)
+    with engine_runs():
+        loss = call(model)
+        handle.remove()
+        loss.backward()
+    actual = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    assert relative_error(actual, train_step(oracle, call)[1]) < 2e-5
+    assert attributes(model) == attributes(oracle)
+    with engine_runs(fallback=True):
+        assert_trains_alike(model, oracle, call, limit=1e-30)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "duplicate"),
+    # The lambdas in FrEIA's couplings cannot be pickled, converted or not.
+    [*((name, copy.deepcopy) for name in ONE_OF_EACH), *((name, saved_and_loaded) for name in ONE_OF_EACH[1:])],
+)
+def test_a_copy_is_converted_and_has_its_own_weights(name, duplicate):
+    model, oracle, call, handle = converted(name)
+    twin = duplicate(model)
+    handle.remove()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+    twin.load_state_dict(oracle.state_dict())
+    with engine_runs(), inverses() as outcomes:
+        assert_trains_alike(twin, oracle, call)
+    assert set(outcomes) == {None}
+
+
+def test_a_deleted_model_goes_at_once():
+    model, _, call, handle = converted("zuko_realnvp")
+    gc.disable()
+    try:
+        train_step(model, call)
+        link = weakref.ref(model.transform.transforms[1].hyper[0].weight)
+        del model
+        assert link() is None and handle
+    finally:
+        gc.enable()
+
+
+class Trained(nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, _):
+        return self.call(self.model)
+
+
+@libraries
+def test_ddp(name):
+    model, oracle, call, _ = converted(name)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = nn.parallel.DistributedDataParallel(Trained(model, call), find_unused_parameters=True)
+        for _ in range(2):
+            with engine_runs():
+                actual = train_step(ddp, lambda ddp: ddp(None))[1]
+            assert relative_error(actual, train_step(oracle, call)[1]) < 2e-5
+    finally:
+        dist.destroy_process_group()
+
+
+# Errors
+
+
+@libraries
+def test_converting_twice(name):
+    model, oracle, call, _ = converted(name)
+    before = attributes(model)
+    for again in (model, nn.Sequential(model), copy.deepcopy(model)):
+        with pytest.raises(ValueError, match=r"already converted.*`remove\(\)`"):
+            convert.flow(again)
+    assert attributes(model) == before
+    with engine_runs():
+        assert_trains_alike(model, oracle, call)
+
+
+def test_an_unknown_library():
+    class Flow(nn.Linear):  # the name of normflows' base class
+        def inverse(self, y): ...
+
+    for model in (nn.Sequential(Flow(2, 2), Flow(2, 2)), invtorch.nn.Glow(2, 1, 1, 4)):
+        before = attributes(model)
+        with pytest.raises(TypeError, match=r"no layer of FrEIA, zuko, normflows or nflows.*InvertibleWrapper"):
+            convert.flow(model)
+        assert attributes(model) == before
+    with pytest.raises(TypeError, match=r"not a NormalizingFlow.*the flow itself"):
+        convert.flow(zuko.flows.MAF(2)())
+
+
+def test_no_library_is_imported():
+    files = (ROOT / "invtorch" / "convert").glob("*.py")
+    imported = {name.partition(".")[0] for path in files for name in imports_of(path)}
+    assert imported - sys.stdlib_module_names == {"invtorch", "torch"}
