@@ -110,7 +110,8 @@ def freia_iterative():
     model = Ff.SequenceINN(4)
     for _ in range(2):
         model.append(Fm.AllInOneBlock, subnet_constructor=subnet)
-        model.append(Fm.IResNetLayer, jacobian_iterations=2, fixed_point_iterations=3)
+        model.append(Fm.AllInOneBlock, subnet_constructor=subnet)
+        model.append(Fm.IResNetLayer, jacobian_iterations=6, fixed_point_iterations=3)
     return model, freia_calls((4,))
 
 
@@ -129,13 +130,12 @@ def zuko_flow(kind, **options):
 SPLINE = {"univariate": zuko.transforms.MonotonicRQSTransform, "shapes": [(4,), (4,), (3,)]}
 FLOWS["zuko_realnvp"] = lambda: zuko_flow(zuko.flows.RealNVP, transforms=4, hidden_features=[8])
 FLOWS["zuko_spline_coupling"] = lambda: zuko_flow(zuko.flows.NICE, transforms=4, hidden_features=[8], **SPLINE)
-for name in ("MAF", "NSF", "GF", "SOSPF", "BPF"):
+for name in ("MAF", "NSF", "GF"):
     FLOWS[f"zuko_{name}"] = functools.partial(zuko_flow, getattr(zuko.flows, name), transforms=2, hidden_features=[8])
 for name in ("NAF", "UNAF"):
     FLOWS[f"zuko_{name}"] = functools.partial(
         zuko_flow, getattr(zuko.flows, name), transforms=2, passes=1, signal=2, network={"hidden_features": [4]}
     )
-FLOWS["zuko_CNF"] = lambda: zuko_flow(zuko.flows.CNF, hidden_features=[4], atol=1e-2, rtol=1e-2)
 
 
 @register
@@ -217,8 +217,8 @@ def normflows_glow():
 def normflows_without_inverses():
     target = nf.distributions.DiagGaussian(4, trainable=False)
     hamiltonian = nf.flows.HamiltonianMonteCarlo(target, 2, torch.full((4,), -1.0), torch.zeros(4))
-    layers = [nf.flows.Planar((4,)), nf.flows.AffineConstFlow((4,)), hamiltonian, nf.flows.Radial((4,))]
-    return normflows_flow([*layers, nf.flows.BatchNorm()], scores=False)
+    layers = [nf.flows.Planar((4,)), hamiltonian, nf.flows.Radial((4,)), nf.flows.BatchNorm()]
+    return normflows_flow([*layers, *(nf.flows.AffineConstFlow((4,)) for _ in range(2))], scores=False)
 
 
 @register

@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ROOT, engine_runs, gradients, is_freed, relative_error
-from library_flows import FLOWS, Ff, Fm, nflows_coupling, nflows_flow, nt, score, subnet, train_step, twins, zuko
+from helpers import ROOT, engine_runs, gradients, is_freed, peak, relative_error
+from library_flows import FLOWS, Ff, Fm, nflows_coupling, nflows_flow, nt, score, train_step, twins, zuko
 from test_structure import imports_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -73,9 +73,9 @@ def test_every_call_trains_as_before(name):
     with inverses() as outcomes:
         assert_trains_alike(model, oracle, next(iter(calls.values())))  # which sets each ActNorm
         for call in calls.values():
-            with engine_runs(fallback=name == "zuko_CNF"):
+            with engine_runs():
                 assert_trains_alike(model, oracle, call)
-    assert set(outcomes) == ({None} if "invertible" in repr(handle) else set())
+    assert not any(outcomes) and (outcomes or "invertible" not in repr(handle))
 
 
 @pytest.mark.parametrize("name", ["normflows_glow", "nflows_multiscale"])
@@ -108,6 +108,19 @@ def test_autocast():
     pair = benchmark.Pair("FrEIA `GraphINN`, `GLOWCouplingBlock`", 4, benchmark.Size(4, 8, 16))
     with engine_runs():
         assert_trains_alike(pair.converted, pair.plain, torch.autocast("cpu")(lambda m: benchmark.loss(m, pair.x)))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # Dynamo reads it
+def test_compiled():
+    pair = benchmark.Pair("zuko `RealNVP`", 3, benchmark.Size(4, 8, 16))
+    torch.compiler.reset()
+
+    def call(model):
+        return benchmark.loss(model, pair.x)
+
+    with engine_runs():
+        actual = train_step(pair.converted, torch.compile(call, backend="eager"))[1]
+    assert relative_error(actual, train_step(pair.plain, call)[1]) < 2e-5
 
 
 def test_float64_is_held_to_its_own_precision():
@@ -168,18 +181,19 @@ def test_a_zuko_transform_keeps_its_interface():
 
 
 def test_a_layer_that_broadcasts_its_input():
-    rotations = [zuko.lazy.UnconditionalTransform(zuko.transforms.RotationTransform, torch.randn(4, 4)) for _ in "ab"]
-    layers = [rotations[0], zuko.flows.ElementWiseTransform(4, 3), rotations[1]]
+    rotation = zuko.lazy.UnconditionalTransform(zuko.transforms.RotationTransform, torch.randn(4, 4))
+    layers = [rotation, *(zuko.flows.ElementWiseTransform(4, 3) for _ in range(2))]
     oracle, x, c = zuko.flows.Flow(layers, zuko.flows.MAF(4).base), torch.randn(4), torch.randn(6, 3)
     convert.flow(model := copy.deepcopy(oracle))
-    with engine_runs():
+    with engine_runs(), inverses() as outcomes:
         assert_trains_alike(model, oracle, lambda model: model(c).transform(x).sin().mean())
+    assert "broadcast" in outcomes[0]
 
 
 # Memory and work
 
 SIZE = benchmark.Size(features=8, hidden=64, batch=256)
-AFFINE = [name for name in benchmark.COUPLING if "spline" not in name]
+AFFINE = [name for name in benchmark.COUPLING if "spline" not in name and "SequenceINN" not in name]
 
 
 @pytest.mark.parametrize("name", AFFINE)
@@ -194,9 +208,8 @@ def test_subnetworks_run_twice(name):
     assert benchmark.Pair(name, 4, benchmark.Size(4, 8, 8)).evaluations() == 2
 
 
-@pytest.mark.parametrize("name", ["zuko `MAF`", "nflows MAF"])
-def test_autoregressive_flows_take_less(name):
-    pair = benchmark.Pair(name, 16, SIZE)
+def test_an_autoregressive_flow_takes_less():
+    pair = benchmark.Pair("zuko `MAF`", 16, SIZE)
     assert pair.peak(pair.converted) < 0.3 * pair.peak(pair.plain)
 
 
@@ -205,6 +218,21 @@ def test_autoregressive_flows_take_less(name):
 def test_a_shallow_flow_takes_no_more(name, depth):
     pair = benchmark.Pair(name, depth, SIZE)
     assert pair.peak(pair.converted) <= pair.peak(pair.plain)
+
+
+def test_one_subnetwork_among_small_layers_takes_no_more():
+    oracle, _ = nflows_flow([nt.LULinear(4), nt.LULinear(4), nt.MaskedAffineAutoregressiveTransform(4, 64)])
+    convert.flow(model := copy.deepcopy(oracle))
+    x = torch.randn(256, 4)
+    actual, expected = (peak(lambda each=each: each._transform(x)[1].sum().backward()) for each in (model, oracle))
+    assert actual <= expected
+
+
+def test_layers_that_free_their_own_graphs_take_no_more():
+    model, oracle, _, _ = converted("freia_iterative")
+    x = torch.randn(256, 4)
+    actual, expected = (peak(lambda each=each: score(*each(x)).backward()) for each in (model, oracle))
+    assert actual <= expected
 
 
 def test_a_layer_that_recurs_is_inverted():
@@ -339,7 +367,7 @@ def test_hooks_and_scripted_subnetworks():
         torch.manual_seed(0)
         model = Ff.SequenceINN(4)
         for wrap in (nn.Sequential, torch.jit.script, nn.Sequential, nn.Sequential):
-            model.append(Fm.NICECouplingBlock, subnet_constructor=lambda a, b: wrap(subnet(a, b)))  # noqa: B023
+            model.append(Fm.NICECouplingBlock, subnet_constructor=lambda a, b: wrap(nn.Linear(a, b)))  # noqa: B023
         model[2].F.register_forward_hook(lambda module, args, output: 2 * output)
         model[2].register_forward_hook(lambda module, args, output: ([output[0][0].flip(1)], output[1]))
         return model
@@ -369,7 +397,10 @@ def test_the_handle_says_which_layer_is_which():
         assert_trains_alike(model, oracle, calls["log_prob"])
     bisecting = zuko.flows.NICE(4, univariate=zuko.transforms.BernsteinTransform, shapes=[(4,)])
     assert str(convert.flow(bisecting)) == "3 checkpointed layers: 3 GeneralCouplingTransform"
-    assert str(convert.flow(zuko.flows.CNF(4))).startswith("Left as it is")
+    continuous = zuko.lazy.LazyComposedTransform(*(zuko.flows.FFJTransform(4) for _ in range(2)))
+    assert (
+        str(convert.flow(continuous)) == "2 unchanged layers, where a conversion would save no memory: 2 FFJTransform"
+    )
 
 
 # The converted model

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from .. import _engine
-from ._layer import Layer, Subnetwork, as_it_is
+from ._layer import Layer, Subnetwork, unchanged
 from ._libraries import FrEIA, Nflows, Normflows
 from ._patch import Handle, Patch, apply
 from ._zuko import Zuko
 
 _ADAPTERS = FrEIA, Zuko, Normflows, Nflows
+_INVERTIBLE, _CHECKPOINTED, _UNCHANGED = "invertible", "checkpointed", "unchanged"
 
 
 def flow(model: nn.Module) -> Handle:
@@ -24,6 +25,7 @@ def flow(model: nn.Module) -> Handle:
     A layer whose inverse costs about one forward pass becomes invertible: backward rebuilds its input from its output.
     Where that is off by more than 1e-5 (1e-10 in float64), raises or gives NaN, backward recomputes the input from an
     earlier one. Any other layer (autoregressive, iterative or unknown) is checkpointed, and keeps only its input.
+    Layers are left unchanged where that would take more memory than they do.
 
     Args:
         model: The flow, or any module that holds it. It is changed in place.
@@ -48,24 +50,15 @@ def flow(model: nn.Module) -> Handle:
             "other library's. Wrap each layer that has an inverse in `invtorch.InvertibleWrapper`, or call it through "
             "`invtorch.invertible_checkpoint`. The layers of `invtorch.nn` need no conversion."
         )
-    if sum(_has_weights(each.module) for each in found) < 2:  # Backward needs all of one layer's activations anyway.
-        summary = "Left as it is: a flow needs two layers with weights to save any memory"
-        return apply(model, [Patch(found[0].module, as_it_is)], summary)
-    layers = Counter(found)
-    outermost = [each for each in (found[0], found[-1]) if layers[each] == 1]  # not one that recurs inside the flow
-    patches = [
-        Patch(each.module, each.adapter(method, each.inverts, each in outermost), method)
-        for each in layers
-        for method in each.adapter.methods
-    ]
-    subnetworks = dict.fromkeys(part for each in layers if each.inverts for part in _subnetworks_of(each.module))
-    return apply(model, [*patches, *map(Subnetwork, subnetworks)], _summary(list(layers)))
+    if _is_too_shallow(found):
+        found = [each._replace(fate=_UNCHANGED) for each in found]
+    return apply(model, _patches(found), _summary(found))
 
 
 class _Found(NamedTuple):
     module: nn.Module
     adapter: type[Layer]
-    inverts: bool
+    fate: str
 
 
 def _adapter_for(module: nn.Module) -> type[Layer] | None:
@@ -79,29 +72,54 @@ def _has_weights(module: nn.Module) -> bool:
 def _layers_in(module: nn.Module) -> Iterator[_Found]:
     """The libraries' containers are layers too. They are told by what they hold: the layers that have the weights."""
     if (adapter := _adapter_for(module)) is not None and adapter.has_cheap_inverse(module):
-        yield _Found(module, adapter, True)
+        yield _Found(module, adapter, _INVERTIBLE)
         return
     inner = [each for child in _engine.children(module).values() if child is not None for each in _layers_in(child)]
     if adapter is None or any(_has_weights(each.module) or not _has_weights(module) for each in inner):
         yield from inner
     else:
-        yield _Found(module, adapter, False)
+        is_frugal = not adapter.frugal.isdisjoint(adapter.names_of(type(module)))
+        yield _Found(module, adapter, _UNCHANGED if is_frugal else _CHECKPOINTED)
 
 
 def _subnetworks_of(layer: nn.Module) -> Iterator[nn.Module]:
     """Both directions of an invertible layer call these on the same values. TorchScript cannot be patched."""
     for child in layer.children():
-        if _adapter_for(child) is not None or type(child).forward is nn.Module.forward:
+        if isinstance(child, torch.jit.ScriptModule):
+            continue
+        if _adapter_for(child) is not None or type(child).forward is nn.Module.forward:  # a layer, or a list
             yield from _subnetworks_of(child)
-        elif _has_weights(child) and not isinstance(child, torch.jit.ScriptModule):
+        elif _has_weights(child):
             yield child
 
 
-def _summary(layers: list[_Found]) -> str:
+def _is_too_shallow(found: list[_Found]) -> bool:
+    """Backward needs all of one layer's activations anyway. Beside a subnetwork's, a few small layers hardly count."""
+    weighted = [each.module for each in found if each.fate != _UNCHANGED and _has_weights(each.module)]
+    with_subnetworks = [layer for layer in weighted if list(_subnetworks_of(layer))]
+    return len(weighted) < (8 if len(with_subnetworks) == 1 else 2)
+
+
+def _patches(found: list[_Found]) -> list[Patch]:
+    patches: list[Patch] = []
+    subnetworks: list[nn.Module] = []
+    for each, count in Counter(found).items():
+        if each.fate == _UNCHANGED:
+            patches.append(Patch(each.module, unchanged))
+            continue
+        inverts, is_outermost = each.fate == _INVERTIBLE, count == 1 and each in (found[0], found[-1])
+        for method in each.adapter.methods:
+            patches.append(Patch(each.module, each.adapter(method, inverts, is_outermost), method))
+        subnetworks += _subnetworks_of(each.module) if inverts else ()
+    return [*patches, *map(Subnetwork, dict.fromkeys(subnetworks))]
+
+
+def _summary(found: list[_Found]) -> str:
     lines = []
-    for inverts, word in ((True, "invertible"), (False, "checkpointed")):
-        counts = Counter(type(each.module).__name__ for each in layers if each.inverts is inverts)
+    for fate in (_INVERTIBLE, _CHECKPOINTED, _UNCHANGED):
+        counts = Counter(type(each.module).__name__ for each in dict.fromkeys(found) if each.fate == fate)
         if total := counts.total():
+            reason = ", where a conversion would save no memory" * (fate == _UNCHANGED)
             kinds = ", ".join(f"{count} {name}" for name, count in counts.items())
-            lines.append(f"{total} {word} layer{'s' * (total > 1)}: {kinds}")
+            lines.append(f"{total} {fate} layer{'s' * (total > 1)}{reason}: {kinds}")
     return "\n".join(lines)

@@ -37,8 +37,9 @@ class Layer:
 
     package: str
     base: str  # the name of the class that the library's layers derive from
-    methods = ("forward",)
+    methods: tuple[str, ...] = ("forward",)
     cheap: frozenset[str]  # the names of the classes whose inverse costs about one forward pass
+    frugal: frozenset[str] = frozenset()  # and of those that would take more memory if they were checkpointed
     set_up_flag: str | None = None  # the buffer that is 0 until a first batch has set a layer's weights
 
     def __init__(self, method: str, inverts: bool, is_outermost: bool) -> None:
@@ -72,7 +73,7 @@ class Layer:
 
         `state` is whatever the two directions read, besides `layer` and their arguments.
         """
-        given = args[0] if args else None
+        given: Any = args[0] if args else None
         inputs = tuple(given) if type(given) in (list, tuple) else (given,)
         has_tensors = inputs and all(isinstance(each, Tensor) for each in inputs)
         if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)):
@@ -88,8 +89,8 @@ class Layer:
         return all(buffer.all() for name, buffer in buffers if name.rpartition(".")[2] == self.set_up_flag)
 
 
-def as_it_is(layer: nn.Module, original: Method, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Marks a model as converted, and changes nothing. Stored models name this function."""
+def unchanged(layer: nn.Module, original: Method, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Marks a layer as converted, and changes nothing. Stored models name this function."""
     return original(*args, **kwargs)
 
 

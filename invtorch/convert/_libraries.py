@@ -20,6 +20,7 @@ class FrEIA(Layer):
         "InvertibleSigmoid PermuteRandom FixedLinearTransform Fixed1x1Conv HouseholderPerm OrthogonalTransform "
         "IRevNetDownsampling HaarDownsampling Flatten Reshape Split Concat"
     )
+    frugal = names("IResNetLayer")
 
     def opposite(self, layer: nn.Module, original: Method) -> Method:
         return functools.partial(_with_rev_flipped, original)
@@ -45,6 +46,7 @@ class Normflows(_TwoMethods):
         "CCAffineConst Logit PeriodicShift Permute _Permutation Invertible1x1Conv InvertibleAffine _LULinear "
         "LULinearPermute Split Squeeze"
     )
+    frugal = names("Planar Radial HamiltonianMonteCarlo")
 
 
 class Nflows(_TwoMethods):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributions import Transform
 
+from .. import _engine
 from ._layer import Layer, Method, names
 
 _CLOSED_FORM = names(
@@ -21,6 +22,7 @@ _CLOSED_FORM = names(
 class Zuko(Layer):
     package, base = "zuko", "LazyTransform"
     cheap = names("GeneralCouplingTransform ElementWiseTransform UnconditionalTransform")
+    frugal = names("FFJTransform")
 
     @classmethod
     def has_cheap_inverse(cls, layer: nn.Module) -> bool:
@@ -51,6 +53,8 @@ class ConvertedTransform(Transform):
         return self._run("call_and_ladj", x)
 
     def _run(self, method: str, x: Tensor) -> Any:
+        if _engine.must_leave_graph():
+            return _engine.outside_graph(self._run, method, x)
         there = functools.partial(_use, self._transform, self._is_inverted, method)
         back = functools.partial(_use, self._transform, not self._is_inverted, "__call__")
         return self._adapter.run(self._layer, there, back, (x,), {}, self._transform)
