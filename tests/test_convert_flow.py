@@ -280,6 +280,19 @@ def test_a_bad_inverse_is_mended_in_silence(spoil, positions):
     assert any(outcomes)
 
 
+def test_a_bad_inverse_after_a_detached_tensor():
+    model, oracle, _ = couplings()
+    convert.flow(model)
+    x = torch.randn(6, 4)
+
+    def call(model):
+        first, second, third = layers_of(model)[:3]
+        return score(*third(second(first(x, model.condition)[0].detach(), model.condition)[0], model.condition))
+
+    with engine_runs(), spoilt(layers_of(model)[1], lambda x: x + 1):
+        assert_trains_alike(model, oracle, call)
+
+
 def test_inputs_are_judged_by_their_own_size():
     """The data are far larger than what the couplings see, and additive ones have no log-determinant to go by."""
     rescale = [nt.RandomPermutation(4), nt.RandomPermutation(4), nt.PointwiseAffineTransform(scale=1e-4)]
@@ -351,6 +364,14 @@ def test_the_models_own_checkpointing_is_harmless(use_reentrant):
         assert_trains_alike(
             model, oracle, lambda m: checkpoint(m.log_prob, x, m.condition, use_reentrant=use_reentrant).mean()
         )
+
+
+def test_a_change_in_place_between_two_layers_is_an_error():
+    model, _, call = couplings()
+    convert.flow(model)
+    layers_of(model)[2].register_forward_hook(lambda module, args, result: (result[0].mul_(2), result[1]))
+    with pytest.raises(invtorch.InversionError, match=r"an output was modified.*out-of-place"):
+        train_step(model, call)
 
 
 def test_a_cache_left_on_is_harmless():

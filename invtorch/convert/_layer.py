@@ -79,7 +79,9 @@ class Layer:
         if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)):
             return there(*args, **kwargs)
         step = (_Inverted if self.inverts else _Checkpointed)(layer, there, back, given, state)
-        context, keeps_input = {"args": args[1:], "kwargs": kwargs}, self.is_outermost or not self.inverts
+        context = {"args": args[1:], "kwargs": kwargs}
+        is_detached = any(each.grad_fn is None for each in inputs)  # so the step that could recompute it may be gone
+        keeps_input = is_detached or self.is_outermost or not self.inverts
         with _engine.scope(tolerance=_DOUBLE_TOLERANCE if inputs[0].dtype is torch.float64 else _TOLERANCE):
             return _engine.checkpoint(_engine.Recorder(True), step, inputs, context, keeps_input, True)[1]
 
