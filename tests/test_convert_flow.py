@@ -287,7 +287,8 @@ def test_a_bad_inverse_after_a_detached_tensor():
 
     def call(model):
         first, second, third = layers_of(model)[:3]
-        return score(*third(second(first(x, model.condition)[0].detach(), model.condition)[0], model.condition))
+        z = first(x, model.condition)[0]
+        return score(*third(second(z.detach(), model.condition)[0], model.condition))
 
     with engine_runs(), spoilt(layers_of(model)[1], lambda x: x + 1):
         assert_trains_alike(model, oracle, call)
@@ -298,7 +299,7 @@ def test_inputs_are_judged_by_their_own_size():
     rescale = [nt.RandomPermutation(4), nt.RandomPermutation(4), nt.PointwiseAffineTransform(scale=1e-4)]
     oracle, _ = nflows_flow([*rescale, *(nflows_coupling(nt.AdditiveCouplingTransform, index) for index in range(3))])
     convert.flow(model := copy.deepcopy(oracle))
-    x = 1e4 * torch.randn(6, 4)
+    x = (1e4 * torch.randn(6, 4)).requires_grad_()
     with engine_runs(), spoilt(layers_of(model)[4], lambda x: x + 1e-3):
         assert_trains_alike(model, oracle, lambda model: model.log_prob(x, model.condition).mean())
 
