@@ -287,8 +287,9 @@ def test_a_bad_inverse_after_a_detached_tensor():
 
     def call(model):
         first, second, third = layers_of(model)[:3]
-        z = first(x, model.condition)[0]
-        return score(*third(second(z.detach(), model.condition)[0], model.condition))
+        z, _log_det = first(x, model.condition)  # which holds that step only until this function returns
+        z = z.detach()
+        return score(*third(second(z, model.condition)[0], model.condition))
 
     with engine_runs(), spoilt(layers_of(model)[1], lambda x: x + 1):
         assert_trains_alike(model, oracle, call)
