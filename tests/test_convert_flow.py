@@ -498,7 +498,9 @@ class Trained(nn.Module):
 
 
 @libraries
-def test_ddp(name):
+@pytest.mark.skipif(not dist.is_available(), reason="PyTorch was built without it")
+def test_ddp(name, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     model, oracle, call, _ = converted(name)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
