@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,9 @@ from torch import Tensor
 
 from . import verify
 from .errors import InversionError, describe
-from .fingerprint import Fingerprint, fetch
+from .fingerprint import Fingerprint
 from .inversion import hand_over, rebuild
 from .rerun import fill_slots, rerun
-from .run import Bijection
 from .sample import Sample
 from .scope import state
 from .settings import Undo, roll_back
@@ -28,7 +27,7 @@ from .step import Step
 from .trees import map_leaves, spread, tensors_in
 
 
-class _Drifted(Exception):
+class Drifted(Exception):
     """Its argument says by how much."""
 
 
@@ -43,6 +42,12 @@ class _Trial(verify.Judge):
     def is_excused_by_scale(self, check: verify.Check, actual: Fingerprint) -> bool:
         return False  # There is no need to ask why it is off.
 
+    def when_passed(self, action: Callable[[], None]) -> None:
+        """It asks for the verdict now, since a tensor that waited for a failed one could not be mended."""
+        if self.checks:
+            self.judge(may_wait=True)
+        super().when_passed(action)
+
     def decide(self, check: verify.Check) -> None:
         if isinstance(check.expected, Sample):
             error, limit = check.expected.error(check.actual), verify.activation_limit(check.gauge, self.tolerance)
@@ -50,46 +55,9 @@ class _Trial(verify.Judge):
             scale = check.gauge.scale() if self.uses_run_scale else 0
             error, limit = check.expected.error(check.actual, scale), self.tolerance
         if error > limit:
-            raise _Drifted(f"{check.what} had a relative error of {error:.3g}")
+            raise Drifted(f"{check.what} had a relative error of {error:.3g}")
         if check.observer is not None:
             super().decide(check)
-
-
-class FlowBijection(Bijection):
-    """A layer of another library's flow. Its user cannot fix the inverse, so it is checked more closely, and silently.
-
-    Inputs are judged by their own size, since flows rescale them. And a spline's gradient can be far off where its
-    input as a whole is within the tolerance: a few elements lie where it is steep, or have slipped into another bin.
-    The first shows in the log-determinant, and the second in the indices and masks that the function saves.
-    """
-
-    has_side_output = True
-    warns_if_useless = False
-    is_on_trial = False  # whether the function is running on what the inverse returned
-    expected: Sequence[Fingerprint] = ()
-
-    def witness(self, inputs: Sequence[Tensor], log_det: Any) -> None:
-        """The function calls this last. It takes note in forward, and compares in a trial."""
-        step = state.call
-        is_replay = step.to_recall is not None
-        if is_replay and not self.is_on_trial:
-            return
-        saved = step.saver if is_replay else [slot[0] for slot in step.slots]
-        choices = [each for each in saved if not (each.is_floating_point() or each.is_complex())]
-        actual = [Fingerprint(each.detach()) for each in (*choices, *tensors_in(log_det))]
-        if not is_replay:
-            self.expected = actual
-            return
-        fetch([*self.expected, *actual])
-        tolerance, size = step.run.options.tolerance, sum(map(Tensor.numel, inputs))
-        for index, (then, now) in enumerate(zip(self.expected, actual, strict=True)):
-            if index < len(choices):  # At a tolerance of 1e-5, one in a million may differ.
-                what, limit = "an index or a mask", 100 * tolerance
-            else:  # Each sample's is a sum over its elements, and is rounded as a whole.
-                what = "the log-determinant"
-                limit = tolerance * (2 * math.sqrt(size / now.size) + then.magnitude() / 10)
-            if then.error(now, 1) * max(then.magnitude(), 1) > limit:
-                raise _Drifted(f"{what} was off")
 
 
 class Mender:
@@ -153,12 +121,11 @@ class Mender:
 
 def _try_inverse(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> str | None:
     """Returns what went wrong, if anything did."""
-    flow = step.bijection if isinstance(step.bijection, FlowBijection) else None
-    trial = _Trial(step.run.options.tolerance or 0.0, uses_run_scale=flow is None)
+    bijection = step.bijection
+    trial = _Trial(step.run.options.tolerance or 0.0, bijection.uses_run_scale)
     trial.overflowed = judge.overflowed
     try:
-        if flow is not None:
-            flow.is_on_trial = True
+        bijection.is_on_trial = True
         inputs = rebuild(step, outputs, fill, trial)
         if fill:
             fill_slots(step, inputs, outputs, trial)
@@ -167,10 +134,9 @@ def _try_inverse(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.J
     except (InversionError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # If it is the function's own, the recomputation raises it again.
-        return str(error) if isinstance(error, _Drifted) else f"it raised {type(error).__name__}: {error}"
+        return str(error) if isinstance(error, Drifted) else f"it raised {type(error).__name__}: {error}"
     finally:
-        if flow is not None:
-            flow.is_on_trial = False
+        bijection.is_on_trial = False
     judge.overflowed = trial.overflowed
     return None
 

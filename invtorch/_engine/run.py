@@ -21,7 +21,11 @@ class Bijection:
     is_lossless = False  # The inverse restores every bit.
     checks_bits = False  # Backward is to make sure that it has.
     replays_random = True  # A replay draws the same random numbers as forward.
-    warns_if_useless = True  # Under a tolerance, the user hears of an inverse that always has to be mended.
+
+    # Under a tolerance
+    warns_if_useless = True  # The user hears of an inverse that nearly always has to be mended.
+    uses_run_scale = True  # An error counts against the largest stream of the run, and not against its own tensor.
+    is_on_trial = False  # The engine sets this while it tries the inverse.
 
     code: Sequence[Any] = ()  # the user's functions, if `function` and `inverse` only wrap them
     pace: Any = None  # for a part of a loop: its `Pace`

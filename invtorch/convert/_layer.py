@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._engine.mending import FlowBijection
 from ._patch import Patch
 
 Method = Callable[..., Any]
@@ -96,7 +95,7 @@ def unchanged(layer: nn.Module, original: Method, args: Any, kwargs: dict[str, A
     return original(*args, **kwargs)
 
 
-class _Step(FlowBijection):
+class _Step(_engine.FlowBijection):
     """Its function returns the layer's outputs, and beside them all that the layer returned.
 
     The layer gets copies in both directions, since some change their input in place.

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from .. import _engine
-from ._momentum import MomentumStep, hidden_state, snap
+from .._grid import snap
+from ._momentum import MomentumStep, hidden_state
 from ._patch import Handle, Patch, apply
 
 _TRACKER = ModuleTracker()  # which can tell whether backward is running
