@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import functools
+import types
 import warnings
 
 import pytest
@@ -230,3 +232,62 @@ def test_diagnose_takes_sparse_context():
     assert (
         invtorch.diagnose(AdditiveCoupling(Graph(4, 4)), torch.randn(6, 8), adjacency=adjacency).gradient_error < 1e-5
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_steep_map_is_right_or_reported_and_a_tolerance_cures_it(seed):
+    """Where a sigmoid is flat, its inverse is steep, and a small error in the input is a large one in the gradient."""
+
+    class Steps(InvertibleModule):
+        def __init__(self):
+            super().__init__()
+            self.sharpness = nn.Parameter(torch.rand(8) + 1.5)
+
+        def function(self, x):
+            return 8 * (x * self.sharpness).sigmoid() - 4
+
+        def inverse(self, y):
+            return ((y + 4) / 8).logit() / self.sharpness
+
+    torch.manual_seed(seed)
+    chain, x = InvertibleSequential(*(Steps() for _ in range(4))), torch.randn(64, 8)
+
+    def gradient(model):
+        return torch.autograd.grad(model(x).square().sum(), list(chain.parameters()))
+
+    expected = gradient(lambda x: functools.reduce(lambda x, layer: layer.function(x), chain, x))
+    with reports() as messages:
+        error = relative_error(gradient(chain), expected)
+    assert messages or error < 1e-3
+    chain.tolerance = 1e-5
+    with engine_runs(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*of no use")
+        assert relative_error(gradient(chain), expected) < 1e-3
+
+
+class Cache:
+    """Keeps each layer's keys in an object of its own, as transformers' caches do."""
+
+    def __init__(self, depth):
+        self.layers = [types.SimpleNamespace(keys=torch.zeros(0, 4)) for _ in range(depth)]
+
+
+class Attending(nn.Linear):
+    def forward(self, x, cache):
+        entry = cache.layers[self.index]
+        entry.keys = torch.cat([entry.keys, super().forward(x)])
+        return (x @ entry.keys.T).softmax(1) @ entry.keys
+
+
+def test_a_cache_that_forward_grows_is_put_back_for_the_replay():
+    nets, x = [Attending(4, 4) for _ in range(3)], torch.randn(5, 8)
+    for index, net in enumerate(nets):
+        net.index = index
+    weights, cache, (a, b) = [net.weight for net in nets], Cache(3), x.chunk(2, 1)
+    for net in nets:
+        a = a + net(b, cache)
+    expected, cache = torch.autograd.grad(a.square().sum(), weights), Cache(3)
+    with engine_runs():
+        y = InvertibleSequential(*map(AdditiveCoupling, nets))(x, cache=cache)
+        torch.testing.assert_close(torch.autograd.grad(y[:, :4].square().sum(), weights), expected)
+    assert [len(entry.keys) for entry in cache.layers] == [5] * 3
