@@ -76,10 +76,10 @@ def test_memory_is_flat(page, recipe):
 
 
 def test_the_experts_need_remember(page, monkeypatch):
-    """Two experts' scores are so close that rounding chooses between them."""
+    """Two experts' scores are so close that rounding chooses between them, in most draws on any processor."""
 
-    def error():
-        torch.manual_seed(0)
+    def error(seed):
+        torch.manual_seed(seed)
         net, loss = mixture(page, 3)
         for layer in net:
             for tensor in layer.g.router.parameters():
@@ -88,10 +88,11 @@ def test_the_experts_need_remember(page, monkeypatch):
             expected = torch.autograd.grad(loss(), list(net.parameters()))
         return relative_error(torch.autograd.grad(loss(), list(net.parameters())), expected)
 
-    assert error() < 1e-5
+    assert max(map(error, range(6))) < 1e-5
     monkeypatch.setitem(page, "remember", lambda fn: fn())
     with pytest.raises(invtorch.InversionError, match="remember"):
-        error()
+        for seed in range(6):
+            assert error(seed) < 1e-5
 
 
 def stack(page, depth):
