@@ -11,6 +11,7 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -99,17 +100,19 @@ def python_bytes(wave: Wave) -> int:
     return size
 
 
-def long_loop(method: str, steps: int) -> tuple[float, float]:
-    """The growth of a new process's memory in KiB (on Linux), and the time in ms, for each step on a small grid."""
-    import resource  # which Windows lacks
+def resident_peak() -> int:
+    """Of this process in KiB, on Linux. `getrusage` would start from the peak of the process that spawned it."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
+
+def long_loop(method: str, steps: int) -> tuple[float, float]:
+    """The growth of a new process's memory in KiB, and the time in ms, for each step on a small grid."""
     torch.set_num_threads(1)
     Wave(16, 100).gradient(method)
-    wave, before, start = Wave(16, steps), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.thread_time()
+    wave, before, start = Wave(16, steps), resident_peak(), time.thread_time()
     wave.gradient(method)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / steps, (
-        time.thread_time() - start
-    ) * 1000 / steps
+    seconds = time.thread_time() - start
+    return (resident_peak() - before) / steps, 1000 * seconds / steps
 
 
 def table(wave: Wave, rounds: int) -> None:
