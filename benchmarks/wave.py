@@ -131,7 +131,7 @@ def table(wave: Wave, rounds: int) -> None:
         print(f"| {method} | {peak:.1f} | {ratio:.2f} | {count_evaluations(run) / steps:.2f} | {error:.0e} |")
 
 
-def main(size: int = 128, steps: int = 600, rounds: int = 7) -> None:
+def main(size: int = 128, steps: int = 600, rounds: int = 31) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # the front of the wave is full of them, and they would decide the time
     for title, damping in (("Undamped", 0), ("Absorbing boundary", 0.2)):
