@@ -96,7 +96,7 @@ def lbfgs(net, x):
         optimizer.zero_grad()
         (value := loss(net(train))).backward()
         net(x)
-        return value
+        return value.detach()
 
     optimizer.step(closure)
 

@@ -70,7 +70,7 @@ def children(module: nn.Module) -> dict[str, Any]:
 def weight_dtype(module: nn.Module) -> torch.dtype | None:
     """That of its first floating-point parameter. A `DataParallel` replica lists none, and keeps copies elsewhere."""
     for part in module.modules():
-        for weight in vars(part).get("_former_parameters", {}).values() or part.parameters(recurse=False):
+        for weight in getattr(part, "_former_parameters", {}).values() or part.parameters(recurse=False):
             if weight.is_floating_point():
                 return weight.dtype
     return None
