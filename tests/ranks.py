@@ -159,3 +159,11 @@ def test_a_sharded_block_outside_its_own_backward_is_an_error(mesh):
         copy.copy(x)
     y.sum().backward()
     torch.testing.assert_close(x, batches(1)[0, RANK])
+
+
+def test_a_replay_does_not_rewind_fsdp_itself(mesh):
+    """Told that it is in forward again, FSDP would give up the weights that backward is about to use."""
+    net, phases = shard(build(InvertibleSequential, AdditiveCoupling, 1), "subnetworks", mesh), io.StringIO()
+    net[0].g.register_forward_pre_hook(lambda g, _: print(g._get_fsdp_state()._training_state.name, file=phases))
+    net(batches(1)[0, RANK].clone()).sum().backward()
+    assert phases.getvalue().split() == ["FORWARD", "PRE_BACKWARD"]

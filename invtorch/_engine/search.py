@@ -87,7 +87,7 @@ class Search:
         elif kind is torch.Generator:
             self.seen[id(value)] = value
             self.places.append((GeneratorState(value), value.get_state()))
-        elif depth and not isinstance(value, (type, ModuleType)):
+        elif depth and not isinstance(value, (type, ModuleType)) and not _is_bookkeeping(kind):
             self.seen[id(value)] = value
             self.has_user_code = self.has_user_code or callable(value)
             if kind in _SEQUENCES or isinstance(value, (list, dict)):
@@ -335,6 +335,11 @@ def has_inverse(value: Any) -> bool:
 def _is_library(module_name: str | None) -> bool:
     """Code of PyTorch's and ours depends on nothing but its arguments and its `self`."""
     return f"{module_name}.".startswith(("torch.", "invtorch."))
+
+
+def _is_bookkeeping(kind: type) -> bool:
+    """FSDP's hooks lead to its record of where the training step stands, which a replay must see as it is by then."""
+    return f"{kind.__module__}".startswith("torch.distributed.")
 
 
 def _is_imported(value: Any, namespace: dict[str, Any] | None) -> bool:
