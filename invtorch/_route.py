@@ -41,6 +41,13 @@ class Route:
             self.step(_Join(self.split_by, *self.args), {})
             self.split_by = None
 
+    def narrow(self, dtypes: list[torch.dtype]) -> None:
+        """Joins the streams, and gives them back the `dtypes` that they had before exact couplings widened them."""
+        # Halves are cast before they are joined, or their wide gradients would be views that hold each other.
+        remaining = iter(dtypes if self.split_by is None else [dtypes[0]] * 2)
+        self.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining)), self.value))
+        self.join()
+
     def finish(self, inputs: tuple[Any, ...]) -> Any:
         """What the call with `inputs` returns."""
         self.join()

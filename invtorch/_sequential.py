@@ -135,14 +135,15 @@ class InvertibleSequential(Composite):
             if is_invertible and layer._is_coupling and layer.exact:
                 dtypes = dtypes or [tensor.dtype for tensor in _engine.tensors_in(route.value)]
             elif dtypes:
-                dtypes = _narrow(route, dtypes)
+                route.narrow(dtypes)
+                dtypes = []
             if not is_invertible and getattr(layer, "inplace", False) and torch.is_grad_enabled():
                 route.join()
                 route.advance(_engine.map_leaves(torch.clone, route.value))  # the layer before needs its output
             pass_through(layer, route, context and _context.select(layer, context), in_chain=True)
-        route.join()
         if dtypes:
-            _narrow(route, dtypes)
+            route.narrow(dtypes)
+        route.join()
 
     def _refuse_ordinary(self, what: str) -> None:
         for index, layer in enumerate(self._parts()):
@@ -151,11 +152,3 @@ class InvertibleSequential(Composite):
                     f"This chain has no {what}: its layer {index}, a {type(layer).__name__}, is not an "
                     "InvertibleModule. Take a slice without it, or wrap it in `InvertibleWrapper`."
                 )
-
-
-def _narrow(route: Route, dtypes: list[torch.dtype]) -> list[torch.dtype]:
-    """Gives the streams their `dtypes` back."""
-    route.join()
-    remaining = iter(dtypes)
-    route.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining)), route.value))
-    return []

@@ -140,12 +140,31 @@ def test_exact_under_autocast(dtype, reverse):
     assert relative_error(gradients(net), expected) == 0
 
 
-def test_exact_stores_no_streams():
-    net = trained(8, 3, 2, dims=1)
-    step = step_of(net, torch.randn(2, 8, 501), autocast=True)
+def peaks_without_and_with_exact(x):
+    net = trained(8, 3, 2, dims=x.ndim - 2)
+    step = step_of(net, x, autocast=True)
     rounded, net.exact = peak(step), True
     assert net.exact and net.up[2][1].exact
-    assert peak(step) <= 1.15 * rounded
+    return rounded, peak(step)
+
+
+def test_exact_stores_no_streams():
+    rounded, exact = peaks_without_and_with_exact(torch.randn(2, 8, 64, 64))
+    assert exact <= 1.15 * rounded
+
+
+@pytest.mark.cpu_only  # An accelerator also holds 2 KB of checks for each exact subnetwork, a fifth of this peak.
+def test_exact_stores_no_streams_of_an_odd_size():
+    rounded, exact = peaks_without_and_with_exact(torch.randn(2, 8, 501))
+    assert exact <= 1.15 * rounded
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*In 16 bits, rounding is the likely cause")
+def test_a_16_bit_input_costs_exact_only_its_wider_streams():
+    x = torch.randn(2, 8, 501).bfloat16()
+    rounded, exact = peaks_without_and_with_exact(x)
+    assert exact - rounded < 3 * x.nbytes  # the streams, their gradients, and a cast of one of each
 
 
 def test_a_chain_frees_its_input():

@@ -25,9 +25,10 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _add_rounded(stream: Tensor, output: Tensor, reverse: bool, out: Tensor | None = None) -> Tensor:
-    """`add(stream, snap(output), reverse)` in fewer operations, for tensors of one dtype, outside autograd."""
+    """`add(stream, snap(output), reverse)` in fewer operations and one new tensor, outside autograd."""
     steps = STEPS_PER_UNIT[stream.dtype]
-    return torch.add(stream, (output * steps).round_(), alpha=(-1 if reverse else 1) / steps, out=out)
+    scaled = output * steps if output.dtype is stream.dtype else output.to(stream.dtype).mul_(steps)
+    return torch.add(stream, scaled.round_(), alpha=(-1 if reverse else 1) / steps, out=scaled if out is None else out)
 
 
 def _evaluate(subnetwork: Any, stream: Tensor, /, **context: Any) -> Tensor:
@@ -83,8 +84,7 @@ class ExactHalf(Half, Asking):
 
     def _update_on_grid(self, stream: Tensor, output: Tensor, deferral: Deferral) -> Tensor:
         """The sum needs no rounding, and nothing is lost if it is within range."""
-        output = output.to(stream.dtype)
-        updated = add(stream, output, self.reverse)  # for its gradient
+        updated = add(stream, output, self.reverse).to(stream.dtype)  # for its gradient
         self.questions = _add_rounded(stream.detach(), output.detach(), self.reverse, out=updated.detach()).aminmax()
         self.limit = _RANGE[updated.dtype]
         if deferral.can_wait(stream):
@@ -143,7 +143,7 @@ class ExactHalf(Half, Asking):
         indices, values = self.lost or (None, None)
         if values is not None and indices is None:
             return values
-        rebuilt = _add_rounded(stream, output.to(stream.dtype), not self.reverse)
+        rebuilt = _add_rounded(stream, output, not self.reverse)
         if values is None or indices is None:
             return rebuilt
         return rebuilt.flatten().scatter_(0, indices, values.to(rebuilt.dtype)).view(rebuilt.shape)

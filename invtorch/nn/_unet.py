@@ -145,9 +145,9 @@ class UNet(HoldsSubnetworks, Composite):
             _pass_through_all(up[level], route, context)
             if level:
                 self._ascend(route, *skips.pop())
+        if self.exact:
+            route.narrow([dtype])
         route.join()
-        if route.value.dtype != dtype and self.exact:  # exact couplings widen streams of 16 bits
-            route.advance(route.value.to(dtype))
 
     def _descend(self, route: Route) -> tuple[Tensor, list[Tensor], list[int]]:
         """Folds the second stream. Returns the first, the rows that are left over, and their dimensions."""
