@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import ROOT, engine_runs, gradients, is_freed, peak, relative_error
-from library_flows import FLOWS, Ff, Fm, nflows_coupling, nflows_flow, nt, score, train_step, twins, zuko
+from library_flows import FLOWS, Ff, Fm, ResidualNet, nflows_coupling, nflows_flow, nt, score, train_step, twins, zuko
 from test_structure import imports_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -22,6 +22,7 @@ import invtorch
 from benchmarks import flows as benchmark
 from invtorch import convert
 from invtorch._engine import mending
+from invtorch._meter import peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.(lu|triangular_solve) is deprecated")  # the libraries call them
 ONE_OF_EACH = ["freia_graph", "zuko_realnvp", "normflows_couplings", "nflows_couplings"]
@@ -73,6 +74,8 @@ def test_every_call_trains_as_before(name):
     with inverses() as outcomes:
         assert_trains_alike(model, oracle, next(iter(calls.values())))  # which sets each ActNorm
         for call in calls.values():
+            handle.remove()
+            handle = convert.flow(model)  # anew, since so small a flow may have proved to gain nothing
             with engine_runs():
                 assert_trains_alike(model, oracle, call)
     assert not any(outcomes) and (outcomes or "invertible" not in repr(handle))
@@ -233,6 +236,60 @@ def test_layers_that_free_their_own_graphs_take_no_more():
     x = torch.randn(256, 4)
     actual, expected = (peak(lambda each=each: score(*each(x)).backward()) for each in (model, oracle))
     assert actual <= expected
+
+
+class Own(nt.Transform):
+    """A user's layer, which `convert.flow` can only checkpoint."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.full([4], 0.01))
+
+    def forward(self, inputs, context=None):
+        return self.function(inputs, self.weight), self.weight.sum().expand(len(inputs))
+
+
+def descend(x, weight):
+    """Frees a graph of its own many times, and saves little."""
+    moved = x.detach().requires_grad_()
+    for _ in range(30):
+        moved = (moved - torch.autograd.grad(moved.sin().cos().sum(), moved)[0] / 100).detach().requires_grad_()
+    return (x + moved.detach() * weight).sin().sin()
+
+
+FRUGAL = {
+    "saves nothing": lambda: [Own(torch.add) for _ in range(16)],
+    "saves its output": lambda: [Own(lambda x, weight: (x + weight).tanh()) for _ in range(16)],
+    "between permutations": lambda: [each for _ in range(8) for each in (Own(torch.add), nt.ReversePermutation(4))],
+    "takes gradients": lambda: [Own(descend) for _ in range(6)],
+}
+
+
+def flow_step(model, x):
+    return lambda: score(*model._transform(x)).backward()
+
+
+@pytest.mark.parametrize("name", FRUGAL)
+def test_a_flow_that_proves_to_gain_nothing_runs_as_the_original(name):
+    oracle, calls = nflows_flow(FRUGAL[name]())
+    convert.flow(model := copy.deepcopy(oracle))
+    x = torch.randn(256, 4)
+    first = peak_bytes(flow_step(model, x), x.device)
+    assert first > peak(flow_step(model, x)) == peak(flow_step(oracle, x))
+    assert_trains_alike(model, oracle, calls["log_prob"])
+
+
+@pytest.mark.parametrize("first_call", ["all", "one layer", "no backward"])
+def test_frugal_layers_among_couplings_leave_the_flow_converted(first_call):
+    couplings = [nt.AffineCouplingTransform([1, 0, 1, 0], lambda i, o: ResidualNet(i, o, 64)) for _ in range(8)]
+    oracle, _ = nflows_flow([*(Own(torch.add) for _ in range(8)), *couplings])
+    convert.flow(model := copy.deepcopy(oracle))
+    x = torch.randn(256, 4)
+    y, log_det = (layers_of(model)[0] if first_call == "one layer" else model._transform)(x)
+    if first_call != "no backward":
+        score(y, log_det).backward()
+    del y, log_det
+    assert peak(flow_step(model, x)) < 0.3 * peak(flow_step(oracle, x))
 
 
 def test_a_layer_that_recurs_is_inverted():
@@ -474,6 +531,15 @@ def test_a_copy_is_converted_and_has_its_own_weights(name, duplicate):
     with engine_runs(), inverses() as outcomes:
         assert_trains_alike(twin, oracle, call)
     assert set(outcomes) == {None}
+
+
+@pytest.mark.cpu_only
+def test_a_stored_flow_keeps_opening():
+    model, x = torch.load(ROOT / "tests/fixtures/convert/flow.pt", weights_only=False), torch.randn(6, 4)
+    oracle = zuko.flows.RealNVP(features=4, transforms=3, hidden_features=[8])
+    oracle.load_state_dict(model.state_dict())
+    with engine_runs():
+        assert_trains_alike(model, oracle, lambda model: model().log_prob(x).mean())
 
 
 def test_a_deleted_model_goes_at_once():

@@ -33,6 +33,7 @@ from .remembering import remember, replaying
 from .reuse import reuse
 from .run import Bijection
 from .sandbox import held_tensors, sandbox
+from .savings import Savings
 from .scope import disabled, is_recording, require_tolerance, scope
 from .stretch import LONGEST as LONGEST_STRETCH
 from .stretch import Pace, ReuseLog
@@ -54,6 +55,7 @@ __all__ = [
     "Pace",
     "Recorder",
     "ReuseLog",
+    "Savings",
     "allocations",
     "checkpoint",
     "children",

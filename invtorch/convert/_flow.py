@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import _engine
 from ._layer import Layer, Subnetwork, unchanged
+from ._ledger import Ledger
 from ._libraries import FrEIA, Nflows, Normflows
 from ._patch import Handle, Patch, apply
 from ._zuko import Zuko
@@ -25,7 +26,8 @@ def flow(model: nn.Module) -> Handle:
     A layer whose inverse costs about one forward pass becomes invertible: backward rebuilds its input from its output.
     Where that is off by more than 1e-5 (1e-10 in float64), raises or gives NaN, backward recomputes the input from an
     earlier one. Any other layer (autoregressive, iterative or unknown) is checkpointed, and keeps only its input.
-    Layers are left unchanged where that would take more memory than they do.
+    Layers are left unchanged where that would take more memory than they do, and so is the whole flow if the first
+    training step shows that.
 
     Args:
         model: The flow, or any module that holds it. It is changed in place.
@@ -103,13 +105,14 @@ def _is_too_shallow(found: list[_Found]) -> bool:
 def _patches(found: list[_Found]) -> list[Patch]:
     patches: list[Patch] = []
     subnetworks: list[nn.Module] = []
+    ledger = Ledger(sum(each.fate != _UNCHANGED for each in found))
     for each, count in Counter(found).items():
         if each.fate == _UNCHANGED:
             patches.append(Patch(each.module, unchanged))
             continue
         inverts, is_outermost = each.fate == _INVERTIBLE, count == 1 and each in (found[0], found[-1])
         for method in each.adapter.methods:
-            patches.append(Patch(each.module, each.adapter(method, inverts, is_outermost), method))
+            patches.append(Patch(each.module, each.adapter(method, inverts, is_outermost, ledger), method))
         subnetworks += _subnetworks_of(each.module) if inverts else ()
     return [*patches, *map(Subnetwork, dict.fromkeys(subnetworks))]
 

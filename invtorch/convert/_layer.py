@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
+from ._ledger import Ledger
 from ._patch import Patch
 
 Method = Callable[..., Any]
@@ -40,10 +41,11 @@ class Layer:
     cheap: frozenset[str]  # the names of the classes whose inverse costs about one forward pass
     frugal: frozenset[str] = frozenset()  # and of those that would take more memory if they were checkpointed
     set_up_flag: str | None = None  # the buffer that is 0 until a first batch has set a layer's weights
+    ledger: Ledger | None = None  # a layer that was stored without one stays converted
 
-    def __init__(self, method: str, inverts: bool, is_outermost: bool) -> None:
+    def __init__(self, method: str, inverts: bool, is_outermost: bool, ledger: Ledger) -> None:
         """The outermost layers keep their inputs, since those may be the caller's."""
-        self.method, self.inverts, self.is_outermost = method, inverts, is_outermost
+        self.method, self.inverts, self.is_outermost, self.ledger = method, inverts, is_outermost, ledger
 
     @classmethod
     def names_of(cls, kind: type) -> set[str]:
@@ -75,14 +77,25 @@ class Layer:
         given: Any = args[0] if args else None
         inputs = tuple(given) if type(given) in (list, tuple) else (given,)
         has_tensors = inputs and all(isinstance(each, Tensor) for each in inputs)
-        if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)):
+        if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)) or (pays := self._pays()) is False:
             return there(*args, **kwargs)
         step = (_Inverted if self.inverts else _Checkpointed)(layer, there, back, given, state)
+        step.is_measured = pays is None
         context = {"args": args[1:], "kwargs": kwargs}
         is_detached = any(each.grad_fn is None for each in inputs)  # so the step that could recompute it may be gone
         keeps_input = is_detached or self.is_outermost or not self.inverts
         with _engine.scope(tolerance=_DOUBLE_TOLERANCE if inputs[0].dtype is torch.float64 else _TOLERANCE):
-            return _engine.checkpoint(_engine.Recorder(True), step, inputs, context, keeps_input, True)[1]
+            result = _engine.checkpoint(_engine.Recorder(True), step, inputs, context, keeps_input, True)[1]
+        if step.savings is not None and self.ledger is not None:
+            self.ledger.enter(step.savings, sum(shape.numel() * dtype.itemsize for shape, dtype in step.forms))
+        return result
+
+    def _pays(self) -> bool | None:
+        if self.ledger is None:
+            return True
+        if self.ledger.pays is None:
+            self.ledger.settle()
+        return self.ledger.pays
 
     def _is_set_up(self, layer: nn.Module) -> bool:
         """Until then, a replay would set the weights anew, and through `.data`, which the engine cannot undo."""
@@ -101,6 +114,9 @@ class _Step(_engine.FlowBijection):
     The layer gets copies in both directions, since some change their input in place.
     """
 
+    is_measured = False
+    savings: _engine.Savings | None = None
+
     def __init__(self, layer: nn.Module, there: Method, back: Method, given: Any, state: tuple[Any, ...]) -> None:
         self.layer, self.there, self.back, self.code = layer, there, back, (layer, *state)
         self.takes, self.forms = type(given), _forms(given)
@@ -108,6 +124,8 @@ class _Step(_engine.FlowBijection):
     def call(self, inputs: Any, args: Any, kwargs: Any) -> Any:
         result = self.there(_copies(self.takes, inputs), *args, **kwargs)
         self.returns = type(outputs := _outputs(result))
+        if self.is_measured:
+            self.savings, self.is_measured = _engine.Savings(), False
         return outputs, result
 
 
