@@ -110,10 +110,10 @@ class _Loop:
         """The part of `xs` for each stretch, and its length."""
         if self.inverse is None or not is_recording:
             yield from _split(xs, _sizes(length, math.isqrt(length - 1) + 1))
-        else:
-            # The first turn shows what pace the others can take.
-            for part, size in _split(xs, [1, *_sizes(length - 1, _engine.LONGEST_STRETCH)]):
-                yield from _split(part, _sizes(size, self.pace.turns))
+            return
+        for part, size in _split(xs, [1, length - 1][:length]):  # The first turn shows what pace the others can take.
+            for group, count in _split(part, _sizes(size, self.pace.group())):
+                yield from _split(group, _sizes(count, self.pace.turns))
 
 
 class _Stretch(_engine.Bijection):

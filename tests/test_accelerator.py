@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import itertools
 import re
 import threading
@@ -13,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import engine_runs, gradients, is_freed, mlp, peak, run_python
+from test_scan import loop
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -343,6 +345,64 @@ def test_a_scan_waits_once_for_each_stretch(damping, waits):
     actual = wave.gradient("scan")
     assert 0 < len(waits) <= 22
     torch.testing.assert_close(actual, wave.gradient("plain autograd"), rtol=1e-3, atol=1e-3)
+
+
+def damped_loop(net, run, keep, steps):
+    """A loop that changes state or draws random numbers in every step. The loss also reads from inside the steps."""
+    net, inner = copy.deepcopy(net), []
+    torch.manual_seed(1)
+    state, xs = (torch.randn(6, 4).double(), torch.randn(6, 4).double()), torch.randn(steps, 6, 4).double() / 10
+
+    def step(state, x):
+        a, b = state
+        force = reuse(net, b)
+        after = keep * a + force / 10 + x
+        penalty = force.square().mean()
+        if not invtorch.replaying():
+            inner.append(penalty)
+        return (b, after), after[0]
+
+    def back(state, x):
+        b, after = state
+        return (after - reuse(net, b) / 10 - x) / keep, b
+
+    loss = run(step, back, state, xs)[1].square().mean() + sum(inner)
+    return loss, net
+
+
+def plain_scan(step, back, state, xs):
+    return loop(step, state, xs)
+
+
+# One wait for each 16 steps, and five while the rows grow to that length. Drift makes them shorter.
+@pytest.mark.parametrize(("keep", "most"), [(1, 25), (0.3, 60)])
+@pytest.mark.parametrize("middle", [nn.Dropout(0.25), nn.BatchNorm1d(8)], ids=["dropout", "batch norm"])
+def test_steps_that_cannot_form_a_stretch_share_a_wait(middle, keep, most, waits):
+    original = mlp(4, middle).double()
+    loss, net = damped_loop(original, plain_scan, keep, 321)
+    expected = torch.autograd.grad(loss, list(net.parameters())), list(net.buffers())
+    with engine_runs():
+        loss, net = damped_loop(original, functools.partial(invtorch.scan, tolerance=1e-10), keep, 321)
+        for retain in True, False:
+            waits.clear()
+            actual = torch.autograd.grad(loss, list(net.parameters()), retain_graph=retain), list(net.buffers())
+            assert 0 < len(waits) <= most
+            torch.testing.assert_close(actual, expected)
+
+
+def test_steps_that_share_a_wait_are_flat_in_memory(waits):
+    net, state = mlp(64, nn.Dropout()), (torch.randn(64, 64), torch.randn(64, 64))
+
+    def step(state, x):
+        return (state[1], state[0] + reuse(net, state[1]) / 100), None
+
+    def back(state, x):
+        return state[1] - reuse(net, state[0]) / 100, state[0]
+
+    def peak_at(steps):
+        return peak(lambda: invtorch.scan(step, back, state, steps=steps)[0][1].sum().backward())
+
+    assert peak_at(200) < 1.05 * peak_at(100)
 
 
 # Buffers in evaluation mode

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from benchmarks import flows as benchmark
 from invtorch import convert
-from invtorch._engine import mending
+from invtorch._engine.mending import Mender
 from invtorch._meter import peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.(lu|triangular_solve) is deprecated")  # the libraries call them
@@ -49,8 +49,8 @@ def converted(name):
 @contextlib.contextmanager
 def inverses():
     """Collects what went wrong with each inverse that backward tries: None if nothing did."""
-    outcomes, attempt = [], mending._try_inverse
-    with mock.patch.object(mending, "_try_inverse", lambda *args: outcomes.append(attempt(*args)) or outcomes[-1]):
+    outcomes, attempt = [], Mender._try_inverse
+    with mock.patch.object(Mender, "_try_inverse", lambda *args: outcomes.append(attempt(*args)) or outcomes[-1]):
         yield outcomes
 
 

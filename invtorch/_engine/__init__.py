@@ -14,8 +14,8 @@ feed each other, and a lone call is a run of one. The code refers to these rules
    (`inversion`, `reuse`). The function runs again only if slots are still empty after that (`rerun`).
 6. A replay sees what forward saw, and leaves no trace (`calls`, `snapshot`, `search`, `settings`).
 7. Compare every replay with a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
-8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`mending`, `witness`).
-   A loop makes one step of several turns (`stretch`).
+8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`trial`, `mending`,
+   `witness`). A loop makes one step of several turns (`stretch`).
 
 Every private PyTorch name is in `private`. What only a device needs is in `accelerator` and `deferral`.
 """
@@ -35,14 +35,12 @@ from .run import Bijection
 from .sandbox import held_tensors, sandbox
 from .savings import Savings
 from .scope import disabled, is_recording, require_tolerance, scope
-from .stretch import LONGEST as LONGEST_STRETCH
 from .stretch import Pace, ReuseLog
 from .trees import map_leaves, spread, tensors_in
 from .watching import AfterEachOperation
 from .witness import FlowBijection
 
 __all__ = [
-    "LONGEST_STRETCH",
     "AfterEachOperation",
     "Asking",
     "Bijection",

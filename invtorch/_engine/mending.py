@@ -7,57 +7,24 @@ reach one of those before they drift.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import verify
-from .errors import InversionError, describe
-from .fingerprint import Fingerprint
-from .inversion import hand_over, rebuild
+from .errors import describe
+from .fingerprint import Fingerprint, fetch
+from .inversion import hand_over
 from .rerun import fill_slots, rerun
-from .sample import Sample
 from .scope import state
 from .settings import Undo, roll_back
 from .step import Step
 from .trees import map_leaves, spread, tensors_in
-
-
-class Drifted(Exception):
-    """Its argument says by how much."""
-
-
-class _Trial(verify.Judge):
-    """Judges one step against the tolerance, and reports nothing to the user."""
-
-    def __init__(self, tolerance: float, uses_run_scale: bool) -> None:
-        super().__init__()
-        self.tolerance = self.passes_below = tolerance
-        self.uses_run_scale = uses_run_scale
-
-    def is_excused_by_scale(self, check: verify.Check, actual: Fingerprint) -> bool:
-        return False  # There is no need to ask why it is off.
-
-    def when_passed(self, action: Callable[[], None]) -> None:
-        """It asks for the verdict now, since a tensor that waited for a failed one could not be mended."""
-        if self.checks:
-            self.judge(may_wait=True)
-        super().when_passed(action)
-
-    def decide(self, check: verify.Check) -> None:
-        if isinstance(check.expected, Sample):
-            error, limit = check.expected.error(check.actual), verify.activation_limit(check.gauge, self.tolerance)
-        else:
-            scale = check.gauge.scale() if self.uses_run_scale else 0
-            error, limit = check.expected.error(check.actual, scale), self.tolerance
-        if error > limit:
-            raise Drifted(f"{check.what} had a relative error of {error:.3g}")
-        if check.observer is not None:
-            super().decide(check)
+from .trial import Trial
 
 
 class Mender:
@@ -65,6 +32,7 @@ class Mender:
 
     def __init__(self) -> None:
         self.kept: dict[Step, Sequence[Any]] = {}
+        self.ready: dict[Step, Sequence[Any]] = {}  # the inputs of steps that have passed their trial early
         self.reach = 0  # how many inverses have run since the last exact input
         self.most_kept = 0.0  # by one recomputation
         self.successes: Counter[verify.Gauge] = Counter()
@@ -74,7 +42,7 @@ class Mender:
         """Does what `rebuild` and `fill_slots` do. It returns False if there is no exact input left to start from."""
         if (inputs := self.kept.pop(step, None)) is None:
             self.reach += 1
-            if (failure := _try_inverse(step, outputs, fill, judge)) is None:
+            if (failure := self._try_inverse(step, outputs, fill, judge)) is None:
                 self.successes[step.run.gauge] += 1
                 return True
             if fill:
@@ -88,6 +56,56 @@ class Mender:
         if fill:
             fill_slots(step, inputs, outputs, judge)
         return True
+
+    def _try_inverse(self, step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> str | None:
+        """Returns what went wrong, if anything did."""
+        if fill and step in self.ready:
+            step.inputs, step.is_filled = self.ready.pop(step), True
+            return None
+        self._drop_ready()
+        trial = Trial(step, outputs, fill, judge.overflowed)
+        if fill and trial.checks and trial.fault is None:
+            self._try_ahead(trial)
+        if trial.verdict() is None:
+            judge.overflowed = trial.overflowed
+        return trial.fault
+
+    def _try_ahead(self, first: Trial) -> None:
+        """The verdict on `first` is a wait for the device. So the next steps of a loop are tried now, to share it."""
+        trials, passed = [first], {}
+        try:
+            for step in self._steps_before(first.step):
+                self.ready[step] = ()
+                trials.append(Trial(step, trials[-1].inputs, True, first.overflowed))
+                if trials[-1].fault is not None:
+                    break
+            fetch([summary for trial in trials for summary in trial.summaries()])
+            for trial in itertools.takewhile(lambda each: each.verdict() is None, trials):
+                passed[trial.step] = trial.inputs
+        finally:
+            for step in list(self.ready):
+                step.inputs, step.is_filled = None, False  # until backward comes to it
+                if step in passed:
+                    self.ready[step] = passed[step]
+                else:
+                    del self.ready[step]
+                    step.empty()
+
+    def _steps_before(self, step: Step) -> Iterator[Step]:
+        """As many as a stretch would have, but no more than have passed so far, since a failure wastes them."""
+        pace = step.bijection.pace
+        room = pace.fitting - 1 if pace is not None and step.bijection.log is None else 0
+        for _ in range(min(room, self.successes[step.run.gauge])):
+            earlier = step.earlier() if step.earlier is not None else None
+            if earlier is None or earlier.later is not step or earlier in self.kept or earlier.is_filled:
+                return
+            if earlier.dropped or not earlier.inverts or earlier.bijection.log is not None:
+                return
+            yield (step := earlier)
+
+    def _drop_ready(self) -> None:
+        while self.ready:
+            self.ready.popitem()[0].empty()
 
     def _recompute(self, target: Step) -> Sequence[Any] | None:
         path = [target]
@@ -109,6 +127,7 @@ class Mender:
 
     def warn(self) -> None:
         self.kept.clear()
+        self._drop_ready()
         for gauge, failures in self.failures.items():
             if len(failures) > self.successes[gauge] and verify.is_news(gauge, math.inf):
                 layer, failure = failures[0]
@@ -117,28 +136,6 @@ class Mender:
                     "recomputed instead, so the gradients are right, but that takes longer and more memory. Fix the "
                     "inverse, raise `tolerance`, or give `scan` `inverse=None`."
                 )
-
-
-def _try_inverse(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> str | None:
-    """Returns what went wrong, if anything did."""
-    bijection = step.bijection
-    trial = _Trial(step.run.options.tolerance or 0.0, bijection.uses_run_scale)
-    trial.overflowed = judge.overflowed
-    try:
-        bijection.is_on_trial = True
-        inputs = rebuild(step, outputs, fill, trial)
-        if fill:
-            fill_slots(step, inputs, outputs, trial)
-        if trial.checks:
-            trial.judge(may_wait=True)
-    except (InversionError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # If it is the function's own, the recomputation raises it again.
-        return str(error) if isinstance(error, Drifted) else f"it raised {type(error).__name__}: {error}"
-    finally:
-        bijection.is_on_trial = False
-    judge.overflowed = trial.overflowed
-    return None
 
 
 def _inputs_from(step: Step, result: Any) -> Sequence[Any]:

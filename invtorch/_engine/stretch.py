@@ -21,7 +21,7 @@ from .scope import is_inside_step
 from .step import Step
 from .trees import map_leaves
 
-LONGEST = 16  # turns
+LONGEST = 16  # turns. Drift within a stretch cannot be mended, so a longer one would be of no use in a damped loop.
 # The bytes that the turns of a stretch may save for backward. On an accelerator, each step costs a wait.
 _ROOM, _ROOM_ON_ACCELERATOR = 8 * 2**20, 256 * 2**20
 
@@ -31,24 +31,30 @@ class Pace:
 
     def __init__(self) -> None:
         self.turns = 1
+        self.fitting = 0  # how many turns' activations fit the room, once that is known
         self.has_faltered = False  # the loop was steady, and then was not
         self.snapshot: Any = None  # that of a steady step, which holds for the stretches after it
         self.generators: Any = ()
         self.kinds: list[_Kind] = []  # of the `reuse` calls so far, which the logs share
 
+    def group(self) -> int:
+        """For how many turns to plan at once: a whole number of stretches."""
+        return LONGEST - LONGEST % self.turns
+
     def observe(self, step: Step, inputs: Sequence[Tensor]) -> None:
         calls = step, *step.reuses
+        if not self.fitting:
+            tensors = [*inputs, *(slot[0] for call in calls for slot in call.slots if slot)]
+            size = sum(each.numel() * each.itemsize for each in tensors)
+            room = _ROOM_ON_ACCELERATOR if step.run.devices else _ROOM
+            self.fitting = min(max(room // max(size, 1), 1), LONGEST)
         if any(call.random or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls):
             if step.bijection.log is not None:
                 step.not_replayable_because = reasons.UNSTEADY
             self.has_faltered, self.turns = self.has_faltered or step.bijection.log is not None, 1
         elif step.bijection.log is None and not self.has_faltered:
             self.snapshot, self.generators = step.snapshot, step.generators
-            self.snapshot.is_shared = True
-            tensors = [*inputs, *(slot[0] for call in calls for slot in call.slots if slot)]
-            size = sum(each.numel() * each.itemsize for each in tensors)
-            room = _ROOM_ON_ACCELERATOR if step.run.devices else _ROOM
-            self.turns = min(max(room // max(size, 1), 1), LONGEST)
+            self.snapshot.is_shared, self.turns = True, self.fitting
 
 
 class _Kind(NamedTuple):

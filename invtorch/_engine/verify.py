@@ -139,13 +139,17 @@ class Judge:
         elif not self.overflowed:
             action()
 
+    def summaries(self) -> list[Summary]:
+        """All that has to be read to judge the checks so far."""
+        streams = [each for gauge in {check.gauge for check in self.checks} for each in gauge.fingerprints]
+        return [*streams, *(each for check in self.checks for each in (check.expected, check.actual, *check.sources))]
+
     def judge(self, may_wait: bool) -> None:
         """Judges the checks so far, unless that would wait for a device and may not."""
         if not may_wait and self.checks[-1].actual.pending is not None:
             return
+        fetch(self.summaries())
         checks, waiting, self.checks, self._waiting = self.checks, self._waiting, [], []
-        streams = [each for gauge in {check.gauge for check in checks} for each in gauge.fingerprints]
-        fetch([*streams, *(each for check in checks for each in (check.expected, check.actual, *check.sources))])
         for check in checks:
             self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
             if not (self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed)):

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from .fingerprint import Fingerprint, fetch
-from .mending import Drifted
 from .run import Bijection
 from .scope import state
 from .trees import tensors_in
+from .trial import Drifted
 
 
 class FlowBijection(Bijection):

@@ -1,0 +1,72 @@
+"""Tries the inverse of a step under a tolerance, and reports nothing to the user (rule 8)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from . import verify
+from .errors import InversionError
+from .fingerprint import Fingerprint
+from .inversion import rebuild
+from .rerun import fill_slots
+from .sample import Sample
+from .step import Step
+
+
+class Drifted(Exception):
+    """Its argument says by how much."""
+
+
+class Trial(verify.Judge):
+    """Making one rebuilds the step's inputs and, with `fill`, its slots. Only the `verdict` waits for a device."""
+
+    inputs: Sequence[Any] = ()
+    fault: str | None = None  # what is known to have gone wrong
+
+    def __init__(self, step: Step, outputs: Sequence[Any], fill: bool, overflowed: bool) -> None:
+        super().__init__()
+        self.step, self.overflowed = step, overflowed
+        self.tolerance = self.passes_below = step.run.options.tolerance or 0.0
+        try:
+            step.bijection.is_on_trial = True
+            self.inputs = rebuild(step, outputs, fill, self)
+            if fill:
+                fill_slots(step, self.inputs, outputs, self)
+        except (InversionError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # If it is the function's own, the recomputation raises it again.
+            self.fault = str(error) if isinstance(error, Drifted) else f"it raised {type(error).__name__}: {error}"
+        finally:
+            step.bijection.is_on_trial = False
+
+    def verdict(self) -> str | None:
+        """What went wrong, if anything did."""
+        if self.fault is None and self.checks:
+            try:
+                self.judge(may_wait=True)
+            except Drifted as error:
+                self.fault = str(error)
+        return self.fault
+
+    def is_excused_by_scale(self, check: verify.Check, actual: Fingerprint) -> bool:
+        return False  # There is no need to ask why it is off.
+
+    def when_passed(self, action: Callable[[], None]) -> None:
+        """It asks for the verdict now, since a tensor that waited for a failed one could not be mended."""
+        if self.checks:
+            self.judge(may_wait=True)
+        super().when_passed(action)
+
+    def decide(self, check: verify.Check) -> None:
+        if isinstance(check.expected, Sample):
+            error, limit = check.expected.error(check.actual), verify.activation_limit(check.gauge, self.tolerance)
+        else:
+            scale = check.gauge.scale() if self.step.bijection.uses_run_scale else 0
+            error, limit = check.expected.error(check.actual, scale), self.tolerance
+        if error > limit:
+            raise Drifted(f"{check.what} had a relative error of {error:.3g}")
+        if check.observer is not None:
+            super().decide(check)
