@@ -6,12 +6,10 @@ Usage: python -m benchmarks.wave
 import gc
 import itertools
 import math
-import multiprocessing
 import statistics
 import time
 import tracemalloc
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -100,21 +98,6 @@ def python_bytes(wave: Wave) -> int:
     return size
 
 
-def resident_peak() -> int:
-    """Of this process in KiB, on Linux. `getrusage` would start from the peak of the process that spawned it."""
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-
-
-def long_loop(method: str, steps: int) -> tuple[float, float]:
-    """The growth of a new process's memory in KiB, and the time in ms, for each step on a small grid."""
-    torch.set_num_threads(1)
-    Wave(16, 100).gradient(method)
-    wave, before, start = Wave(16, steps), resident_peak(), time.thread_time()
-    wave.gradient(method)
-    seconds = time.thread_time() - start
-    return (resident_peak() - before) / steps, 1000 * seconds / steps
-
-
 def table(wave: Wave, rounds: int) -> None:
     times: dict[str, list[float]] = {method: [] for method in METHODS}
     for _ in range(rounds):
@@ -139,12 +122,6 @@ def main(size: int = 128, steps: int = 600, rounds: int = 31) -> None:
         table(Wave(size, steps, damping), rounds)
     growth = python_bytes(Wave(size, 2 * steps)) - python_bytes(Wave(size, steps))
     print(f"\nPython objects for each step of `scan`: {growth / steps:.0f} bytes")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for method, length in itertools.product(METHODS[1:3], (2_000, 20_000)):
-            memory, milliseconds = pool.apply(long_loop, (method, length))
-            print(
-                f"{method}, 16 x 16, {length} steps: {memory:.1f} KiB of process memory and {milliseconds:.2f} ms each"
-            )
 
 
 if __name__ == "__main__":

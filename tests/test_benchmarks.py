@@ -1,10 +1,12 @@
 """The benchmark runs, and reports what it should. No test judges a time."""
 
+import sys
+
 import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import accuracy, measure, report, workloads
+from benchmarks import accuracy, measure, report, resident, workloads
 from benchmarks.full_size import FULL_SIZE
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:::(memcnn|revlib|revtorch)")]
@@ -78,3 +80,9 @@ def test_a_peer_that_is_not_installed_is_skipped(monkeypatch):
     results = measure.measure(case, 2, torch.device("cpu"))
     assert report.comparison(case, results).count("skipped: not installed") == 3
     assert results["plain"].error == 0 < results["invtorch"].error < 1e-5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_process_memory_counts_what_a_step_keeps():
+    # Plain autograd keeps four activations of 2 MiB for each of these blocks.
+    assert resident.in_new_process(resident.chain, "plain", 4) > 4 * 4 * 2
