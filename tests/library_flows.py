@@ -218,7 +218,7 @@ def normflows_without_inverses():
     target = nf.distributions.DiagGaussian(4, trainable=False)
     hamiltonian = nf.flows.HamiltonianMonteCarlo(target, 2, torch.full((4,), -1.0), torch.zeros(4))
     layers = [nf.flows.Planar((4,)), hamiltonian, nf.flows.Radial((4,)), nf.flows.BatchNorm()]
-    return normflows_flow([*layers, *(nf.flows.AffineConstFlow((4,)) for _ in range(2))], scores=False)
+    return normflows_flow([*layers, *(nf.flows.AffineConstFlow((4,)) for _ in range(8))], scores=False)
 
 
 @register

@@ -231,6 +231,18 @@ def test_one_subnetwork_among_small_layers_takes_no_more():
     assert actual <= expected
 
 
+@pytest.mark.parametrize("depth", [2, 8])
+@pytest.mark.parametrize("layer", [nt.ActNorm, nt.BatchNorm, nt.LULinear])
+def test_small_layers_take_no_more_in_the_first_step(layer, depth):
+    oracle, _ = nflows_flow([layer(4) for _ in range(depth)])
+    x = torch.randn(2048, 4)
+    with torch.no_grad():
+        oracle._transform(x)  # which sets each ActNorm
+    convert.flow(model := copy.deepcopy(oracle))
+    actual, expected = (peak_bytes(flow_step(each, x), x.device) for each in (model, oracle))
+    assert actual == expected if depth == 2 else actual < 0.7 * expected
+
+
 def test_layers_that_free_their_own_graphs_take_no_more():
     model, oracle, _, _ = converted("freia_iterative")
     x = torch.randn(256, 4)
@@ -261,7 +273,7 @@ FRUGAL = {
     "saves nothing": lambda: [Own(torch.add) for _ in range(16)],
     "saves its output": lambda: [Own(lambda x, weight: (x + weight).tanh()) for _ in range(16)],
     "between permutations": lambda: [each for _ in range(8) for each in (Own(torch.add), nt.ReversePermutation(4))],
-    "takes gradients": lambda: [Own(descend) for _ in range(6)],
+    "takes gradients": lambda: [Own(descend) for _ in range(8)],
 }
 
 
@@ -434,11 +446,11 @@ def test_a_change_in_place_between_two_layers_is_an_error():
 
 
 def test_a_cache_left_on_is_harmless():
-    oracle, calls = nflows_flow([nt.LULinear(4, using_cache=True, identity_init=False) for _ in range(4)])
+    oracle, calls = nflows_flow([nt.LULinear(4, using_cache=True, identity_init=False) for _ in range(8)])
     convert.flow(model := copy.deepcopy(oracle))
     with engine_runs():
         assert_trains_alike(model.eval(), oracle.eval(), calls["log_prob"])
-    assert [each.cache.inverse for each in layers_of(model)] == [None] * 4
+    assert [each.cache.inverse for each in layers_of(model)] == [None] * 8
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")

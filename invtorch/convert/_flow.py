@@ -96,10 +96,10 @@ def _subnetworks_of(layer: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_too_shallow(found: list[_Found]) -> bool:
-    """Backward needs all of one layer's activations anyway. Beside a subnetwork's, a few small layers hardly count."""
+    """Backward needs all of one layer's activations anyway. A few without subnetworks save less than they cost."""
     weighted = [each.module for each in found if each.fate != _UNCHANGED and _has_weights(each.module)]
     with_subnetworks = [layer for layer in weighted if list(_subnetworks_of(layer))]
-    return len(weighted) < (8 if len(with_subnetworks) == 1 else 2)
+    return len(with_subnetworks) < 2 and len(weighted) < 8
 
 
 def _patches(found: list[_Found]) -> list[Patch]:
