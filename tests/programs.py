@@ -457,6 +457,13 @@ def interpret(vocabulary, program):
     return interpreter
 
 
+def is_fair_refusal(error, code):
+    """The graph of a gradient saves rebuilt views of an output itself, so there autograd may see a change first."""
+    if isinstance(error, invtorch.InversionError):
+        return "# in place" in code
+    return "# in place" in code.partition("create_graph")[2] and "modified by an inplace operation" in str(error)
+
+
 def check(program):
     """Raises unless invtorch does what plain autograd does. Returns words that describe the run."""
     try:
@@ -465,8 +472,8 @@ def check(program):
         return ["cut short", *check(program[: error.done])]
     try:
         ours = interpret(INVERTIBLE, program)
-    except invtorch.InversionError as error:
-        if any(line.endswith("# in place") for line in program[: error.done + 1]):
+    except RuntimeError as error:
+        if is_fair_refusal(error, "\n".join(program[: error.done + 1])):
             return ["refused"]
         raise
     for (what, expected), (_, actual) in zip(plain.seen, ours.seen, strict=True):

@@ -267,6 +267,20 @@ def test_an_output_changed_in_place_is_an_error(form, where):
         loss(h).backward()
 
 
+def test_an_output_changed_after_a_gradient_of_it_is_an_error_in_double_backward():
+    weight = torch.tensor(0.5, requires_grad=True)
+
+    def coupling(x, sign=1):
+        kept, moved = x.chunk(2, 1)
+        return torch.cat([kept, moved + sign * invtorch.reuse(torch.mul, kept, weight).tanh()], 1)
+
+    y = invtorch.invertible_checkpoint(coupling, lambda y: coupling(y, -1), batch())
+    (gradient,) = torch.autograd.grad(y.sum(), weight, create_graph=True)
+    y.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient.backward()
+
+
 @all_forms
 @pytest.mark.parametrize("name", ["weight", "bias"])
 def test_a_parameter_changed_in_place_is_an_error(form, name):
