@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .methods import METHODS, is_missing
+from .report import table
 from .wave import Wave
 from .workloads import mlp, step_of
 
@@ -29,50 +30,41 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.apply(function, args)
 
 
-def growth(warm_up: Callable[[], Any], step: Callable[[], Any]) -> float:
-    """How far `step` raises the peak, in MiB. `warm_up` is a small step that loads the same code."""
+def growth(warm_up: Callable[[], Any], step: Callable[[], Any]) -> tuple[float, float]:
+    """How far `step` raises the peak in MiB, and its seconds. `warm_up` is a small step that loads the same code."""
     torch.set_num_threads(1)
     warm_up()
-    before = resident_peak()
+    before, start = resident_peak(), time.thread_time()
     step()
-    return (resident_peak() - before) / 1024
+    seconds = time.thread_time() - start
+    return (resident_peak() - before) / 1024, seconds
 
 
-def chain(method: str, blocks: int) -> float:
+def chain(method: str, blocks: int) -> tuple[float, float]:
     """Additive couplings, on streams of 2 MiB."""
     model = METHODS[method]([(mlp(32), mlp(32)) for _ in range(blocks)], 1)
     return growth(*(step_of(model, torch.randn(batch, 64, requires_grad=True)) for batch in (2, 16_384)))
 
 
-def wave(method: str, steps: int) -> float:
-    short, long = Wave(128, 3), Wave(128, steps)
+def wave(method: str, steps: int, size: int = 128, warm_up_steps: int = 3) -> tuple[float, float]:
+    short, long = Wave(size, warm_up_steps), Wave(size, steps)
     return growth(lambda: short.gradient(method), lambda: long.gradient(method))
 
 
-def long_loop(method: str, steps: int) -> tuple[float, float]:
-    """The memory in KiB and the time in ms for each step, on a grid so small that autograd's nodes are all there is."""
-    torch.set_num_threads(1)
-    Wave(16, 100).gradient(method)
-    long, before, start = Wave(16, steps), resident_peak(), time.thread_time()
-    long.gradient(method)
-    seconds = time.thread_time() - start
-    return (resident_peak() - before) / steps, 1000 * seconds / steps
-
-
-def table(title: str, measure: Callable[[str, int], float], methods: list[str], lengths: tuple[int, ...]) -> None:
-    print(f"\n| {title} | {' | '.join(map(str, lengths))} |\n|{'---|' * (len(lengths) + 1)}")
-    for method in methods:
-        print(f"| {method} | {' | '.join(f'{in_new_process(measure, method, each):.0f}' for each in lengths)} |")
+def print_table(title: str, measure: Callable[..., Any], methods: list[str], lengths: tuple[int, ...]) -> None:
+    rows = ([name, *(f"{in_new_process(measure, name, each)[0]:.0f}" for each in lengths)] for name in methods)
+    print(table(f"Growth of the peak of resident memory, in MiB, by {title}", [title, *map(str, lengths)], rows))
 
 
 def main() -> None:
-    print("Growth of the peak of resident memory, in MiB")
-    table("blocks", chain, [name for name in METHODS if not is_missing(name)], (16, 128))
-    table("steps", wave, ["plain autograd", "square-root checkpointing", "scan"], (250, 2000))
-    print()
+    print_table("blocks", chain, [name for name in METHODS if not is_missing(name)], (16, 128))
+    print_table("steps", wave, ["plain autograd", "square-root checkpointing", "scan"], (250, 2000))
+    # On so small a grid, autograd's nodes are all there is.
     for method, steps in itertools.product(("square-root checkpointing", "scan"), (2_000, 20_000)):
-        memory, milliseconds = in_new_process(long_loop, method, steps)
-        print(f"{method}, 16 x 16, {steps} steps: {memory:.1f} KiB and {milliseconds:.2f} ms each")
+        mib, seconds = in_new_process(wave, method, steps, 16, 100)
+        print(
+            f"{method}, 16 x 16, {steps} steps: {1024 * mib / steps:.1f} KiB and {1000 * seconds / steps:.2f} ms each"
+        )
 
 
 if __name__ == "__main__":

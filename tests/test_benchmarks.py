@@ -85,4 +85,5 @@ def test_a_peer_that_is_not_installed_is_skipped(monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_process_memory_counts_what_a_step_keeps():
     # Plain autograd keeps four activations of 2 MiB for each of these blocks.
-    assert resident.in_new_process(resident.chain, "plain", 4) > 4 * 4 * 2
+    mib, _ = resident.in_new_process(resident.chain, "plain", 4)
+    assert mib > 4 * 4 * 2
