@@ -41,7 +41,7 @@ class _Downsampling(_VolumePreserving):
                 f"The inverse of {type(self).__name__} takes (N, C, *sizes) with one size or more, and C a "
                 f"multiple of 2 per size, but the input has shape {tuple(y.shape)}."
             )
-        blocks = self._mix(y.unflatten(1, (y.size(1) // 2**axes, *[2] * axes)), axes)
+        blocks = self._mix(y.reshape(y.size(0), y.size(1) // 2**axes, *[2] * axes, *y.shape[2:]), axes)
         pairs = blocks.permute(0, 1, *(each for axis in range(2, axes + 2) for each in (axis + axes, axis)))
         return pairs.reshape(*blocks.shape[:2], *(2 * size for size in y.shape[2:]))
 
