@@ -86,6 +86,8 @@ class Vacancy:
             self.judge, self.is_lost, self.stream = judge, True, None
 
     def _refill(self, values: Tensor) -> None:
+        if self.stream is None and not self.is_lost:  # It is done, and Ctrl-C kept the judge from noting that.
+            return
         storage = self.data.untyped_storage()
         storage.resize_(self.data.nbytes)
         storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
@@ -105,16 +107,16 @@ class Vacancy:
     @private.never_compiled
     def rebuild(self) -> None:
         try:
-            if self.judge is not None:
-                self.judge.judge(may_wait=True)
-            if self.judge is not None and self.judge.failure:
-                raise InversionError(self.judge.failure)
             if (stream := self.stream) is not None:
                 if self.queue is not None:
                     accelerator.current_stream(self.data).wait_stream(self.queue)
                 with torch.inference_mode(False):
                     replay(stream.rebuilder, fill=False)
                 stream.forget()  # the caller may now change the tensor, or drop it
+            if self.judge is not None:  # A backward pass on a device leaves its verdict for its end.
+                self.judge.judge(may_wait=True)
+            if self.judge is not None and self.judge.failure:
+                raise InversionError(self.judge.failure)
         except InversionError as error:
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "

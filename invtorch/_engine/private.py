@@ -287,15 +287,20 @@ def hooks_are_refused() -> bool:
 
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    """Suspends `torch.func`, its ban on saved-tensor hooks, and `torch.jit.trace`."""
+    """Suspends `torch.func`, its ban on saved-tensor hooks, `torch.jit.trace`, and modes such as `torch.export`'s."""
+    modes = _get_modes()
     if (trace := _C._get_tracing_state()) is not None:
         _C._set_tracing_state(None)
     ban = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
     _C._autograd._saved_tensors_hooks_enable()
     try:
+        if modes:
+            _set_modes(())
         with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode)):
             yield
     finally:
+        if modes:
+            _set_modes(modes)
         if trace is not None:
             _C._set_tracing_state(trace)
         if ban is not None:

@@ -145,17 +145,25 @@ class Judge:
         return [*streams, *(each for check in self.checks for each in (check.expected, check.actual, *check.sources))]
 
     def judge(self, may_wait: bool) -> None:
-        """Judges the checks so far, unless that would wait for a device and may not."""
+        """Judges the checks so far, unless that would wait for a device and may not.
+
+        If Ctrl-C interrupts it, a second call finishes the job.
+        """
         if not may_wait and self.checks[-1].actual.pending is not None:
             return
         fetch(self.summaries())
-        checks, waiting, self.checks, self._waiting = self.checks, self._waiting, [], []
-        for check in checks:
-            self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
-            if not (self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed)):
-                self.decide(check)
-        for action in waiting:
-            self.when_passed(action)
+        try:
+            for check in self.checks:
+                self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
+                if not (self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed)):
+                    self.decide(check)
+        except Exception:
+            self.checks, self._waiting = [], []
+            raise
+        self.checks = []
+        while self._waiting:
+            self.when_passed(self._waiting[0])
+            del self._waiting[0]
 
     def decide(self, check: Check) -> None:
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
