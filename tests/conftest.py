@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -54,3 +55,15 @@ def device(request):
         if name == "imitated":
             patch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
         yield chosen
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    """Of one rank. It outlives the test's DDP model: as its last owner, that could deadlock with Gloo's thread."""
+    if not torch.distributed.is_available():
+        pytest.skip("PyTorch was built without `torch.distributed`")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    gc.collect()
+    torch.distributed.destroy_process_group()

@@ -11,8 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
-from helpers import ROOT, engine_runs, gradients, is_freed, peak, relative_error
+from helpers import ROOT, engine_runs, gradients, is_freed, large, peak, relative_error
 from library_flows import FLOWS, Ff, Fm, ResidualNet, nflows_coupling, nflows_flow, nt, score, train_step, twins, zuko
 from test_structure import imports_of
 from torch import nn
@@ -201,7 +200,8 @@ AFFINE = [name for name in benchmark.COUPLING if "spline" not in name and "Seque
 
 @pytest.mark.parametrize("name", AFFINE)
 def test_coupling_flows_are_flat_in_depth(name):
-    deep, shallow = benchmark.Pair(name, 32, SIZE), benchmark.Pair(name, 8, SIZE)
+    size = SIZE._replace(batch=large(SIZE.batch))
+    deep, shallow = benchmark.Pair(name, 32, size), benchmark.Pair(name, 8, size)
     peak = deep.peak(deep.converted)
     assert peak < 1.15 * shallow.peak(shallow.converted) and peak < 0.12 * deep.peak(deep.plain)
 
@@ -576,19 +576,13 @@ class Trained(nn.Module):
 
 
 @libraries
-@pytest.mark.skipif(not dist.is_available(), reason="PyTorch was built without it")
-def test_ddp(name, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_ddp(name, process_group):
     model, oracle, call, _ = converted(name)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        ddp = nn.parallel.DistributedDataParallel(Trained(model, call), find_unused_parameters=True)
-        for _ in range(2):
-            with engine_runs():
-                actual = train_step(ddp, lambda ddp: ddp(None))[1]
-            assert relative_error(actual, train_step(oracle, call)[1]) < 2e-5
-    finally:
-        dist.destroy_process_group()
+    ddp = nn.parallel.DistributedDataParallel(Trained(model, call), find_unused_parameters=True)
+    for _ in range(2):
+        with engine_runs():
+            actual = train_step(ddp, lambda ddp: ddp(None))[1]
+        assert relative_error(actual, train_step(oracle, call)[1]) < 2e-5
 
 
 # Errors

@@ -3,12 +3,10 @@
 import copy
 import io
 import runpy
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
-from helpers import ROOT, engine_runs, peak, relative_error
+from helpers import ROOT, engine_runs, large, peak, relative_error
 from torch import nn
 
 import invtorch
@@ -159,22 +157,16 @@ def test_checkpointing_left_on_is_refused_before_and_after():
         model(**batch_for("llama"))
 
 
-@pytest.mark.skipif(not dist.is_available(), reason="PyTorch was built without it")
-def test_a_stored_model_trains_in_ddp(monkeypatch):
+def test_a_stored_model_trains_in_ddp(process_group):
     model, batch = build("llama"), batch_for("llama")
     expected = outcome(with_momentum(model), batch)
     convert.residual(blocks_of(model))
     torch.save(copy.deepcopy(model), file := io.BytesIO())
     file.seek(0)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        wrapped = nn.parallel.DistributedDataParallel(torch.load(file, weights_only=False))
-        for _ in range(2):  # the second pass fails if the first left a gradient unreduced
-            with engine_runs():
-                assert relative_error(outcome(wrapped, batch)[1:], expected[1:]) < 1e-3
-    finally:
-        dist.destroy_process_group()
+    wrapped = nn.parallel.DistributedDataParallel(torch.load(file, weights_only=False))
+    for _ in range(2):  # the second pass fails if the first left a gradient unreduced
+        with engine_runs():
+            assert relative_error(outcome(wrapped, batch)[1:], expected[1:]) < 1e-3
 
 
 def test_trainer(tmp_path):
@@ -196,7 +188,7 @@ def test_trainer(tmp_path):
 
 def test_llama_takes_an_eighth_of_the_memory_per_block_that_checkpointing_takes():
     def peaks(depth):
-        model, ids = build("llama", num_hidden_layers=depth, hidden_size=64), torch.randint(32, (2, 64))
+        model, ids = build("llama", num_hidden_layers=depth, hidden_size=64), torch.randint(32, (large(2), 64))
         model.gradient_checkpointing_enable()
         theirs = peak(lambda: model(ids, labels=ids).loss.backward())
         model.gradient_checkpointing_disable()
