@@ -8,7 +8,7 @@ import runpy
 
 import pytest
 import torch
-from helpers import ROOT, Counted, engine_runs, gradients, is_freed, peak, relative_error
+from helpers import ROOT, Counted, engine_runs, gradients, is_freed, large, peak, relative_error
 from layers import conv
 from torch import nn
 from torch.testing import assert_close
@@ -119,7 +119,7 @@ def step_of(net, x, autocast=False):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_memory_is_flat(exact):
-    x = torch.randn(2, 8, 21, 18)
+    x = torch.randn(large(2), 8, 21, 18)
     shallow, deep = (step_of(trained(8, 2, steps, exact=exact), x) for steps in (2, 6))
     with invtorch.disabled():
         plain = peak(shallow)
@@ -140,36 +140,62 @@ def test_exact_under_autocast(dtype, reverse):
     assert relative_error(gradients(net), expected) == 0
 
 
-def peaks_without_and_with_exact(x):
+def peaks_without_and_with_exact(x, stem=lambda x: x):
     net = trained(8, 3, 2, dims=x.ndim - 2)
-    step = step_of(net, x, autocast=True)
+
+    def step():
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y = net(stem(x))
+        y.float().square().mean().backward()
+
     rounded, net.exact = peak(step), True
     assert net.exact and net.up[2][1].exact
     return rounded, peak(step)
 
 
-def test_exact_stores_no_streams():
-    rounded, exact = peaks_without_and_with_exact(torch.randn(2, 8, 64, 64))
+sizes = pytest.mark.parametrize("size", [(501,), (64, 64)], ids=str)
+drifts_in_16_bits = pytest.mark.filterwarnings("ignore:.*In 16 bits, rounding is the likely cause")
+
+
+@sizes
+def test_exact_stores_no_streams(size):
+    rounded, exact = peaks_without_and_with_exact(torch.randn(large(2), 8, *size))
     assert exact <= 1.15 * rounded
 
 
-@pytest.mark.cpu_only  # An accelerator also holds 2 KB of checks for each exact subnetwork, a fifth of this peak.
-def test_exact_stores_no_streams_of_an_odd_size():
-    rounded, exact = peaks_without_and_with_exact(torch.randn(2, 8, 501))
+@sizes
+@drifts_in_16_bits
+def test_exact_lets_go_of_the_16_bit_output_of_a_stem(size):
+    stem = (nn.Conv1d, nn.Conv2d)[len(size) - 1](1, 8, 3, padding=1)
+    rounded, exact = peaks_without_and_with_exact(torch.randn(large(2), 1, *size), stem)
     assert exact <= 1.15 * rounded
 
 
-@pytest.mark.cpu_only
-@pytest.mark.filterwarnings("ignore:.*In 16 bits, rounding is the likely cause")
-def test_a_16_bit_input_costs_exact_only_its_wider_streams():
-    x = torch.randn(2, 8, 501).bfloat16()
+@drifts_in_16_bits
+def test_a_16_bit_input_that_the_caller_holds_costs_exact_only_its_wider_streams():
+    x = torch.randn(large(2), 8, 501).bfloat16()
     rounded, exact = peaks_without_and_with_exact(x)
     assert exact - rounded < 3 * x.nbytes  # the streams, their gradients, and a cast of one of each
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [1e-4, 1, 300])  # off the grid, on it, and beyond its range
+@pytest.mark.parametrize("keep_input", [False, True])
+def test_exact_rebuilds_a_16_bit_input(dtype, scale, keep_input):
+    net, leaf = trained(5, 2, 1, exact=True, keep_input=keep_input), torch.randn(2, 5, 7, 10).to(dtype).requires_grad_()
+    values, leaves = leaf.detach() * scale, [leaf, *net.parameters()]
+    with invtorch.disabled():
+        expected = torch.autograd.grad(net(leaf * scale).float().sin().sum(), leaves)
+    with engine_runs():
+        y = net(x := leaf * scale)
+        assert y.dtype == dtype and is_freed(x) != keep_input
+        actual = torch.autograd.grad(y.float().sin().sum(), leaves)
+    assert all(map(torch.equal, actual, expected)) and torch.equal(x, values)
+
+
 def test_a_chain_frees_its_input():
     chain = invtorch.InvertibleSequential(*(trained(4, 2, 1) for _ in range(4)))
-    x = torch.randn(2, 4, 15, 15)
+    x = torch.randn(large(2), 4, 15, 15)
     assert peak(step_of(chain, x)) < 1.05 * peak(step_of(chain[:2], x))
 
 

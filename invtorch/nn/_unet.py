@@ -48,6 +48,10 @@ def _unfold(first: Tensor, second: Tensor, *rows: Tensor, odd: list[int]) -> Ten
     return x
 
 
+def _float32_halves(x: Tensor) -> tuple[Tensor, ...]:
+    return tuple([half.float() for half in x.chunk(2, 1)])
+
+
 class UNet(HoldsSubnetworks, Composite):
     """`U(x) = up([skip, unfold(V(fold(rest)))])`, where `[skip, rest] = down(x)` and `V` has one level fewer.
 
@@ -136,6 +140,8 @@ class UNet(HoldsSubnetworks, Composite):
             route.log_det = zero_log_det(route.args[0])  # now, while the input is not yet freed
         dtype = route.args[0].dtype
         down, up = (self.up, self.down) if route.reverse else (self.down, self.up)
+        if dtype in (torch.bfloat16, torch.float16) and all(getattr(each, "exact", False) for each in self._parts()):
+            self._widen(route)
         skips = []
         for level in range(self.levels):
             if level:
@@ -148,6 +154,14 @@ class UNet(HoldsSubnetworks, Composite):
         if self.exact:
             route.narrow([dtype])
         route.join()
+
+    def _widen(self, route: Route) -> None:
+        """Starts from a copy. Nearly all 16-bit numbers lie on the grid, so backward can rebuild it in full."""
+        if route.recorder.may_drop(route.args[0]):
+            move(route, self, _float32_halves, partial(join, dim=1))
+        else:  # A step would hold the input until backward. This way it goes as soon as the caller lets go of it.
+            route.advance(_float32_halves(route.args[0]))
+        route.split_by = self
 
     def _descend(self, route: Route) -> tuple[Tensor, list[Tensor], list[int]]:
         """Folds the second stream. Returns the first, the rows that are left over, and their dimensions."""
