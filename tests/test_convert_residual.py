@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import ROOT, Counted, engine_runs, mlp, peak, relative_error
+from helpers import ROOT, Counted, engine_runs, large, mlp, peak, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -342,11 +342,11 @@ def test_a_stored_model_keeps_opening():
 
 def test_memory_grows_by_the_bits_alone():
     def peak_at(depth):
-        model, x = stack(depth, lambda: Block(32), torch.float32), torch.randn(256, 32)
+        model, x = stack(depth, lambda: Block(32), torch.float32), torch.randn(large(256), 32)
         convert.residual(model, bits=3)
         return peak(lambda: model(x).sum().backward())
 
-    assert peak_at(12) - peak_at(4) == pytest.approx(8 * 256 * 32 * 3 / 8, rel=0.1)
+    assert peak_at(12) - peak_at(4) == pytest.approx(8 * large(256) * 32 * 3 / 8, rel=0.1)
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import ROOT, Counted, engine_runs, gradients, mlp, peak, relative_error
+from helpers import ROOT, Counted, engine_runs, gradients, large, mlp, peak, relative_error
 from torch import nn
 from torch.testing import assert_close
 
@@ -68,7 +68,7 @@ def test_two_evaluations_each():
 @pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
 def test_memory_is_flat(exact, chain):
     def peak_at(depth):
-        net, x = stack(depth, 4, chain=chain, exact=exact), torch.randn(512, 16)
+        net, x = stack(depth, 4, chain=chain, exact=exact), torch.randn(large(512), 16)
         return peak(lambda: net(x).square().mean().backward())
 
     assert peak_at(8) < 1.05 * peak_at(2)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, engine_runs, gradients, peak, relative_error
+from helpers import ROOT, engine_runs, gradients, large, on_accelerator, peak, relative_error
 
 import invtorch
 from invtorch.nn import AdditiveCoupling
@@ -28,10 +28,11 @@ def inference_machine(page, depth, is_shared=False):
     net = (
         invtorch.InvertibleSequential(*[page["iteration"]()] * depth) if is_shared else page["inference_machine"](depth)
     )
-    truth, mask = torch.randn(2, 1, 16, 16), torch.rand(2, 1, 16, 16) < 0.5
+    shape = large(2), 1, 16, 16
+    truth, mask, start = torch.randn(shape), torch.rand(shape) < 0.5, (large(2), 4, 16, 16)
     for parameter in net.parameters():  # each U-Net starts as the identity
         parameter.data += 0.02 * torch.randn_like(parameter)
-    return net, lambda: (net(torch.zeros(2, 4, 16, 16), data=mask * truth, mask=mask)[:, :1] - truth).square().mean()
+    return net, lambda: (net(torch.zeros(start), data=mask * truth, mask=mask)[:, :1] - truth).square().mean()
 
 
 def mixture(page, depth):
@@ -48,6 +49,7 @@ def mixture(page, depth):
 
 def offloaded(page, depth):
     net, x = page["offloaded"](depth), torch.randn(2, 32)  # so small that the weights' copies make the peak
+    net.check = not on_accelerator()  # where a step's checks take a tenth as much as its weights
     return net, lambda: net(x).square().mean()
 
 
@@ -116,6 +118,7 @@ def test_a_step_in_backward_is_the_usual_step(page):
 def test_a_step_in_backward_is_flat_with_the_gradients_counted(page):
     def measure(depth, in_backward=True):
         net, x = stack(page, depth), torch.randn(2, 32)
+        net.check = not on_accelerator()  # as in `offloaded`
         if in_backward:
             page["step_in_backward"](net)
 
