@@ -6,8 +6,7 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
-from invtorch._engine import fingerprint
+from imitation import imitate_accelerator
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -53,7 +52,7 @@ def device(request):
     chosen = torch.device("cpu" if name == "imitated" else name)
     with pytest.MonkeyPatch.context() as patch, contextlib.nullcontext() if name == "cpu" else chosen:
         if name == "imitated":
-            patch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
+            imitate_accelerator(patch)
         yield chosen
 
 

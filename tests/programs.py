@@ -3,7 +3,7 @@
 A program is a few lines of Python, so a failure prints as its own reproduction: call `configure()`, then pass
 the lines to `check`.
 
-Usage: python tests/programs.py COUNT [SEED]
+Usage: python tests/programs.py COUNT [SEED] [--imitated]
 """
 
 import collections
@@ -529,4 +529,10 @@ def main(count, seed=0):
 
 if __name__ == "__main__":
     configure()
+    if "--imitated" in sys.argv:
+        import pytest
+        from imitation import imitate_accelerator
+
+        sys.argv.remove("--imitated")
+        imitate_accelerator(pytest.MonkeyPatch())
     main(*map(int, sys.argv[1:]))

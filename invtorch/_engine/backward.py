@@ -55,8 +55,9 @@ _passes_lock = threading.RLock()
 @private.never_compiled
 def unpack(step: Any, slot: Slot) -> Tensor:
     """The hook through which autograd gets a saved tensor back."""
-    if slot and state.call is not None:
-        state.call.takes_gradients = True
+    if step.saver is not None:  # Its code is running. `state` cannot tell, since a device has a thread of its own.
+        for call in (step, *getattr(step, "reuses", ())):
+            call.takes_gradients |= call.saver is not None
     try:
         tensor, version = slot
     except ValueError:
