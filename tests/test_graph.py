@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass, all_forms, assert_same, batch, freeing_forms, loss, stack
-from helpers import gradients, is_freed, mlp
+from helpers import engine_runs, gradients, is_freed, mlp
 from torch import nn
 from torch.autograd import forward_ad
 
@@ -209,6 +209,28 @@ def test_a_subnetwork_that_takes_gradients_itself(form):
                 return torch.autograd.grad(super().forward(x).tanh().sum(), x, create_graph=True)[0]
 
     assert_same(form, leaf_input, subnet=lambda: Force(4, 4))
+
+
+@pytest.mark.parametrize("keep_input", [False, True])
+def test_a_gradient_through_reuse_names_the_fix(keep_input):
+    energy = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    @torch.enable_grad()
+    def force(q):
+        q = q if q.requires_grad else q.detach().requires_grad_()
+        return torch.autograd.grad(invtorch.reuse(energy, q).sum(), q, create_graph=True)[0]
+
+    def kick(force, q, p):
+        directions = lambda q, p: (q, p + force(q)), lambda q, p: (q, p - force(q))
+        return invtorch.invertible_checkpoint(*directions, q * 1, p * 1, keep_input=keep_input)[1].square().sum()
+
+    q, p = torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
+    with pytest.raises(invtorch.InversionError, match=r"move `autograd\.grad` into the function"):
+        kick(force, q, p).backward()
+    leaves = [q, *energy.parameters()]
+    with engine_runs():
+        actual = torch.autograd.grad(kick(lambda q: invtorch.reuse(force, q), q, p), leaves)
+    torch.testing.assert_close(actual, torch.autograd.grad((p + force(q)).square().sum(), leaves))
 
 
 @all_forms

@@ -56,8 +56,8 @@ _passes_lock = threading.RLock()
 def unpack(step: Any, slot: Slot) -> Tensor:
     """The hook through which autograd gets a saved tensor back."""
     if step.saver is not None:  # Its code is running. `state` cannot tell, since a device has a thread of its own.
-        for call in (step, *getattr(step, "reuses", ())):
-            call.takes_gradients |= call.saver is not None
+        running = next((call for call in getattr(step, "reuses", ()) if call.saver is not None), step)
+        running.takes_gradients = True
     try:
         tensor, version = slot
     except ValueError:
@@ -132,7 +132,7 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
                 fill_slots(step, inputs or [None] * len(step.layouts), outputs, current)
     except BaseException as error:
         step.empty()
-        if (explained := _explained(step.layer, error)) is error:
+        if (explained := _explained(step, error)) is error:
             raise
         raise explained from (None if isinstance(error, Diverged) else error)
     finally:
@@ -158,11 +158,13 @@ def _last_outputs(step: Step) -> Sequence[Any]:
     return spread(map_leaves(lambda stream: stream.read(step.layer, "an output"), step.result, Stream))
 
 
-def _explained(layer: Any, error: BaseException) -> BaseException:
+def _explained(step: Step, error: BaseException) -> BaseException:
     if isinstance(error, Diverged):
         return InversionError(
-            f"{describe(layer)} took another path when it was replayed: it saved {error.args[0]} for backward, "
+            f"{describe(step.layer)} took another path when it was replayed: it saved {error.args[0]} for backward, "
             f"where forward saved {error.args[1]}. {verify.UNTRACKED}"
         )
     is_clear = isinstance(error, (InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError))
-    return error if is_clear or not isinstance(error, Exception) else failed_replay(layer, error)
+    if is_clear or not isinstance(error, Exception):
+        return error
+    return failed_replay(step.layer, error, may_differentiate_reuse=step.takes_gradients and bool(step.reuses))

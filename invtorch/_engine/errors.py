@@ -71,12 +71,16 @@ def modified(layer: Any, what: str) -> InversionError:
     )
 
 
-def failed_replay(layer: Any, error: Exception) -> InversionError:
+def failed_replay(layer: Any, error: Exception, may_differentiate_reuse: bool) -> InversionError:
     """Explains an exception from the user's code. The result is of its class too, so handlers still catch it."""
+    suspect = (
+        "If the layer takes the gradient of what `reuse` returns, move `autograd.grad` into the function that it "
+        "gives to `reuse`. "
+    ) * may_differentiate_reuse
     message = (
-        f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. If the inverse raised "
-        "it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a cache that "
-        "has grown since forward, pass the values by keyword, or call backward inside that context."
+        f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspect}If the inverse "
+        "raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a cache "
+        "that has grown since forward, pass the values by keyword, or call backward inside that context."
     )
     try:
         return type("InversionError", (InversionError, type(error)), {"__module__": __name__})(message)
