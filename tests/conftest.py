@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+import simulation
 import torch
 from hypothesis import HealthCheck, settings
 from imitation import imitate_accelerator
@@ -21,12 +22,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--devices",
         default="cpu,cuda" if torch.cuda.is_available() else "cpu",
-        help="where each test runs, with commas between; `imitated` is the CPU, which the engine takes for a GPU",
+        help="where each test runs, with commas between; `imitated` is the CPU, which the engine takes for a GPU, and "
+        "`simulated` is a device in the host's memory, which needs a C++ compiler",
     )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: the test is about the CPU, or about no device")
+    if simulation.NAME in config.getoption("devices", "cpu").split(","):
+        simulation.register()
 
 
 def pytest_generate_tests(metafunc):
