@@ -357,11 +357,11 @@ def test_ctrl_c_at_any_moment_leaves_the_batch_and_the_model_usable(form):
     assert len(list(itertools.takewhile(trial, itertools.count(1)))) > 300
 
 
-def test_threads_with_models_of_their_own():
+def test_threads_with_models_of_their_own(device):
     def work(net):
         optimizer = torch.optim.SGD(net.parameters(), 1e-3)
         for _ in range(60):
-            x = batch(requires_grad=False)
+            x = batch(requires_grad=False).to(device)  # A new thread has no default device.
             values = x.clone()
             loss(net(x)).backward()
             optimizer.step()

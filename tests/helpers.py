@@ -7,9 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
+from invtorch import InversionWarning
 from invtorch._engine import fingerprint
 from invtorch._engine.recording import Recording
 from invtorch._engine.tape import Tape
@@ -107,6 +109,11 @@ def peak(step, device=None):
 
 def on_accelerator():
     return not fingerprint.reads_are_free(torch.empty(0))
+
+
+def overflow_is_reported():
+    """On an accelerator, where forward could not know of it in time to keep the inputs."""
+    return pytest.warns(InversionWarning, match="an inf or a NaN") if on_accelerator() else contextlib.nullcontext()
 
 
 def large(batch):

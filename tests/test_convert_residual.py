@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import ROOT, Counted, engine_runs, large, mlp, peak, relative_error
+from helpers import ROOT, Counted, engine_runs, large, mlp, overflow_is_reported, peak, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -117,7 +117,8 @@ def test_an_overflow_gives_what_plain_autograd_gives():
     model, x = stack(6, dtype=torch.float32), data(torch.float32)
     model[2].f.inner[2].bias.data[0] = torch.inf
     convert.residual(model)
-    actual = outcome(model, model, x)
+    with overflow_is_reported():
+        actual = outcome(model, model, x)
     with invtorch.disabled():
         torch.testing.assert_close(actual, outcome(model, model, x), rtol=0, atol=0, equal_nan=True)
     assert not actual[0].isfinite().all()

@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, batch, loss, stack
-from helpers import engine_runs, gradients, mlp, relative_error
+from helpers import engine_runs, gradients, mlp, overflow_is_reported, relative_error
 from torch import nn
 
 import invtorch
@@ -217,7 +217,7 @@ def test_an_inf_in_the_middle_of_a_chain_leaves_the_other_samples_right(form):
         loss(net(batch())[1:]).backward()
         return gradients(net)
 
-    with engine_runs():
+    with engine_runs(), overflow_is_reported():
         torch.testing.assert_close(run(InvertibleSequential, form), run(nn.Sequential, Plain))
 
 

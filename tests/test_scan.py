@@ -399,6 +399,7 @@ def test_an_inverse_that_returns_a_pair():
         last.sum().backward()
 
 
+@pytest.mark.cpu_only
 def test_the_example_finds_the_medium(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     example = runpy.run_path(str(ROOT / "examples" / "wave_inversion.py"))

@@ -34,9 +34,9 @@ def train(model, *inputs):
     sum(each.square().sum() for each in model(*inputs)).backward()
 
 
-def error_of(chain, device="cpu"):
+def error_of(chain):
     """Of the worst layer, since the gradients of the first are by far the smallest."""
-    twin, inputs = copy.deepcopy(list(chain.to(device))), torch.randn(2, 64, 8, device=device)
+    twin, inputs = copy.deepcopy(list(chain)), torch.randn(2, 64, 8)
     with engine_runs():
         train(chain, *(each.clone() for each in inputs))
     train(lambda a, b: written_out(twin, a, b), *inputs)
@@ -46,7 +46,7 @@ def error_of(chain, device="cpu"):
 @pytest.mark.parametrize("middle", [(), (nn.Dropout(0.25),)])
 def test_a_hundred_contracting_layers(middle, device):
     chain = InvertibleSequential(*(Contracting(*middle) for _ in range(100)), tolerance=1e-4)
-    assert error_of(chain, device) < 1e-3
+    assert error_of(chain) < 1e-3
     a, b = torch.randn(256, 8, device=device), torch.randn(256, 8, device=device)
     assert (
         peak(lambda: train(chain, a, b), device)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, freeing_forms, loss, stack
-from helpers import is_freed, mlp, on_accelerator
+from helpers import is_freed, mlp, on_accelerator, overflow_is_reported
 from torch import nn
 
 from invtorch import (
@@ -199,7 +199,8 @@ def test_an_overflow_makes_the_scaler_skip_the_step(form, checks, device):
 def test_an_input_is_never_refilled_with_the_nan_of_an_overflow(checks):
     x = torch.ones(3)
     y = invertible_checkpoint(lambda x, c: x * c, lambda y, c: y / c, x, c=torch.tensor(torch.inf, requires_grad=True))
-    y.sum().backward()
+    with overflow_is_reported():
+        y.sum().backward()
     if on_accelerator():
         with pytest.raises(InversionError, match="overflowed"):
             x.clone()

@@ -1,11 +1,32 @@
 """What an accelerator has that the CPU does not: streams, graph capture and cuDNN."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .errors import InversionError
+
+_NO_DEVICES: frozenset[torch.device] = frozenset()
+
+
+@functools.cache
+def _backend() -> tuple[str, Any] | None:
+    """The kind of accelerator that PyTorch was built for and its module, if that can tell whether it is in use."""
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(device)
+    return (device.type, module) if hasattr(module, "is_initialized") else None
+
+
+def devices_in_use() -> frozenset[torch.device]:
+    """The current device, if the process has begun to use it. To ask does not start it."""
+    if (backend := _backend()) is None:
+        return _NO_DEVICES
+    kind, module = backend
+    is_in_use = module.is_initialized() and module.is_available()
+    return frozenset([torch.device(kind, module.current_device())]) if is_in_use else _NO_DEVICES
 
 
 def is_capturing() -> bool:

@@ -37,11 +37,15 @@ class Pass(verify.Judge):
         self.in_backward, self.lock = in_backward, threading.RLock()
         self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
 
+    def settle(self) -> None:
+        with self.lock:  # A freed tensor may ask for this, on any thread.
+            super().settle()
+
     def finish(self) -> None:
         if self.filled is not None:
             self.filled.empty()
             self.filled = None
-        if self.checks:
+        if self.checks or self.to_raise:
             self.judge(may_wait=True)
         self.warn()
         if self.mender is not None:

@@ -130,6 +130,9 @@ class Call(Tape):
         look_up = functools.partial(look_up_saved, saved, self.layer)
         try:
             private.push_saving_hooks(pack, look_up)
+            if self.takes_gradients:  # A device's thread may be waiting for this replay, and could not serve it.
+                undo.append((torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled()))
+                torch.autograd.set_multithreading_enabled(False)
             if self.settings is not None:
                 self.settings.apply(undo)
             if snapshot is not None:

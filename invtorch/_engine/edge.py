@@ -19,7 +19,6 @@ from .run import Bijection, Run
 from .scope import Options, state
 from .step import Step
 from .stream import Stream
-from .tape import SIXTEEN_BITS
 from .trees import map_leaves, spread, tensors_in
 
 
@@ -171,7 +170,7 @@ class OpenRun:
         if stream.fingerprint is None or (with_bits and not stream.fingerprint.is_exact):
             stream.fingerprint = Fingerprint(stream.value, with_bits)  # type: ignore[arg-type]
             self.run.gauge.fingerprints.append(stream.fingerprint)
-            self.run.gauge.has_16_bits |= tensor.dtype in SIXTEEN_BITS
+            self.run.gauge.dtypes |= {tensor.dtype}
         return stream.fingerprint
 
     def _overflow_risk(self, tensor: Tensor, fingerprint: Fingerprint) -> str | None:

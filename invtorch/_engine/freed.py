@@ -64,6 +64,7 @@ class Vacancy:
         """`data` is a detached alias of `tensor`."""
         self.stream: Stream | None = stream  # None once there is nothing more to wait for
         self.tensor, self.data, self.is_lost = weakref.ref(tensor), data, False
+        self.gauge = stream.rebuilder.run.gauge
         stream.vacancy = weakref.ref(self, _vacancies.discard)
         _vacancies.add(stream.vacancy)
         self.queue = accelerator.current_stream(data)  # forward's
@@ -75,13 +76,13 @@ class Vacancy:
             if self.queue is not None:  # The memory may be another stream's, which would use it again at once.
                 data.record_stream(self.queue)
             data.untyped_storage().resize_(0)
-        except RuntimeError:  # Apple's MPS cannot resize a storage.
+        except (RuntimeError, TypeError):  # Apple's MPS cannot resize a storage, and some backends take no decoy.
             self.stream = stream.vacancy = None
             self.restore(tensor)
 
     def offer(self, values: Tensor, judge: Judge) -> None:
         """Refills the tensor once the checks so far have passed. To insist on that now could be a wait."""
-        judge.when_passed(functools.partial(self._refill, values))
+        judge.when_passed(self.gauge, functools.partial(self._refill, values))
         if self.stream is not None:
             self.judge, self.is_lost, self.stream = judge, True, None
 
@@ -114,9 +115,9 @@ class Vacancy:
                     replay(stream.rebuilder, fill=False)
                 stream.forget()  # the caller may now change the tensor, or drop it
             if self.judge is not None:  # A backward pass on a device leaves its verdict for its end.
-                self.judge.judge(may_wait=True)
-            if self.judge is not None and self.judge.failure:
-                raise InversionError(self.judge.failure)
+                self.judge.settle()
+            if self.judge is not None and self.gauge in self.judge.failures:
+                raise InversionError(self.judge.failures[self.gauge])
         except InversionError as error:
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "

@@ -146,6 +146,11 @@ def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], out
         advice = verify.INVERSE_OR_STATE if call.doubt else advice
     for index, expected in step.expected.items():
         actual = Fingerprint(inputs[index], step.bijection.checks_bits and not step.is_rounded)
+        if expected.pending is not None and actual.pending is None:
+            raise InversionError(
+                f"{describe(step.layer)}: input {index} was on {expected.pending.device}, but the inverse returned a "
+                "tensor on the CPU for it. Move the result back in the inverse."
+            )
         judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)
         if judge.checks and not step.bijection.is_trusted and judge.is_excused_by_scale(judge.checks[-1], actual):
             judge.checks[-1] = judge.checks[-1]._replace(uses_run_scale=_leads_to_outputs(step, inputs, outputs))

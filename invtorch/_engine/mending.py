@@ -42,14 +42,15 @@ class Mender:
         """Does what `rebuild` and `fill_slots` do. It returns False if there is no exact input left to start from."""
         if (inputs := self.kept.pop(step, None)) is None:
             self.reach += 1
-            if (failure := self._try_inverse(step, outputs, fill, judge)) is None:
+            if (failure := self._try_inverse(step, outputs, fill)) is None:
                 self.successes[step.run.gauge] += 1
                 return True
             if fill:
                 step.empty()
             if (inputs := self._recompute(step)) is None:
                 return False
-            if self.reach == 1 and step.bijection.warns_if_useless:
+            has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
+            if self.reach == 1 and step.bijection.warns_if_useless and not has_overflowed:
                 self.failures.setdefault(step.run.gauge, []).append((step.layer, failure))
         self.reach = 0
         _accept(step, inputs, judge)
@@ -57,18 +58,16 @@ class Mender:
             fill_slots(step, inputs, outputs, judge)
         return True
 
-    def _try_inverse(self, step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> str | None:
+    def _try_inverse(self, step: Step, outputs: Sequence[Any], fill: bool) -> str | None:
         """Returns what went wrong, if anything did."""
         if fill and step in self.ready:
             step.inputs, step.is_filled = self.ready.pop(step), True
             return None
         self._drop_ready()
-        trial = Trial(step, outputs, fill, judge.overflowed)
+        trial = Trial(step, outputs, fill)
         if fill and trial.checks and trial.fault is None:
             self._try_ahead(trial)
-        if trial.verdict() is None:
-            judge.overflowed = trial.overflowed
-        return trial.fault
+        return trial.verdict()
 
     def _try_ahead(self, first: Trial) -> None:
         """The verdict on `first` is a wait for the device. So the next steps of a loop are tried now, to share it."""
@@ -76,7 +75,7 @@ class Mender:
         try:
             for step in self._steps_before(first.step):
                 self.ready[step] = ()
-                trials.append(Trial(step, trials[-1].inputs, True, first.overflowed))
+                trials.append(Trial(step, trials[-1].inputs, True))
                 if trials[-1].fault is not None:
                     break
             fetch([summary for trial in trials for summary in trial.summaries()])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from . import accelerator
 from .fingerprint import Fingerprint
 from .scope import Options
 from .settings import Devices, current_settings, generators
@@ -46,8 +47,10 @@ class Run:
 
     def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:
         self.options, self.takes_samples = options, options.check and options.observer is None
-        self.devices: Devices = frozenset([tensor.device for tensor in tensors_in(inputs) if not tensor.is_cpu])
+        devices = frozenset([tensor.device for tensor in tensors_in(inputs) if not tensor.is_cpu])
+        self.devices: Devices = devices or accelerator.devices_in_use()  # The code may move a CPU's tensors there.
+        self.is_on_cpu = not devices
         self.settings, self.generators = current_settings(self.devices), generators(self.devices)
         self.gauge = gauge = gauge or Gauge()
-        gauge.devices |= self.devices
-        gauge.has_16_bits |= bool(self.settings.autocast)
+        gauge.dtypes |= self.settings.autocast
+        gauge.rounds_products |= self.settings.rounds_on_devices if devices else self.settings.rounds_on_cpu

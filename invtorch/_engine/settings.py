@@ -50,6 +50,7 @@ class Settings:
         self.getters = [get for get, _ in self.switches]
         self.values = self.read()
         self.autocast = set(map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, kinds)))
+        self.rounds_on_cpu, self.rounds_on_devices = private.rounds_products(()), private.rounds_products(devices)
 
     def read(self) -> list[Any]:
         return list(map(call, self.getters))

@@ -30,7 +30,8 @@ from .settings import Undo
 from .trees import LONG, map_leaves
 
 _SHORT = 4096  # elements
-_is_constant = WeakIdKeyDictionary()  # for buffers on an accelerator, where each comparison would be a wait
+# For buffers on an accelerator, where each comparison would be a wait: in training, and in evaluation
+_is_constant = {True: WeakIdKeyDictionary(), False: WeakIdKeyDictionary()}
 _latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
 
 
@@ -82,6 +83,7 @@ class _Copy(NamedTuple):
     name: Any
     version: int
     values: Tensor
+    is_training: bool = False
 
 
 class Snapshot(Search):
@@ -153,7 +155,7 @@ class Snapshot(Search):
     def buffer(self, tensor: Tensor, name: str, module: nn.Module) -> Tensor:
         if id(tensor) in self.copies or tensor.requires_grad or not is_plain(tensor):
             return self.tensor(tensor, name, can_rebind=True)
-        self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone())
+        self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), module.training)
         return tensor
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
@@ -190,6 +192,9 @@ class Snapshot(Search):
             if not _is_short_vector(each.tensor) and _is_unchanged(each):
                 del self.copies[id(each.tensor)]
                 self._watch(each.tensor, each.tensor, each.name)
+                if each.is_training and self.has_user_code and not fingerprint.reads_are_free(each.tensor):
+                    # Only its first call was looked at, so a replay must not get the buffer itself to write to.
+                    self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.evaluating = {}, (), ()
 
     def _let_rest(self, module: nn.Module) -> None:
@@ -327,11 +332,11 @@ def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
         return True
     if fingerprint.reads_are_free(buffer.tensor):
         return torch.equal(buffer.tensor, buffer.values)
-    if buffer.tensor not in _is_constant:
+    if buffer.tensor not in (verdicts := _is_constant[buffer.is_training]):
         if accelerator.is_capturing():
             return False
-        _is_constant[buffer.tensor] = torch.equal(buffer.tensor, buffer.values)
-    return _is_constant[buffer.tensor]
+        verdicts[buffer.tensor] = torch.equal(buffer.tensor, buffer.values)
+    return verdicts[buffer.tensor]
 
 
 def _with_clones(contents: Any, clones: dict[int, Tensor]) -> Any:

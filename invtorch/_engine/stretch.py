@@ -46,7 +46,7 @@ class Pace:
         if not self.fitting:
             tensors = [*inputs, *(slot[0] for call in calls for slot in call.slots if slot)]
             size = sum(each.numel() * each.itemsize for each in tensors)
-            room = _ROOM_ON_ACCELERATOR if step.run.devices else _ROOM
+            room = _ROOM if step.run.is_on_cpu else _ROOM_ON_ACCELERATOR
             self.fitting = min(max(room // max(size, 1), 1), LONGEST)
         if any(call.random or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls):
             if step.bijection.log is not None:

@@ -21,7 +21,6 @@ from .sample import Sample
 # What the graph holds in place of a saved tensor: `[tensor, version]`, or `[]` while the tensor is dropped.
 # Hooks switch off autograd's own check for changes in place, so the engine makes it, with the version.
 Slot = list[Any]
-SIXTEEN_BITS = frozenset({torch.float16, torch.bfloat16})
 _SAMPLED = 5  # tensors for each call
 _NEGLIGIBLE = 1e-4  # a distance between samples that is below every limit
 _first, _second, _third = itemgetter(0), itemgetter(1), itemgetter(2)
@@ -67,7 +66,7 @@ class Tape(_Linkable):
             self.not_replayable_because = reasons.CHANGED_SAVED
         if signatures != run.signatures:  # most calls are like the one before, and share its list
             run.signatures = signatures
-            run.gauge.has_16_bits |= not SIXTEEN_BITS.isdisjoint(map(_second, signatures))
+            run.gauge.dtypes.update(map(_second, signatures))
         self.signatures, self.has_gaps = run.signatures, bool(tensors)
         if not run.takes_samples:
             return

@@ -26,9 +26,9 @@ class Trial(verify.Judge):
     inputs: Sequence[Any] = ()
     fault: str | None = None  # what is known to have gone wrong
 
-    def __init__(self, step: Step, outputs: Sequence[Any], fill: bool, overflowed: bool) -> None:
+    def __init__(self, step: Step, outputs: Sequence[Any], fill: bool) -> None:
         super().__init__()
-        self.step, self.overflowed = step, overflowed
+        self.step = step
         self.tolerance = self.passes_below = step.run.options.tolerance or 0.0
         try:
             step.bijection.is_on_trial = True
@@ -54,11 +54,11 @@ class Trial(verify.Judge):
     def is_excused_by_scale(self, check: verify.Check, actual: Fingerprint) -> bool:
         return False  # There is no need to ask why it is off.
 
-    def when_passed(self, action: Callable[[], None]) -> None:
+    def when_passed(self, gauge: verify.Gauge, action: Callable[[], None]) -> None:
         """It asks for the verdict now, since a tensor that waited for a failed one could not be mended."""
         if self.checks:
             self.judge(may_wait=True)
-        super().when_passed(action)
+        super().when_passed(gauge, action)
 
     def decide(self, check: verify.Check) -> None:
         if isinstance(check.expected, Sample):
@@ -68,5 +68,5 @@ class Trial(verify.Judge):
             error, limit = check.expected.error(check.actual, scale), self.tolerance
         if error > limit:
             raise Drifted(f"{check.what} had a relative error of {error:.3g}")
-        if check.observer is not None:
+        if check.options.observer is not None:
             super().decide(check)

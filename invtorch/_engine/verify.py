@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import private
 from .errors import InversionError, InversionWarning, describe_with_cause
 from .fingerprint import Fingerprint, Summary, fetch
 from .sample import Sample
-from .settings import Devices
+from .scope import Options
 
 # The relative errors above which backward warns, in full precision and in reduced precision
 STREAM_LIMIT, REDUCED_STREAM_LIMIT = 1e-4, 1e-2
@@ -49,6 +49,11 @@ _NOT_DETERMINISTIC = (
     "deterministic. Draw random numbers from PyTorch, switch `torch.backends.cudnn.benchmark` off, since it may pick "
     "another kernel for the replay, and try `torch.use_deterministic_algorithms(True)`."
 )
+_OVERFLOWED = (
+    "forward left an inf or a NaN in its stream, and no input can be rebuilt from that. So gradients may be NaN where "
+    "plain autograd's are not, and the layers before it go unchecked. If the value is meant, as in a mask, set "
+    "`invertible=False` on the layer, or give the chain a `tolerance`."
+)
 
 # By the first layer of a run. Another warning comes only if the error has grown tenfold.
 _last_warning = WeakIdKeyDictionary()
@@ -69,8 +74,8 @@ class Gauge:
 
     def __init__(self) -> None:
         self.first_layer: Any = None
-        self.devices: Devices = frozenset()
-        self.has_16_bits = False
+        self.dtypes: set[torch.dtype] = set()  # of its streams, of its activations and of autocast
+        self.rounds_products = False  # as TF32 does
         self.fingerprints: list[Fingerprint] = []  # of the streams that `scale` has not counted yet
         self._scale = 0.0
 
@@ -80,8 +85,11 @@ class Gauge:
         self._scale, self.fingerprints = max([self._scale, *filter(math.isfinite, sizes)]), []
         return self._scale
 
+    def has_16_bits(self) -> bool:
+        return torch.float16 in self.dtypes or torch.bfloat16 in self.dtypes
+
     def is_reduced(self) -> bool:
-        return self.has_16_bits or private.rounds_products(self.devices)
+        return self.rounds_products or self.has_16_bits()
 
 
 class Check(NamedTuple):
@@ -89,13 +97,13 @@ class Check(NamedTuple):
 
     layer: Any
     gauge: Gauge
+    options: Options  # of the run
     what: str
     expected: Any  # a `Fingerprint` or a `Sample`
     actual: Any
     sources: Sequence[Fingerprint]  # of the outputs that `actual` was rebuilt from
     suspect: str  # a cause other than rounding that the step knows of, if any
     advice: str
-    observer: Observer | None
     uses_run_scale: bool = True
 
 
@@ -112,19 +120,20 @@ class Judge:
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.overflowed = False  # forward did, so no step before that one can be rebuilt
-        self.failure: str | None = None  # the message that it has raised
-        self._waiting: list[Callable[[], None]] = []  # for the verdict on `checks`
+        self.failures: dict[Gauge, str] = {}  # the message for each run that is too far off
+        self.to_raise: str | None = None  # the first of those, until it is raised
+        self._waiting: list[tuple[Gauge, Callable[[], None]]] = []  # for the verdict on `checks`
         self._findings: dict[Gauge, list[_Finding]] = {}
 
     def compare(self, step: Any, what: str, expected: Summary, actual: Summary, advice: str) -> None:
         """Notes a comparison that the replay of `step` calls for, unless it plainly passes."""
-        run, observer = step.run, step.run.options.observer
-        if observer is None and expected.agrees_with(actual, self.passes_below):
+        run = step.run
+        if run.options.observer is None and expected.agrees_with(actual, self.passes_below):
             return
         is_unmarked = step.random and step.inverts and not any(call.random for call in step.reuses)
         suspect = "The layer drew random numbers outside `reuse`." if is_unmarked else ""
         sources = [*filter(None, run.ends)] if step.inverts else ()
-        self.checks.append(Check(step.layer, run.gauge, what, expected, actual, sources, suspect, advice, observer))
+        self.checks.append(Check(step.layer, run.gauge, run.options, what, expected, actual, sources, suspect, advice))
 
     def is_excused_by_scale(self, check: Check, actual: Fingerprint) -> bool:
         """Whether `check` is about `actual`, which is far off for its own size but not for that of the run."""
@@ -132,11 +141,11 @@ class Judge:
             return False
         return check.expected.error(actual, check.gauge.scale()) <= RAISE_ABOVE
 
-    def when_passed(self, action: Callable[[], None]) -> None:
-        """Takes `action` once the checks so far have passed, and never if one fails or forward overflowed."""
+    def when_passed(self, gauge: Gauge, action: Callable[[], None]) -> None:
+        """Takes `action` once the checks so far are judged, unless its run fails one or forward overflowed."""
         if self.checks:
-            self._waiting.append(action)
-        elif not self.overflowed:
+            self._waiting.append((gauge, action))
+        elif not (self.overflowed or gauge in self.failures):
             action()
 
     def summaries(self) -> list[Summary]:
@@ -145,27 +154,31 @@ class Judge:
         return [*streams, *(each for check in self.checks for each in (check.expected, check.actual, *check.sources))]
 
     def judge(self, may_wait: bool) -> None:
-        """Judges the checks so far, unless that would wait for a device and may not.
-
-        If Ctrl-C interrupts it, a second call finishes the job.
-        """
+        """Judges the checks so far and raises if one fails, unless that would wait for a device and may not."""
         if not may_wait and self.checks[-1].actual.pending is not None:
             return
+        self.settle()
+        message, self.to_raise = self.to_raise, None
+        if message is not None:
+            raise InversionError(message)
+
+    def settle(self) -> None:
+        """Judges the checks so far, and leaves the raising to `judge`. After Ctrl-C, a second call finishes the job."""
         fetch(self.summaries())
-        try:
-            for check in self.checks:
-                self.overflowed = self.overflowed or any(source.overflowed for source in check.sources)
-                if not (self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed)):
-                    self.decide(check)
-        except Exception:
-            self.checks, self._waiting = [], []
-            raise
+        for check in self.checks:
+            self.decide(check)
         self.checks = []
         while self._waiting:
-            self.when_passed(self._waiting[0])
+            self.when_passed(*self._waiting[0])
             del self._waiting[0]
 
     def decide(self, check: Check) -> None:
+        if not self.overflowed and check.options.tolerance is None and any(each.overflowed for each in check.sources):
+            self.overflowed = True
+            if check.options.observer is None and torch.float16 not in check.gauge.dtypes:  # `GradScaler` expects it
+                warn(f"{describe_with_cause(check.layer)[0]}: {_OVERFLOWED}")
+        if self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed):
+            return
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
         if is_activation:
             error = check.expected.error(check.actual)
@@ -173,16 +186,17 @@ class Judge:
         else:
             error = check.expected.error(check.actual, check.gauge.scale() if check.uses_run_scale else 0)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
-        if check.observer is not None:
+        if check.options.observer is not None:
             if check.sources and not is_activation:
-                check.observer.rebuilt(check.layer, check.expected.error(check.actual), is_off)
+                check.options.observer.rebuilt(check.layer, check.expected.error(check.actual), is_off)
         elif is_off:
             # In reduced precision, rounding alone can throw a sensitive activation far off.
             limit = RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE
             if error > limit and not (is_activation and is_reduced):
-                self.failure = _message(check, error)
-                raise InversionError(self.failure)
-            self._findings.setdefault(check.gauge, []).append(_Finding(check, error))
+                self.to_raise = self.to_raise or _message(check, error)
+                self.failures.setdefault(check.gauge, _message(check, error))
+            else:
+                self._findings.setdefault(check.gauge, []).append(_Finding(check, error))
 
     def warn(self) -> None:
         findings, self._findings = self._findings, {}
@@ -229,7 +243,7 @@ def _worst(findings: list[_Finding]) -> _Finding:
 
 def _message(check: Check, error: float) -> str:
     name, cause = describe_with_cause(check.layer)
-    likeliest = _REDUCED if check.gauge.has_16_bits else ""
+    likeliest = _REDUCED if check.gauge.has_16_bits() else ""
     advice = [check.suspect or likeliest, check.advice]
     if _differs_in_bits(check):
         advice = [_NOT_DETERMINISTIC, _STATE]
