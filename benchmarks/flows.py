@@ -142,7 +142,9 @@ class Pair:
     def __init__(self, name: str, depth: int, size: Size, gain: float = 1) -> None:
         torch.manual_seed(0)
         numpy.random.seed(0)
-        self.plain, self.x = FLOWS[name](depth, size), torch.randn(size.batch, size.features)
+        with torch.device("cpu"):  # the only place where some of the libraries can build a model
+            plain, x = FLOWS[name](depth, size), torch.randn(size.batch, size.features)
+        self.plain, self.x = plain.to(torch.get_default_device()), x.to(torch.get_default_device())
         with torch.no_grad():
             for parameter in self.plain.parameters():
                 parameter *= gain if parameter.requires_grad else 1
@@ -161,7 +163,7 @@ class Pair:
         self.step(model)
         gc.disable()
         try:
-            return peak_bytes(lambda: self.step(model), torch.device("cpu")) / 2**20
+            return peak_bytes(lambda: self.step(model), self.x.device) / 2**20
         finally:
             gc.enable()
 

@@ -29,6 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: the test is about the CPU, or about no device")
+    config.addinivalue_line("markers", "not_simulated(what): the test needs something that the simulated device lacks")
     if simulation.NAME in config.getoption("devices", "cpu").split(","):
         simulation.register()
 
@@ -53,6 +54,8 @@ def seed():
 def device(request):
     """Every test runs on each of `--devices`, which is then the default device, unless it is marked `cpu_only`."""
     name = getattr(request, "param", "cpu")
+    if name == simulation.NAME and (lack := request.node.get_closest_marker("not_simulated")):
+        pytest.skip(f"the simulated device has no {lack.args[0]}")
     chosen = torch.device("cpu" if name == "imitated" else name)
     with pytest.MonkeyPatch.context() as patch, contextlib.nullcontext() if name == "cpu" else chosen:
         if name == "imitated":

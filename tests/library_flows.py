@@ -256,7 +256,7 @@ def nflows_couplings():
             nt.InverseTransform(nflows_coupling(nt.AdditiveCouplingTransform)),
             nt.LULinear(4),
             nt.MaskedAffineAutoregressiveTransform(4, 8, 3, 1),
-            nt.SVDLinear(4, 2),
+            on_the_cpu(nt.SVDLinear, 4, 2),
             nflows_coupling(nt.AffineCouplingTransform, 1),
         ]
     )
@@ -294,11 +294,17 @@ def nflows_multiscale():
     }
 
 
+def on_the_cpu(layer, *args):
+    with torch.device("cpu"):
+        return layer(*args)
+
+
 def twins(name):
     """Two equal models, and their calls. The weights are moved, since many layers start as the identity."""
     torch.manual_seed(0)
     numpy.random.seed(0)
     model, calls = FLOWS[name]()
+    model.to(torch.get_default_device())  # Some layers make their weights on the CPU, whatever the default.
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:

@@ -183,6 +183,17 @@ std::tuple<Tensor, Tensor, Tensor> convolve_backward(const Tensor& gradient, con
   return {moved(of_input, kDevice), moved(of_weight, kDevice), moved(of_bias, kDevice)};
 }
 
+// Its schema does not say that it writes to the statistics, so `run_on_cpu` would update only copies of them.
+std::tuple<Tensor, Tensor, Tensor> normalise(const Tensor& input, const optional<Tensor>& weight,
+                                             const optional<Tensor>& bias, const optional<Tensor>& mean,
+                                             const optional<Tensor>& variance, bool training, double momentum,
+                                             double epsilon) {
+  auto alias = [](const optional<Tensor>& each) { return each && each->defined() ? on_host(*each) : Tensor(); };
+  auto [output, batch_mean, batch_scale] = native_batch_norm(on_host(input), alias(weight), alias(bias), alias(mean),
+                                                             alias(variance), training, momentum, epsilon);
+  return {output.to(kDevice), batch_mean.to(kDevice), batch_scale.to(kDevice)};
+}
+
 }  // namespace
 
 REGISTER_ALLOCATOR(kKind, &allocator);
@@ -215,7 +226,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("view_as_complex", native::view_as_complex);
   library.impl("convolution_overrideable", convolve);
   library.impl("convolution_backward_overrideable", convolve_backward);
+  library.impl("native_batch_norm", normalise);
 }
+
+// `copy_from` resolves these lazy views itself. PyTorch would do so with a copy, and never come to an end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());

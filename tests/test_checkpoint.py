@@ -83,7 +83,7 @@ def test_layouts_and_dtypes_come_back(make):
 
 
 def test_context_keeps_its_types_in_a_replay():
-    packed, x = nn.utils.rnn.pack_sequence([torch.ones(8)]), batch()
+    packed, x = nn.utils.rnn.pack_padded_sequence(torch.ones(1, 1, 8), torch.tensor([1], device="cpu")), batch()
 
     def scale(size, packed):
         return size.numel() / nn.utils.rnn.pad_packed_sequence(packed)[0].sum()
@@ -95,6 +95,7 @@ def test_context_keeps_its_types_in_a_replay():
     assert torch.equal(x.grad, torch.full_like(x, 6))
 
 
+@pytest.mark.not_simulated("sparse tensors")
 def test_sparse_tensors_pass_through():
     adjacency, x = torch.eye(6, dtype=torch.float64).flip(0).to_sparse(), batch()
     y = invertible_checkpoint(

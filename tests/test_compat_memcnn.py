@@ -368,7 +368,7 @@ def test_is_invertible_module_uses_its_options():
     assert is_invertible_module(module, (5,), torch.float64, atol=2e-3, random_seed=7)
     assert not is_invertible_module(module, (5,))
     torch.manual_seed(7)
-    assert torch.equal(seen[0], torch.rand(5, dtype=torch.float64))
+    assert torch.equal(seen[0].cpu(), torch.rand(5, dtype=torch.float64, device="cpu"))
 
 
 def test_is_invertible_module_leaves_no_trace(device):

@@ -95,6 +95,7 @@ def test_memory_is_flat(compile, chain, device):
 
 
 @ways
+@pytest.mark.not_simulated("Inductor")
 def test_inductor(compile, device):
     torch.compiler.reset()
     actual = train(compile(Model(InvertibleSequential, AdditiveCoupling, 4)))

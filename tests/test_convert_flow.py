@@ -109,7 +109,11 @@ def test_frozen_layers(name):
 def test_autocast():
     pair = benchmark.Pair("FrEIA `GraphINN`, `GLOWCouplingBlock`", 4, benchmark.Size(4, 8, 16))
     with engine_runs():
-        assert_trains_alike(pair.converted, pair.plain, torch.autocast("cpu")(lambda m: benchmark.loss(m, pair.x)))
+        assert_trains_alike(
+            pair.converted,
+            pair.plain,
+            torch.autocast(pair.x.device.type, torch.bfloat16)(lambda m: benchmark.loss(m, pair.x)),
+        )
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # Dynamo reads it
@@ -576,6 +580,7 @@ class Trained(nn.Module):
 
 
 @libraries
+@pytest.mark.not_simulated("process group")
 def test_ddp(name, process_group):
     model, oracle, call, _ = converted(name)
     ddp = nn.parallel.DistributedDataParallel(Trained(model, call), find_unused_parameters=True)

@@ -103,10 +103,10 @@ def test_with_gradients_off_and_after_remove_it_is_the_original():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scales", [1, 1e6, torch.tensor([1, 1, 1, 1, 250, 3e4])], ids=["small", "large", "outliers"])
+@pytest.mark.parametrize("scales", [1, 1e6, [1, 1, 1, 1, 250, 3e4]], ids=["small", "large", "outliers"])
 def test_a_deep_stack_is_exact_in_any_precision_and_range(dtype, scales):
     model = stack(16, dtype=dtype)
-    x = (torch.randn(5, 6) * scales).clamp(-6e4, 6e4).to(dtype).requires_grad_()
+    x = (torch.randn(5, 6) * torch.tensor(scales)).clamp(-6e4, 6e4).to(dtype).requires_grad_()
     expected = outcome(lambda x: momentum(model, x), model, x)
     convert.residual(model)
     actual = assert_exact(model, model, x)
@@ -337,6 +337,7 @@ def test_a_copy_made_in_the_middle_of_a_pass_trains_alike(duplicate):
 def test_a_stored_model_keeps_opening():
     """The file holds three linear layers, converted with 3 bits."""
     model, x = torch.load(ROOT / "tests/fixtures/convert/residual.pt", weights_only=False), data()
+    model.to(x.device)
     layers = [lambda x, layer=layer: x @ layer.weight.T + layer.bias for layer in model]
     torch.testing.assert_close(assert_exact(model, model, x), outcome(lambda x: momentum(layers, x, 3), model, x))
 

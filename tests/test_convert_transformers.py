@@ -105,6 +105,7 @@ def test_adapters_may_be_added_after_the_conversion():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.not_simulated("support in `from_pretrained`")
 def test_generating_and_saving_need_nothing_from_us(name, tmp_path):
     model, batch = build(name, use_cache=True).eval(), batch_for(name)
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 1}
@@ -157,6 +158,7 @@ def test_checkpointing_left_on_is_refused_before_and_after():
         model(**batch_for("llama"))
 
 
+@pytest.mark.not_simulated("process group")
 def test_a_stored_model_trains_in_ddp(process_group):
     model, batch = build("llama"), batch_for("llama")
     expected = outcome(with_momentum(model), batch)
@@ -169,6 +171,7 @@ def test_a_stored_model_trains_in_ddp(process_group):
             assert relative_error(outcome(wrapped, batch)[1:], expected[1:]) < 1e-3
 
 
+@pytest.mark.cpu_only
 def test_trainer(tmp_path):
     def train(model):
         options = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
@@ -199,6 +202,7 @@ def test_llama_takes_an_eighth_of_the_memory_per_block_that_checkpointing_takes(
     assert 0 < ours <= theirs / 8 * 1.05
 
 
+@pytest.mark.cpu_only
 def test_the_example(capsys):
     pytest.importorskip("peft")
     example = runpy.run_path(str(ROOT / "examples" / "gpt2_lora.py"))

@@ -60,8 +60,9 @@ class Listed(nn.Linear):
         return super().forward(x) + x @ self.listed[0] + batch.label
 
 
-@pytest.mark.parametrize("grad", [None, torch.ones(8, 8)])
-def test_it_leaves_listed_parameters_and_the_graph_of_the_context_alone(grad):
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_it_leaves_listed_parameters_and_the_graph_of_the_context_alone(has_grad):
+    grad = torch.ones(8, 8) if has_grad else None
     layer, encoder = AdditiveCoupling(Listed()), nn.Linear(3, 8)
     batch = SimpleNamespace(label=encoder(torch.randn(4, 3)).tanh())
     layer.f.weight.grad = copy.deepcopy(grad)

@@ -89,11 +89,11 @@ def test_a_seed_gives_the_orthogonal_matrix_that_pytorch_draws():
 @every_layer
 @pytest.mark.parametrize("chosen", [slice(None), slice(None, None, -1), slice(1)], ids=["down", "up", "top"])
 @pytest.mark.parametrize("by_keyword", [False, True])
-def test_the_meta_device_recipe(build, shape, chosen, by_keyword):
+def test_the_meta_device_recipe(build, shape, chosen, by_keyword, device):
     with torch.device("cpu" if by_keyword else "meta"):
         layer = build(int, device="meta") if by_keyword else build(int)
     assert all(each.is_meta for each in layer.state_dict().values())
-    spoil(layer.to_empty(device="cpu"))
+    spoil(layer.to_empty(device=device))
     for module in list(layer.modules())[chosen]:
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()

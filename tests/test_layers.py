@@ -378,7 +378,12 @@ def test_glow_infers_shapes_on_the_meta_device():
 
 
 def call(layer, *shapes, **context):
-    return lambda: layer(*(torch.randn(shape) for shape in shapes), **context)
+    def mistake():
+        device = torch.get_default_device()
+        keywords = {name: each.to(device) if torch.is_tensor(each) else each for name, each in context.items()}
+        return copy.deepcopy(layer).to(device)(*(torch.randn(shape) for shape in shapes), **keywords)
+
+    return mistake
 
 
 @pytest.mark.parametrize(

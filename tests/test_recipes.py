@@ -20,7 +20,7 @@ def page():
 
 
 def hyperbolic(page, depth):
-    net, image = page["hyperbolic"](depth), torch.randn(2, 4, 16, 16)
+    net, image = page["hyperbolic"](depth), torch.randn(large(2), 4, 16, 16)
     return net, lambda: net(image, image)[1].square().mean()
 
 

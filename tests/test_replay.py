@@ -81,6 +81,8 @@ SUBNETS = {
 def test_two_forwards_then_backwards(form, subnet):
     if subnet is SUBNETS["torchscript"] and not hasattr(torch.jit, "script"):
         pytest.skip("this PyTorch has no TorchScript")
+    if subnet is SUBNETS["own generator"] and torch.get_default_device().type == "simulated":
+        pytest.skip("the simulated device has only its default generator")
 
     def program(net):
         first, second = loss(net(batch())), loss(net(batch()))

@@ -44,17 +44,18 @@ def test_a_tiny_input_is_no_fault(chain, form, scale):
         assert relative_error(run(chain, form), run(nn.Sequential, Plain)) < 1e-5
 
 
-SOURCE = torch.arange(64).sin()
+def source():
+    return torch.arange(64).sin()
 
 
 class Leapfrog(InvertibleModule):
     """A damped wave, whose inverse magnifies rounding. It hands one of its inputs on."""
 
     def function(self, a, b, *, speed):
-        return b, 1.7 * b + speed * (b.roll(1) + b.roll(-1) - 2 * b) - 0.8 * a + SOURCE
+        return b, 1.7 * b + speed * (b.roll(1) + b.roll(-1) - 2 * b) - 0.8 * a + source()
 
     def inverse(self, b, y, *, speed):
-        return (1.7 * b + speed * (b.roll(1) + b.roll(-1) - 2 * b) + SOURCE - y) / 0.8, b
+        return (1.7 * b + speed * (b.roll(1) + b.roll(-1) - 2 * b) + source() - y) / 0.8, b
 
 
 @pytest.mark.parametrize("how", ["functions", "layers", "chain"])
@@ -190,7 +191,8 @@ def test_a_context_that_has_ended_is_named_and_staying_in_it_cures_that(form, ha
 
     net = stack(form, subnet=lambda: Gated(has_default, size))
     token = GATE.set(Scope)
-    loss(net(batch())).backward()
+    with torch.autograd.set_multithreading_enabled(False):  # A device's thread would not see the context.
+        loss(net(batch())).backward()
     y = net(batch())
     GATE.reset(token)
     with reports() as messages:
@@ -221,6 +223,7 @@ def test_an_inf_in_the_middle_of_a_chain_leaves_the_other_samples_right(form):
         torch.testing.assert_close(run(InvertibleSequential, form), run(nn.Sequential, Plain))
 
 
+@pytest.mark.not_simulated("sparse tensors")
 def test_diagnose_takes_sparse_context():
     class Graph(nn.Linear):
         def forward(self, x, adjacency):

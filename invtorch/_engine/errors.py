@@ -80,7 +80,8 @@ def failed_replay(layer: Any, error: Exception, may_differentiate_reuse: bool) -
     message = (
         f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspect}If the inverse "
         "raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a cache "
-        "that has grown since forward, pass the values by keyword, or call backward inside that context."
+        "that has grown since forward, pass the values by keyword, or call backward inside that context. On an "
+        "accelerator, backward sees a context only under `torch.autograd.set_multithreading_enabled(False)`."
     )
     try:
         return type("InversionError", (InversionError, type(error)), {"__module__": __name__})(message)
