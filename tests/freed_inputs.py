@@ -103,6 +103,8 @@ READS = {
 def test_a_read_gives_the_values_and_training_goes_on(form, read, device):
     if device.type != "cpu" and read in (READS["numpy"], READS["asarray"]):
         pytest.skip("NumPy reads only the CPU's memory")
+    if device.type == "simulated" and read is READS["dlpack"]:
+        pytest.skip("the simulated device has no DLPack")
 
     def program(net):
         x = batch(requires_grad=False)

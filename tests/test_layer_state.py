@@ -248,7 +248,9 @@ def source():
     ],
     ids=["default", "swa", "ema", "multi_ema"],
 )
-def test_averaged_model(source, use_buffers, options):
+def test_averaged_model(source, use_buffers, options, device):
+    if use_buffers and not options and device.type != "cpu":
+        pytest.skip("there the default is the multi-tensor function, which refuses any integer buffer")
     average = swa_utils.AveragedModel(build_flow(), use_buffers=use_buffers, **options)
     for _ in range(30):
         average.update_parameters(source)

@@ -397,7 +397,7 @@ def call(layer, *shapes, **context):
         (call(AffineCoupling(dense(3, 3)), (2, 6)), ["(2, 6)", "(2, 3)"]),
         (call(AffineCoupling(dense(3, 6), dense(3, 2)).reversed(), (2, 6)), ["`g`", "(2, 6)", "(2, 2)"]),
         (call(HINTCoupling(6, lambda i, o: dense(i, 1)), (2, 6)), ["(2, 2)", "(2, 1)"]),
-        (call(HINTCoupling(6, nn.GRU), (2, 6)), ["(2, 2)", "a tuple"]),
+        (call(HINTCoupling(6, nn.RNN), (2, 6)), ["(2, 2)", "a tuple"]),
         (call(HINTCoupling(6, dense), (2, 5)), ["6 channels", "(2, 5)"]),
         (call(ActNorm(3), (2, 1, 4)), ["3 channels", "(2, 1, 4)"]),
         (call(ActNorm(3).eval(), (2, 1, 4)), ["3 channels", "(2, 1, 4)"]),

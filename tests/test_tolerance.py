@@ -95,15 +95,17 @@ def test_with_a_budget():
     assert max(relative_error(gradients(one), gradients(two)) for one, two in zip(layers, twin, strict=True)) < 1e-3
 
 
-def test_built_in_layers_among_ordinary_modules():
+def test_built_in_layers_among_ordinary_modules(device):
     def steep():
         net = nn.Linear(4, 8)
         nn.init.constant_(net.bias, -1.5)
         return net
 
-    rows = [[AffineCoupling(steep(), steep()), AdditiveCoupling(mlp(4), mlp(4))] for _ in range(12)]
+    with torch.device("cpu"):  # for the same weights on every device, since some make the chain far more sensitive
+        rows = [[AffineCoupling(steep(), steep()), AdditiveCoupling(mlp(4), mlp(4))] for _ in range(12)]
+        x = torch.randn(32, 8).to(device)
     layers = [layer for row in rows for layer in row]
-    chain, x = InvertibleSequential(*layers[:16], nn.Tanh(), *layers[16:], tolerance=1e-5), torch.randn(32, 8)
+    chain = InvertibleSequential(*layers[:16], nn.Tanh(), *layers[16:], tolerance=1e-5).to(device)
     twin = copy.deepcopy(chain)
     with engine_runs():
         train(chain, x)
