@@ -262,13 +262,21 @@ def nflows_couplings():
     )
 
 
+def nflows_spline_layers(*names):
+    kinds = [getattr(nt, f"Piecewise{name}CouplingTransform") for name in names]
+    options = {"tails": "linear", "tail_bound": 2, "num_bins": 4, "apply_unconditional_transform": True}
+    return [nflows_coupling(kind, index, **options) for index, kind in enumerate(kinds)]
+
+
 @register
 def nflows_splines():
-    kinds = [getattr(nt, f"Piecewise{name}CouplingTransform") for name in ("Linear", "Quadratic", "RationalQuadratic")]
-    options = {"tails": "linear", "tail_bound": 2, "num_bins": 4, "apply_unconditional_transform": True}
-    return nflows_flow(
-        [nflows_coupling(kind, index, **options) for index, kind in enumerate([kinds[2], *kinds, kinds[0]])]
-    )
+    return nflows_flow(nflows_spline_layers("RationalQuadratic", "Linear", "Linear", "RationalQuadratic", "Linear"))
+
+
+@register
+def nflows_quadratic_splines(samples=False):
+    """In float32, plain autograd's own gradient through sampling is too unsteady to compare with."""
+    return nflows_flow(nflows_spline_layers(*5 * ["Quadratic"]), samples=samples)
 
 
 @register
@@ -299,11 +307,11 @@ def on_the_cpu(layer, *args):
         return layer(*args)
 
 
-def twins(name):
+def twins(name, **options):
     """Two equal models, and their calls. The weights are moved, since many layers start as the identity."""
     torch.manual_seed(0)
     numpy.random.seed(0)
-    model, calls = FLOWS[name]()
+    model, calls = FLOWS[name](**options)
     model.to(torch.get_default_device())  # Some layers make their weights on the CPU, whatever the default.
     with torch.no_grad():
         for parameter in model.parameters():

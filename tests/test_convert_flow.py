@@ -67,9 +67,7 @@ def layers_of(model):
 
 
 @pytest.mark.parametrize("name", FLOWS)
-def test_every_call_trains_as_before(name, device):
-    if name == "nflows_splines" and device.type != "cpu":
-        pytest.skip("it is ill-conditioned for some random numbers, and a device draws others than the CPU")
+def test_every_call_trains_as_before(name):
     model, oracle, calls = twins(name)
     handle = convert.flow(model)
     with inverses() as outcomes:
@@ -80,6 +78,16 @@ def test_every_call_trains_as_before(name, device):
             with engine_runs():
                 assert_trains_alike(model, oracle, call)
     assert not any(outcomes) and (outcomes or "invertible" not in repr(handle))
+
+
+def test_sampling_through_quadratic_splines(request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)  # in which nflows then draws its samples
+    model, oracle, calls = twins("nflows_quadratic_splines", samples=True)
+    convert.flow(model)
+    with engine_runs(), inverses() as outcomes:
+        assert_trains_alike(model, oracle, calls["sample_and_log_prob"])
+    assert outcomes and not any(outcomes)
 
 
 @pytest.mark.parametrize("name", ["normflows_glow", "nflows_multiscale"])
