@@ -17,6 +17,7 @@ def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
     if device.type == "mps":
         return _sampled_peak(step, torch.mps.current_allocated_memory)
     if device.type != "cpu":
+        _wait_for_autograd(device)
         module = torch.get_device_module(device)
         before = module.memory_allocated(device)
         module.reset_peak_memory_stats(device)
@@ -26,6 +27,15 @@ def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     return max(itertools.accumulate(_engine.allocations(profile), initial=0))
+
+
+def _wait_for_autograd(device: torch.device) -> None:
+    """Autograd's thread for a device holds the tensors of a finished backward for a moment longer.
+
+    It has released them by the time it has run another backward, and this one holds no memory.
+    """
+    empty = torch.empty(0, device=device, requires_grad=True)
+    empty.backward(empty.detach())
 
 
 def _sampled_peak(step: Callable[[], Any], allocated: Callable[[], int]) -> int:

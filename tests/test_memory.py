@@ -96,6 +96,11 @@ def test_flat_in_depth(chain, form, scenario, device):
     assert_flat(lambda depth: peak_at(depth, build, step, device))
 
 
+def test_the_meter_does_not_start_from_what_the_last_backward_still_holds(device):
+    net, x = nn.Linear(32, 32), torch.randn(4096, 32)
+    assert len({peak(lambda: input_gradient(net, x.clone()), device) for _ in range(100)}) == 1
+
+
 def test_the_meter_sees_plain_autograd_grow():
     def build(depth):
         return nn.Sequential(*(Plain(mlp(16), mlp(16)) for _ in range(depth)))
