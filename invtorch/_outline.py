@@ -30,7 +30,7 @@ class Outline:
     def leaves(self, tree: Any) -> tuple[Any, ...]:
         """The leaves of `tree`, in this outline's order."""
         if self.parts is None:
-            if _form(tree) != self.leaf:
+            if (tree.shape if type(tree) is Tensor else _form(tree)) != self.leaf:
                 raise self._changed(self.leaf, tree)
             return (tree,)
         if issubclass(self.kind, dict):

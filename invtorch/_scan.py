@@ -120,6 +120,7 @@ class _Stretch(_engine.Bijection):
     """Some turns of the loop, on the leaves of the state. Its side output has the leaves of their `y`s."""
 
     has_side_output = True
+    has_run = False
 
     def __init__(self, loop: _Loop, turns: int) -> None:
         owner = getattr(loop.function, "__self__", None)
@@ -134,6 +135,11 @@ class _Stretch(_engine.Bijection):
     def function(self, /, *leaves: Any, xs: Any, **context: Any) -> Any:
         loop, ys = self.loop, []
         state = loop.state.fill(leaves)
+        if self.has_run:  # A replay needs no `y`s, since copying them saves nothing for backward.
+            for x in _unbind(xs, self.turns):
+                state, _ = loop.function(state, x, **context)
+            return loop.state.leaves(state), None
+        self.has_run = True
         for x in _unbind(xs, self.turns):
             result = loop.function(state, x, **context)
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -150,8 +156,10 @@ class _Stretch(_engine.Bijection):
     def inverse(self, /, *leaves: Any, xs: Any, **context: Any) -> Any:
         loop = self.loop
         state = loop.state.fill(leaves)
-        for x in reversed(_unbind(xs, self.turns)):
+        for turn, x in enumerate(reversed(_unbind(xs, self.turns))):
             state = loop.inverse(state, x, **context)
+            if 0 < turn < self.turns - 1:  # An inverse that returns the wrong thing does so from its first turn.
+                continue
             try:
                 leaves = loop.state.leaves(state)
             except ValueError as error:

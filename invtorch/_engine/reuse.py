@@ -50,7 +50,7 @@ def call_plainly(step: Call, fn: Any, args: Any, kwargs: Any) -> Any:
     """Makes a `reuse` call that matches none. The `reuse` calls inside it belong to it."""
     on_reuse, step.on_reuse = step.on_reuse, None
     try:
-        return invoke(state.options.compiler, fn, args, kwargs)
+        return invoke(compiler, fn, args, kwargs) if (compiler := state.options.compiler) else fn(*args, **kwargs)
     finally:
         step.on_reuse = on_reuse
 
@@ -83,6 +83,8 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
 
 def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: Sequence[Layout]) -> tuple[Any, Any]:
     """The arguments for a replay, with `tensors` laid out as in forward. By default, those are the positional ones."""
+    if tensors is args:
+        return tuple(map(Layout.leaf, layouts, args)), kwargs
     tensors = [each for each in args if isinstance(each, Tensor)] if tensors is None else tensors
     leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, layouts, strict=True)}
     return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)

@@ -8,7 +8,6 @@ Parameters and other tensors are only watched, and a change in place before back
 
 from __future__ import annotations
 
-import copy
 import functools
 import gc
 import weakref
@@ -30,6 +29,7 @@ from .settings import Undo
 from .trees import LONG, map_leaves
 
 _SHORT = 4096  # elements
+_MUTABLE = list, dict, set
 # For buffers on an accelerator, where each comparison would be a wait: in training, and in evaluation
 _is_constant = {True: WeakIdKeyDictionary(), False: WeakIdKeyDictionary()}
 _latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
@@ -112,7 +112,8 @@ class Snapshot(Search):
         if not self.is_shared:
             return self
         own = Snapshot.__new__(Snapshot)
-        vars(own).update({name: copy.copy(value) for name, value in vars(self).items()}, is_shared=False)
+        fields = {name: value.copy() if type(value) in _MUTABLE else value for name, value in vars(self).items()}
+        vars(own).update(fields, is_shared=False)
         return own
 
     def add(self, roots: Iterable[Any]) -> None:

@@ -19,7 +19,7 @@ from .layout import Layout
 from .reuse import call_plainly, key_of, with_leaves
 from .scope import is_inside_step
 from .step import Step
-from .trees import map_leaves
+from .trees import map_leaves, tensors_in
 
 LONGEST = 16  # turns. Drift within a stretch cannot be mended, so a longer one would be of no use in a damped loop.
 # The bytes that the turns of a stretch may save for backward. On an accelerator, each step costs a wait.
@@ -64,12 +64,6 @@ class _Kind(NamedTuple):
     layouts: list[Layout]
 
 
-class _Outcome(NamedTuple):
-    result: Any
-    saved: list[Tensor]
-    versions: list[int]  # of the tensors in `result`
-
-
 class ReuseLog:
     """Serves the `reuse` calls of a stretch. Since those are steady, it needs to note only the kind of each.
 
@@ -89,7 +83,10 @@ class ReuseLog:
             key, tensors = key_of(fn, args, kwargs, {})
             wanted = key, list(map(_form, tensors)), torch.is_grad_enabled()
             kinds = self.pace.kinds
-            if (kind := next((each for each in kinds if each[:3] == wanted), None)) is None:
+            for kind in kinds:
+                if kind[:3] == wanted:
+                    break
+            else:
                 kinds[:] = (kind := _Kind(*wanted, list(map(Layout, tensors)))), *kinds[: 4 * LONGEST]
             self.calls.append(kind)
         return call_plainly(step, fn, args, kwargs)
@@ -104,38 +101,30 @@ class ReuseLog:
             return call_plainly(step, fn, args, kwargs)
         args, kwargs = with_leaves(args, kwargs, tensors, kind.layouts)
         saved: list[Tensor] = []
+        pack = functools.partial(append_saved, saved) if step.takes_gradients else saved.append
         had_grad = torch.is_grad_enabled()
         try:
-            private.push_saving_hooks(
-                functools.partial(append_saved, saved), functools.partial(look_up_saved, saved, step.layer)
-            )
+            private.push_saving_hooks(pack, functools.partial(look_up_saved, saved, step.layer))
             private.set_grad_enabled(kind.has_grad)
             result = call_plainly(step, fn, args, kwargs)
-            # A tensor that held its graph would be held by it, through `saved`.
-            saved[:] = map(Tensor.detach, saved)
-        except BaseException:
-            saved.clear()
-            raise
+            parts = tensors_in(result)
+            step.outcomes[position] = result, saved.copy(), parts, private.versions(parts)
         finally:
+            # The graph holds this list, so no tensor in it may hold the graph.
+            saved[:] = map(Tensor.detach, saved) if step.takes_gradients else ()
             private.pop_saving_hooks()
             private.set_grad_enabled(had_grad)
-        step.outcomes[position] = _Outcome(result, saved, _versions(result))
-        return map_leaves(Tensor.detach, result)
+        return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)
 
     def recall(self, step: Step, positions: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         """In the function's second run. `positions` counts its calls."""
-        outcome = step.outcomes.pop(next(positions), None) if step.outcomes and is_inside_step() else None
-        if outcome is None or outcome.versions != _versions(outcome.result):  # the inverse may have changed it
-            return call_plainly(step, fn, args, kwargs)
-        step.saver += outcome.saved
-        return outcome.result
+        if step.outcomes and is_inside_step() and (outcome := step.outcomes.pop(next(positions), None)):
+            result, saved, parts, versions = outcome
+            if private.versions(parts) == versions:  # The inverse may have changed them.
+                step.saver += saved
+                return result
+        return call_plainly(step, fn, args, kwargs)
 
 
 def _form(tensor: Tensor) -> Any:
     return tensor.requires_grad, tensor.dtype, tensor.is_contiguous() or tensor.stride()
-
-
-def _versions(result: Any) -> list[int]:
-    versions: list[int] = []
-    map_leaves(lambda tensor: versions.append(private.version(tensor)), result)
-    return versions

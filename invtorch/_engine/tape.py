@@ -79,7 +79,9 @@ class Tape(_Linkable):
             if type(root) is Tensor and id(root) not in seen and (tensor.requires_grad or tensor.dtype is torch.bool):
                 seen.add(id(root))
                 chosen.append(position)
-        self.sample = Sample(tensors, chosen[:_SAMPLED])
+                if len(chosen) == _SAMPLED:
+                    break
+        self.sample = Sample(tensors, chosen)
 
     def exempt_slots(self, lasting: Container[int], streams: Sequence[Any]) -> None:
         """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.
