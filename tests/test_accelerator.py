@@ -343,7 +343,7 @@ def test_a_backward_that_is_cut_short_before_the_late_check_leaves_the_input(wai
 def test_a_scan_waits_once_for_each_stretch(damping, waits):
     wave = Wave(16, 321, damping)
     actual = wave.gradient("scan")
-    assert 0 < len(waits) <= 22
+    assert 0 < len(waits) <= 18
     torch.testing.assert_close(actual, wave.gradient("plain autograd"), rtol=1e-3, atol=1e-3)
 
 
@@ -374,8 +374,8 @@ def plain_scan(step, back, state, xs):
     return loop(step, state, xs)
 
 
-# One wait for each 16 steps, and five while the rows grow to that length. Drift makes them shorter.
-@pytest.mark.parametrize(("keep", "most"), [(1, 25), (0.3, 60)])
+# One wait for each 20 steps, and six while the rows grow to that length. Drift makes them shorter.
+@pytest.mark.parametrize(("keep", "most"), [(1, 22), (0.3, 60)])
 @pytest.mark.parametrize("middle", [nn.Dropout(0.25), nn.BatchNorm1d(8)], ids=["dropout", "batch norm"])
 def test_steps_that_cannot_form_a_stretch_share_a_wait(middle, keep, most, waits):
     original = mlp(4, middle).double()

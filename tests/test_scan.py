@@ -236,6 +236,22 @@ def test_a_force_that_autograd_computes():
     )
 
 
+def test_a_function_that_differentiates_the_result_of_reuse_is_told_what_to_do():
+    def energy(q, weight):
+        return (q * weight).cos().sum()
+
+    def push(state, x, weight):
+        gradient = torch.autograd.grad(reuse(energy, state[1], weight), state[1], create_graph=True)[0]
+        return (state[1], state[0] + gradient / 10), state[1]
+
+    def pull(state, x, weight):
+        reuse(energy, state[0], weight)
+        return state[1] + weight * (state[0] * weight).sin() / 10, state[0]
+
+    with pytest.raises(InversionError, match="move `autograd.grad` into the function that it gives to `reuse`"):
+        compare(push, pull)
+
+
 @pytest.mark.parametrize("tolerance", [1e-4, None])
 def test_a_loop_that_becomes_random_on_the_way(tolerance):
     def noise(x):
@@ -391,9 +407,10 @@ def test_bad_input(change, error, message):
     assert start.tolist() == [1, 1]
 
 
-def test_an_inverse_that_returns_a_pair():
+@pytest.mark.parametrize("steps", [2, 3, 12])
+def test_an_inverse_that_returns_a_pair(steps):
     last, _ = scan(
-        lambda h, x: (h.sinh(), None), lambda h, x: (h.asinh(), None), torch.zeros(2).requires_grad_(), steps=3
+        lambda h, x: (h.sinh(), None), lambda h, x: (h.asinh(), None), torch.zeros(2).requires_grad_(), steps=steps
     )
     with pytest.raises(InversionError, match="must return the state alone"):
         last.sum().backward()

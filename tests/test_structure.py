@@ -11,7 +11,8 @@ from helpers import ROOT, engine_runs
 from torch import nn
 
 import invtorch
-from benchmarks.overhead import overhead, python_calls
+from benchmarks.overhead import SUBNETWORKS, overhead, python_calls
+from benchmarks.wave import Wave
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,14 @@ def test_python_calls_for_each_subnetwork(name, most):
         step()
     gc.collect()
     assert 30 < python_calls(step) <= most
+
+
+def test_python_calls_for_each_step_of_a_scan():
+    wave = Wave(16, 601)
+    with engine_runs():
+        wave.gradient("scan")
+    gc.collect()
+    assert 20 < python_calls(lambda: wave.gradient("scan")) * SUBNETWORKS / 601 <= 60
 
 
 class Logging(nn.Linear):

@@ -171,4 +171,6 @@ def _explained(step: Step, error: BaseException) -> BaseException:
     is_clear = isinstance(error, (InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError))
     if is_clear or not isinstance(error, Exception):
         return error
-    return failed_replay(step.layer, error, may_differentiate_reuse=step.takes_gradients and bool(step.reuses))
+    log = step.bijection.log if step.bijection is not None else None
+    has_reuses = bool(step.reuses if log is None else log.calls)
+    return failed_replay(step.layer, error, may_differentiate_reuse=step.takes_gradients and has_reuses)

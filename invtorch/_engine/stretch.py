@@ -21,7 +21,7 @@ from .scope import is_inside_step
 from .step import Step
 from .trees import map_leaves, tensors_in
 
-LONGEST = 16  # turns. Drift within a stretch cannot be mended, so a longer one would be of no use in a damped loop.
+LONGEST = 20  # turns. More would share the work of a step, but drift within a stretch cannot be mended.
 # The bytes that the turns of a stretch may save for backward. On an accelerator, each step costs a wait.
 _ROOM, _ROOM_ON_ACCELERATOR = 8 * 2**20, 256 * 2**20
 
