@@ -248,7 +248,7 @@ def test_a_function_that_differentiates_the_result_of_reuse_is_told_what_to_do()
         reuse(energy, state[0], weight)
         return state[1] + weight * (state[0] * weight).sin() / 10, state[0]
 
-    with pytest.raises(InversionError, match="move `autograd.grad` into the function that it gives to `reuse`"):
+    with pytest.raises(InversionError, match=r"move `autograd\.grad` into the function that it gives to `reuse`"):
         compare(push, pull)
 
 
