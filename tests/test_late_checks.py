@@ -80,13 +80,20 @@ class Masked(invtorch.InvertibleModule):
 
 
 def masked_gradient(layer, x):
-    logits = layer(x * 1, mask=torch.tensor([0, 0, 0, -torch.inf]))
+    logits = layer(x * 1, mask=torch.tensor([0, 0, 0, -torch.inf], dtype=x.dtype))
     return torch.autograd.grad(logits.softmax(1)[:, 0].sum(), x)
 
 
 def test_an_infinite_output_is_reported():
     with pytest.warns(InversionWarning, match="Masked: forward left an inf or a NaN.*`invertible=False`.*`tolerance`"):
         masked_gradient(Masked(), torch.randn(16, 4, requires_grad=True))
+
+
+def test_in_float16_an_infinite_output_is_reported_when_it_comes_again():
+    layer, x = Masked(), torch.randn(16, 4, dtype=torch.float16, requires_grad=True)
+    assert not masked_gradient(layer, x)[0].isfinite().all()  # so `GradScaler` would skip the step
+    with pytest.warns(InversionWarning, match="Masked: forward left an inf or a NaN"):
+        masked_gradient(layer, x)
 
 
 @pytest.mark.parametrize(

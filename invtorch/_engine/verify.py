@@ -57,6 +57,7 @@ _OVERFLOWED = (
 
 # By the first layer of a run. Another warning comes only if the error has grown tenfold.
 _last_warning = WeakIdKeyDictionary()
+_has_overflowed = WeakIdKeyDictionary()  # by that layer too
 
 
 class Observer(Protocol):
@@ -175,7 +176,7 @@ class Judge:
     def decide(self, check: Check) -> None:
         if not self.overflowed and check.options.tolerance is None and any(each.overflowed for each in check.sources):
             self.overflowed = True
-            if check.options.observer is None and torch.float16 not in check.gauge.dtypes:  # `GradScaler` expects it
+            if check.options.observer is None and not _is_passing_overflow(check.gauge):
                 warn(f"{describe_with_cause(check.layer)[0]}: {_OVERFLOWED}")
         if self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed):
             return
@@ -217,6 +218,16 @@ def is_news(gauge: Gauge, error: float) -> bool:
             return False
         _last_warning[gauge.first_layer] = error
     return True
+
+
+def _is_passing_overflow(gauge: Gauge) -> bool:
+    """In float16, `GradScaler` skips a step that overflows. If the run does so again, it may skip every step."""
+    if torch.float16 not in gauge.dtypes:
+        return False
+    with contextlib.suppress(TypeError):
+        is_first, _has_overflowed[gauge.first_layer] = gauge.first_layer not in _has_overflowed, True
+        return is_first
+    return False
 
 
 def warn(message: str) -> None:
