@@ -58,12 +58,24 @@ def test_an_inverse_that_leaves_its_result_on_the_cpu(other):
         y.sum().backward()
 
 
-def test_a_replay_on_the_cpu_takes_gradients_on_a_device_that_waits_for_it(other):
+@pytest.mark.parametrize("taker", ["function", "inverse"])
+def test_a_replay_on_the_cpu_takes_gradients_on_a_device_that_waits_for_it(other, taker):
     def force(x):
         x = x.to(other)
         time.sleep(0.2 * invtorch.replaying())  # until the device's thread has come to its own layer
         return torch.autograd.grad((x * weight).sin().sum(), x, create_graph=True)[0].cpu()
 
+    def stretch(x):
+        return (x.to(other) * weight.exp()).cpu()
+
+    @torch.enable_grad()
+    def solve(y):
+        """One step of Newton's method."""
+        time.sleep(0.2)
+        guess = torch.zeros(4, requires_grad=True)
+        return y / torch.autograd.grad(stretch(guess).sum(), guess)[0]
+
+    function, inverse = (force, None) if taker == "function" else (stretch, solve)
     weight, here = torch.randn(4, device=other, requires_grad=True), torch.randn(4, requires_grad=True)
     there = torch.randn(4, device=other, requires_grad=True)
     faulthandler.dump_traceback_later(60, exit=True)  # A deadlock is to fail the run, and not to hang it.
@@ -71,8 +83,8 @@ def test_a_replay_on_the_cpu_takes_gradients_on_a_device_that_waits_for_it(other
         with engine_runs():
             beside = invertible_checkpoint(torch.sinh, torch.asinh, there * 1) * 1
             beside.register_hook(lambda _: time.sleep(0.1))  # until the CPU's replay has begun
-            loss = invertible_checkpoint(force, None, here * 1, keep_input=True).sum() + beside.sum().cpu()
-            actual = torch.autograd.grad(loss, [here, there, weight])
+            output = invertible_checkpoint(function, inverse, here * 1, keep_input=inverse is None)
+            actual = torch.autograd.grad(output.sum() + beside.sum().cpu(), [here, there, weight])
     finally:
         faulthandler.cancel_dump_traceback_later()
-    assert_close(actual, torch.autograd.grad(force(here).sum() + there.sinh().sum().cpu(), [here, there, weight]))
+    assert_close(actual, torch.autograd.grad(function(here).sum() + there.sinh().sum().cpu(), [here, there, weight]))

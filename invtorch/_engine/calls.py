@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from . import accelerator, private, reasons
 from .errors import InversionError, describe, modified
 from .scope import state
-from .settings import Settings, Switch, Undo, call, roll_back
+from .settings import Settings, Switch, Undo, call, keep_backward_on_this_thread, roll_back
 from .snapshot import Snapshot
 from .tape import Tape
 
@@ -130,9 +130,8 @@ class Call(Tape):
         look_up = functools.partial(look_up_saved, saved, self.layer)
         try:
             private.push_saving_hooks(pack, look_up)
-            if self.takes_gradients:  # A device's thread may be waiting for this replay, and could not serve it.
-                undo.append((torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled()))
-                torch.autograd.set_multithreading_enabled(False)
+            if self.takes_gradients:
+                keep_backward_on_this_thread(undo)
             if self.settings is not None:
                 self.settings.apply(undo)
             if snapshot is not None:

@@ -14,7 +14,7 @@ from .fingerprint import Fingerprint
 from .layout import Layout, fills_storage, why_not_rebuild
 from .rerun import rerun
 from .reuse import ReuseCall, call_plainly, key_of, take_match
-from .settings import Undo
+from .settings import Undo, keep_backward_on_this_thread
 from .step import Step
 from .trees import map_leaves, spread, tensors_in
 
@@ -84,6 +84,8 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
         step.on_reuse = on_reuse
     elif may_rerun:
         step.on_reuse, step.outcomes = functools.partial(log.collect, step), {}
+    if step.run.devices and step.run.is_on_cpu:  # Forward cannot tell whether the inverse takes gradients.
+        keep_backward_on_this_thread(undo)
     results = spread(step.replay(inverse, outputs, context, False, False, undo))
     if private.versions(given) != versions:
         raise InversionError(

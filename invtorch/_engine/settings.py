@@ -30,6 +30,12 @@ def roll_back(undo: Undo) -> None:
         del undo[-1]
 
 
+def keep_backward_on_this_thread(undo: Undo) -> None:
+    """For a replay that may take gradients. A device's thread may be waiting for the replay, and could not serve it."""
+    undo.append((torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled()))
+    torch.autograd.set_multithreading_enabled(False)
+
+
 @functools.cache
 def _switches(devices: Devices) -> tuple[list[Switch], list[str]]:
     """The switches that affect a call on `devices`, and the kinds of device that autocast serves there."""
