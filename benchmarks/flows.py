@@ -28,6 +28,7 @@ from invtorch import convert
 from invtorch._meter import peak_bytes
 
 from .measure import gradient, relative_error
+from .report import print_header, print_row
 
 
 class Size(NamedTuple):
@@ -187,46 +188,40 @@ class Pair:
         return statistics.median(seconds(self.converted) / seconds(self.plain) for _ in range(rounds))
 
 
-def row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
-
-
 def memory(size: Size) -> None:
     for flows, depth in ((COUPLING, 32), (AUTOREGRESSIVE, 16)):
-        header(f"{depth} layers", "plain MiB", "converted", "/ plain", "/ 8 layers", "evaluations", "gradient error")
+        print_header(
+            f"{depth} layers", "plain MiB", "converted", "/ plain", "/ 8 layers", "evaluations", "gradient error"
+        )
         for name in flows:
             deep, shallow = Pair(name, depth, size), Pair(name, 8, size)
             before, after = deep.peak(deep.plain), deep.peak(deep.converted)
             ratios = f"{after / before:.3f}", f"{after / shallow.peak(shallow.converted):.2f}"
-            row(name, f"{before:.1f}", f"{after:.2f}", *ratios, f"{deep.evaluations():.2f}", f"{deep.error():.0e}")
+            print_row(
+                name, f"{before:.1f}", f"{after:.2f}", *ratios, f"{deep.evaluations():.2f}", f"{deep.error():.0e}"
+            )
 
 
 def shallow(size: Size) -> None:
-    header("peak / plain", "1 layer", "2", "3", "4")
+    print_header("peak / plain", "1 layer", "2", "3", "4")
     for name in FLOWS:
         pairs = [Pair(name, depth, size) for depth in (1, 2, 3, 4)]
-        row(name, *[f"{each.peak(each.converted) / each.peak(each.plain):.2f}" for each in pairs])
+        print_row(name, *[f"{each.peak(each.converted) / each.peak(each.plain):.2f}" for each in pairs])
 
 
 def steep(size: Size) -> None:
-    header("32 layers", "weights times", "peak / plain", "evaluations", "gradient error")
+    print_header("32 layers", "weights times", "peak / plain", "evaluations", "gradient error")
     for name in [each for each in COUPLING if "spline" in each]:
         for gain in (2, 3):
             pair = Pair(name, 32, size, gain)
             ratio = pair.peak(pair.converted) / pair.peak(pair.plain)
-            row(name, str(gain), f"{ratio:.3f}", f"{pair.evaluations():.2f}", f"{pair.error():.0e}")
+            print_row(name, str(gain), f"{ratio:.3f}", f"{pair.evaluations():.2f}", f"{pair.error():.0e}")
 
 
 def times(size: Size) -> None:
-    header("16 layers", "time / plain")
+    print_header("16 layers", "time / plain")
     for name in FLOWS:
-        row(name, f"{Pair(name, 16, size).time(rounds=7):.2f}")
+        print_row(name, f"{Pair(name, 16, size).time(rounds=7):.2f}")
 
 
 if __name__ == "__main__":

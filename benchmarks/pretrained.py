@@ -26,6 +26,7 @@ from invtorch import convert
 from invtorch._meter import peak_bytes
 
 from .measure import Result
+from .report import print_header, print_row
 
 MODELS = {
     "gpt2": ("openai-community/gpt2", "AutoModelForCausalLM"),
@@ -89,19 +90,9 @@ def loss_and_gradient(model: Any, batch: Batch) -> tuple[float, Gradient]:
     return loss.item(), torch.autograd.grad(loss, list(model.parameters()))
 
 
-def row(*cells: Any) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
 def fidelity(options: argparse.Namespace) -> None:
     """How far the converted model is from the original, with dropout off."""
-    header("model", "bits", "original's loss", "change of loss", "gradient's distance")
+    print_header("model", "bits", "original's loss", "change of loss", "gradient's distance")
     for name in options.models:
         model = load(name).eval()
         found: dict[int, list[tuple[float, float, float]]] = {bits: [] for bits in options.bits}
@@ -113,12 +104,12 @@ def fidelity(options: argparse.Namespace) -> None:
                 found[bits].append((loss, new_loss - loss, distance(actual, expected)))
         for bits, results in found.items():
             losses, changes, distances = zip(*results, strict=True)
-            row(name, bits, span(losses, ".2f"), span(changes, "+.3f"), span(distances, ".3f"))
+            print_row(name, bits, span(losses, ".2f"), span(changes, "+.3f"), span(distances, ".3f"))
 
 
 def exactness(options: argparse.Namespace) -> None:
     """What has to be the same bit for bit, in training mode."""
-    header("model", "gradient equals that under `disabled()`", "with gradients off, output equals the original's")
+    print_header("model", "gradient equals that under `disabled()`", "with gradients off, output equals the original's")
     for name in options.models:
         model = load(name)
         (batch,), outputs, gradients = batches(name, model, 1), [], []
@@ -129,7 +120,7 @@ def exactness(options: argparse.Namespace) -> None:
             with using("converted", model), scope():
                 torch.manual_seed(0)
                 gradients.append(loss_and_gradient(model, batch)[1])
-        row(name, all(map(torch.equal, *gradients)), torch.equal(*outputs))
+        print_row(name, all(map(torch.equal, *gradients)), torch.equal(*outputs))
 
 
 def distance(actual: Gradient, expected: Gradient) -> float:
@@ -149,19 +140,19 @@ def peak_mib(model: Any, method: str, batch: Batch) -> float:
 
 def memory(options: argparse.Namespace) -> None:
     """The peak of a step of a random Llama of width 64, on a batch of 8 x 128."""
-    header("blocks", *(f"{method}, MiB" for method in METHODS), "converted / checkpointing")
+    print_header("blocks", *(f"{method}, MiB" for method in METHODS), "converted / checkpointing")
     ids = torch.randint(256, (8, 128))
     for depth in 12, 48, 96:
         sizes = {"hidden_size": 64, "intermediate_size": 172, "num_attention_heads": 4, "vocab_size": 256}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=depth, **sizes))
         model.config.use_cache = False
         peaks = [peak_mib(copy.deepcopy(model), method, {"input_ids": ids, "labels": ids}) for method in METHODS]
-        row(depth, *(f"{peak:.1f}" for peak in peaks), f"{peaks[2] / peaks[1]:.2f}")
+        print_row(depth, *(f"{peak:.1f}" for peak in peaks), f"{peaks[2] / peaks[1]:.2f}")
 
 
 def timing(options: argparse.Namespace) -> None:
     """The CPU time of a step without the head, which would hide the difference."""
-    header("model", "checkpointing, s", "converted / checkpointing", "quartiles")
+    print_header("model", "checkpointing, s", "converted / checkpointing", "quartiles")
     for name in options.models:
         model = load(name)
         inputs = next(iter(batches(name, model, 1)[0].values()))
@@ -173,7 +164,7 @@ def timing(options: argparse.Namespace) -> None:
                     model.base_model(inputs)[0].square().mean().backward()
                     results[method].times += [time.thread_time() - start] * is_warm
         low, median, high = results["converted"].ratio(results["checkpointing"])
-        row(name, f"{min(results['checkpointing'].times):.2f}", f"{median:.2f}", span((low, high), ".2f"))
+        print_row(name, f"{min(results['checkpointing'].times):.2f}", f"{median:.2f}", span((low, high), ".2f"))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -15,6 +15,17 @@ def table(title: str, header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join([f"### {title}", "", *(f"| {' | '.join(line)} |" for line in lines), ""])
 
 
+def print_row(*cells: Any) -> None:
+    """For a table that takes long to measure."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
 def comparison(case: Case, results: Results) -> str:
     has_waits = results["plain"].waits is not None
 

@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from invtorch._meter import peak_bytes
 
+from .report import print_header, print_row
+
 State = tuple[Tensor, Tensor]
 STENCIL = torch.tensor([[[[0.0, 1, 0], [1, -4, 1], [0, 1, 0]]]])
 EVALUATIONS = itertools.count()
@@ -106,19 +108,19 @@ def table(wave: Wave, rounds: int) -> None:
             wave.gradient(method)
             times[method].append(time.thread_time() - start)
     expected, steps = wave.gradient(METHODS[0]), len(wave.pulse)
-    print("| | peak MiB | time | evaluations per step | gradient error |\n|---|---|---|---|---|")
+    print_header("", "peak MiB", "time", "evaluations per step", "gradient error")
     for method in METHODS:
         run = lambda: wave.gradient(method)  # noqa: B023, E731
         ratio = statistics.median(a / b for a, b in zip(times[method], times[METHODS[1]], strict=True))
         peak, error = peak_bytes(run, torch.device("cpu")) / 2**20, (run() - expected).norm() / expected.norm()
-        print(f"| {method} | {peak:.1f} | {ratio:.2f} | {count_evaluations(run) / steps:.2f} | {error:.0e} |")
+        print_row(method, f"{peak:.1f}", f"{ratio:.2f}", f"{count_evaluations(run) / steps:.2f}", f"{error:.0e}")
 
 
 def main(size: int = 128, steps: int = 600, rounds: int = 31) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # the front of the wave is full of them, and they would decide the time
     for title, damping in (("Undamped", 0), ("Absorbing boundary", 0.2)):
-        print(f"\n{title}, {size} x {size}, {steps} steps\n")
+        print(f"\n{title}, {size} x {size}, {steps} steps")
         table(Wave(size, steps, damping), rounds)
     growth = python_bytes(Wave(size, 2 * steps)) - python_bytes(Wave(size, steps))
     print(f"\nPython objects for each step of `scan`: {growth / steps:.0f} bytes")
