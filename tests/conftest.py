@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import itertools
 import os
 import sys
 
@@ -8,6 +9,8 @@ import simulation
 import torch
 from hypothesis import HealthCheck, settings
 from imitation import imitate_accelerator
+
+from invtorch._engine import verify
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -48,6 +51,11 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_overflow_so_far(monkeypatch):
+    monkeypatch.setattr(verify, "_overflows_in_float16", itertools.count())
 
 
 @pytest.fixture(autouse=True)

@@ -90,10 +90,10 @@ def test_an_infinite_output_is_reported():
 
 
 def test_in_float16_an_infinite_output_is_reported_when_it_comes_again():
-    layer, x = Masked(), torch.randn(16, 4, dtype=torch.float16, requires_grad=True)
-    assert not masked_gradient(layer, x)[0].isfinite().all()  # so `GradScaler` would skip the step
+    x = torch.randn(16, 4, dtype=torch.float16, requires_grad=True)
+    assert not masked_gradient(Masked(), x)[0].isfinite().all()  # so `GradScaler` would skip the step
     with pytest.warns(InversionWarning, match="Masked: forward left an inf or a NaN"):
-        masked_gradient(layer, x)
+        masked_gradient(Masked(), x)
 
 
 @pytest.mark.parametrize(

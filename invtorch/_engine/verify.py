@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -57,7 +58,7 @@ _OVERFLOWED = (
 
 # By the first layer of a run. Another warning comes only if the error has grown tenfold.
 _last_warning = WeakIdKeyDictionary()
-_has_overflowed = WeakIdKeyDictionary()  # by that layer too
+_overflows_in_float16 = itertools.count()
 
 
 class Observer(Protocol):
@@ -176,7 +177,9 @@ class Judge:
     def decide(self, check: Check) -> None:
         if not self.overflowed and check.options.tolerance is None and any(each.overflowed for each in check.sources):
             self.overflowed = True
-            if check.options.observer is None and not _is_passing_overflow(check.gauge):
+            # In float16, `GradScaler` skips a step that overflows. If that comes again, it may skip every step.
+            is_float16 = torch.float16 in check.gauge.dtypes
+            if check.options.observer is None and (not is_float16 or next(_overflows_in_float16)):
                 warn(f"{describe_with_cause(check.layer)[0]}: {_OVERFLOWED}")
         if self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed):
             return
@@ -218,16 +221,6 @@ def is_news(gauge: Gauge, error: float) -> bool:
             return False
         _last_warning[gauge.first_layer] = error
     return True
-
-
-def _is_passing_overflow(gauge: Gauge) -> bool:
-    """In float16, `GradScaler` skips a step that overflows. If the run does so again, it may skip every step."""
-    if torch.float16 not in gauge.dtypes:
-        return False
-    with contextlib.suppress(TypeError):
-        is_first, _has_overflowed[gauge.first_layer] = gauge.first_layer not in _has_overflowed, True
-        return is_first
-    return False
 
 
 def warn(message: str) -> None:
