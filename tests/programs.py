@@ -464,6 +464,16 @@ def is_fair_refusal(error, code):
     return "# in place" in code.partition("create_graph")[2] and "modified by an inplace operation" in str(error)
 
 
+def distance(actual, expected):
+    return (actual - expected).abs().max() / (1 + expected.abs().max())
+
+
+def with_other_rounding(program):
+    """Plain autograd, on data that differs in its last bit. In a program that blows up, that moves the results too."""
+    nudge = "for x in a, b, c: x.data.mul_(1 + torch.finfo().eps)"
+    return interpret(PLAIN, [*program[: len(SETUP)], nudge, *program[len(SETUP) :]])
+
+
 def check(program):
     """Raises unless invtorch does what plain autograd does. Returns words that describe the run."""
     try:
@@ -476,8 +486,10 @@ def check(program):
         if is_fair_refusal(error, "\n".join(program[: error.done + 1])):
             return ["refused"]
         raise
-    for (what, expected), (_, actual) in zip(plain.seen, ours.seen, strict=True):
-        error = (actual - expected).abs().max() / (1 + expected.abs().max())
+    for index, ((what, expected), (_, actual)) in enumerate(zip(plain.seen, ours.seen, strict=True)):
+        error = distance(actual, expected)
+        if not error <= TOLERANCE and distance(with_other_rounding(program).seen[index][1], expected) > error / 100:
+            return ["ill-conditioned"]
         assert error <= TOLERANCE, f"{what} is off by {error:.1e}"
     if "hooked_spectral_norm" not in str(program):  # it stores a piece of the graph, which holds the block's frame
         assert ours.leaks <= plain.leaks, "activations outlive the program"

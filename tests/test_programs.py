@@ -12,3 +12,19 @@ def test_drawn_programs_agree_with_plain_autograd(options):
     assert tally["programs"] == 150
     assert tally["compared"] > 120
     assert tally["freed an input"] > 48
+
+
+def test_only_a_program_that_blows_up_is_excused():
+    """The two vocabularies differ here by a factor, which stands for rounding or for a fault."""
+    code = """if True:
+        import sys
+        sys.path.insert(0, "tests")
+        import programs
+        programs.configure()
+        setup = ["m = n = Linear(4, 4)", "k = m", "pass", "a, b, c, p = [data(True) for _ in range(4)]"]
+        for factor, line in (1 + 1e-15, "see((a * factor * 1e12).sin())"), (1 + 1e-7, "see(a * factor)"):
+            programs.PLAIN["factor"], programs.INVERTIBLE["factor"] = 1, factor
+            print(*programs.check([*setup, line]))
+    """
+    child = run_python("-c", code)
+    assert child.stdout == "ill-conditioned\n" and "see(a * factor) is off by" in child.stderr
