@@ -30,7 +30,7 @@ class Outline:
     def leaves(self, tree: Any) -> tuple[Any, ...]:
         """The leaves of `tree`, in this outline's order."""
         if self.parts is None:
-            if (tree.shape if type(tree) is Tensor else _form(tree)) != self.leaf:
+            if _form(tree) != self.leaf:
                 raise self._changed(self.leaf, tree)
             return (tree,)
         if issubclass(self.kind, dict):
@@ -40,7 +40,8 @@ class Outline:
             raise self._changed(f"{len(self.parts)} items", tree)
         leaves: tuple[Any, ...] = ()
         for key, part in self.parts.items():
-            leaves += part.leaves(tree[key])
+            item = tree[key]  # Nearly always a tensor that fits, and this runs at every step of a loop.
+            leaves += (item,) if type(item) is Tensor and item.shape == part.leaf else part.leaves(item)
         return leaves
 
     def fill(self, leaves: Sequence[Any]) -> Any:

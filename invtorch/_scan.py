@@ -156,10 +156,8 @@ class _Stretch(_engine.Bijection):
     def inverse(self, /, *leaves: Any, xs: Any, **context: Any) -> Any:
         loop = self.loop
         state = loop.state.fill(leaves)
-        for turn, x in enumerate(reversed(_unbind(xs, self.turns))):
+        for x in reversed(_unbind(xs, self.turns)):
             state = loop.inverse(state, x, **context)
-            if 0 < turn < self.turns - 1:  # An inverse that returns the wrong thing does so from its first turn.
-                continue
             try:
                 leaves = loop.state.leaves(state)
             except ValueError as error:

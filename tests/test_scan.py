@@ -407,6 +407,15 @@ def test_bad_input(change, error, message):
     assert start.tolist() == [1, 1]
 
 
+def test_an_inverse_that_returns_another_shape_in_the_middle_of_a_stretch():
+    def inverse(h, x):
+        return (h - x).reshape((1, 2) if x == 6 else (2,))
+
+    last, _ = scan(lambda h, x: (h + x, None), inverse, torch.zeros(2).requires_grad_(), torch.arange(12.0))
+    with pytest.raises(InversionError, match=r"must return the state alone.*shape \(1, 2\)"):
+        last.sum().backward()
+
+
 @pytest.mark.parametrize("steps", [2, 3, 12])
 def test_an_inverse_that_returns_a_pair(steps):
     last, _ = scan(

@@ -110,10 +110,10 @@ class ReuseLog:
             parts = tensors_in(result)
             step.outcomes[position] = result, saved.copy(), parts, private.versions(parts)
         finally:
-            # The graph holds this list, so no tensor in it may hold the graph.
-            saved[:] = map(Tensor.detach, saved) if step.takes_gradients else ()
             private.pop_saving_hooks()
             private.set_grad_enabled(had_grad)
+            # The graph holds this list, so no tensor in it may hold the graph.
+            saved[:] = map(Tensor.detach, saved) if step.takes_gradients else ()
         return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)
 
     def recall(self, step: Step, positions: Any, fn: Any, args: Any, kwargs: Any) -> Any:

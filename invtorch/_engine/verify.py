@@ -58,7 +58,8 @@ _OVERFLOWED = (
 
 # By the first layer of a run. Another warning comes only if the error has grown tenfold.
 _last_warning = WeakIdKeyDictionary()
-_overflows_in_float16 = itertools.count()
+
+_overflows_in_float16 = itertools.count()  # in this process
 
 
 class Observer(Protocol):
