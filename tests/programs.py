@@ -486,13 +486,15 @@ def check(program):
         if is_fair_refusal(error, "\n".join(program[: error.done + 1])):
             return ["refused"]
         raise
+    nudged = None
     for index, ((what, expected), (_, actual)) in enumerate(zip(plain.seen, ours.seen, strict=True)):
-        error = distance(actual, expected)
-        if not error <= TOLERANCE and distance(with_other_rounding(program).seen[index][1], expected) > error / 100:
-            return ["ill-conditioned"]
-        assert error <= TOLERANCE, f"{what} is off by {error:.1e}"
+        if not (error := distance(actual, expected)) <= TOLERANCE:
+            nudged = nudged or with_other_rounding(program)
+            assert distance(nudged.seen[index][1], expected) > error / 100, f"{what} is off by {error:.1e}"
     if "hooked_spectral_norm" not in str(program):  # it stores a piece of the graph, which holds the block's frame
         assert ours.leaks <= plain.leaks, "activations outlive the program"
+    if nudged:
+        return ["ill-conditioned"]
     return ["compared", "freed an input"] if ours.has_freed else ["compared"]
 
 

@@ -16,7 +16,7 @@ def test_drawn_programs_agree_with_plain_autograd(options):
 
 def test_only_a_program_that_blows_up_is_excused():
     """The two vocabularies differ here by a factor, which stands for rounding or for a fault."""
-    code = """if True:
+    code = """
         import sys
         sys.path.insert(0, "tests")
         import programs
