@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import engine_runs, gradients, is_freed, mlp, peak, run_python
+from helpers import engine_runs, gradients, is_freed, mlp, peak, relative_error, run_python
 from test_scan import loop
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -344,7 +344,9 @@ def test_a_scan_waits_once_for_each_stretch(damping, waits):
     wave = Wave(16, 321, damping)
     actual = wave.gradient("scan")
     assert 0 < len(waits) <= 18
-    torch.testing.assert_close(actual, wave.gradient("plain autograd"), rtol=1e-3, atol=1e-3)
+    assert relative_error([actual], [wave.gradient("plain autograd")]) < 1e-4  # the scan's own tolerance
+    with mock.patch.object(fingerprint, "reads_are_free", lambda tensor: True):
+        assert torch.equal(actual, wave.gradient("scan"))  # late checks mend the same stretches
 
 
 def damped_loop(net, run, keep, steps):
