@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import invtorch
 from invtorch import InversionError, InversionWarning, invertible_checkpoint
-from invtorch._engine import fingerprint
+from invtorch._engine import errors, fingerprint
 from invtorch.nn import AdditiveCoupling, LeakyReLU
 
 
@@ -153,3 +153,13 @@ def test_a_buffer_that_its_first_call_left_alone_is_updated_once(period, reads, 
         (x[:, :4] + twin.train(mode)(x[:, 4:])).square().sum().backward()
     assert twin.mean.any()
     assert_close([layer.f.mean, *gradients(layer)], [twin.mean, *gradients(twin)])
+
+
+def test_a_run_whose_checks_all_fail_looks_for_one_layers_path(monkeypatch):
+    """Each search goes through all the objects of the process."""
+    net, searched, locate = invtorch.InvertibleSequential(*(Scale() for _ in range(30))), [], errors._locate
+    net[-1].inverse = torch.neg
+    monkeypatch.setattr(errors, "_locate", lambda layer: searched.append(layer) or locate(layer))
+    with pytest.raises(InversionError, match=r"Scale \(layer 29\)"):
+        net(torch.randn(16, 8)).sum().backward()
+    assert searched == [net[-1]]

@@ -198,8 +198,9 @@ class Judge:
             # In reduced precision, rounding alone can throw a sensitive activation far off.
             limit = RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE
             if error > limit and not (is_activation and is_reduced):
-                self.to_raise = self.to_raise or _message(check, error)
-                self.failures.setdefault(check.gauge, _message(check, error))
+                if check.gauge not in self.failures:  # The others follow from it, and a message is slow to make.
+                    self.failures[check.gauge] = _message(check, error)
+                self.to_raise = self.to_raise or self.failures[check.gauge]
             else:
                 self._findings.setdefault(check.gauge, []).append(_Finding(check, error))
 
