@@ -44,8 +44,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices, indirect=True)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # so that no collection goes through all that has been imported
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Hides what earlier tests have imported and cached from the collector, and from the search for a layer's path."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
