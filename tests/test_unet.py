@@ -171,6 +171,14 @@ def test_exact_lets_go_of_the_16_bit_output_of_a_stem(size):
     assert exact <= 1.15 * rounded
 
 
+def test_exact_makes_no_needless_copy_of_a_stream_in_forward():
+    """In a wide network, the subnetworks' activations are small beside the streams, and each copy shows."""
+    net, x = trained(32, 2, 2, dims=1), torch.randn(large(2), 32, 2048).bfloat16()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        rounded, net.exact = peak(lambda: net(x)), True
+        assert peak(lambda: net(x)) - rounded < 3.75 * x.nbytes  # one float32 stream is as large as `x`
+
+
 @drifts_in_16_bits
 def test_a_16_bit_input_that_the_caller_holds_costs_exact_only_its_wider_streams():
     x = torch.randn(large(2), 8, 501).bfloat16()

@@ -13,7 +13,7 @@ from .._route import Route
 from ._coupling import Half
 
 _RANGE = {torch.float32: 2.0**8, torch.float64: 2.0**13}  # below which the mantissa holds every point of the grid
-_COUNTABLE = 2**24  # A larger count may have been rounded on its way from the device.
+_COUNTABLE = 2**24  # A larger count may have been rounded.
 
 
 def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
@@ -25,10 +25,17 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _add_rounded(stream: Tensor, output: Tensor, reverse: bool, out: Tensor | None = None) -> Tensor:
-    """`add(stream, snap(output), reverse)` in fewer operations and one new tensor, outside autograd."""
+    """`add(stream, snap(output), reverse)` in fewer operations and one tensor, outside autograd.
+
+    That tensor may be `out`, if all three have one dtype.
+    """
     steps = STEPS_PER_UNIT[stream.dtype]
-    scaled = output * steps if output.dtype is stream.dtype else output.to(stream.dtype).mul_(steps)
-    return torch.add(stream, scaled.round_(), alpha=(-1 if reverse else 1) / steps, out=scaled if out is None else out)
+    scaled = torch.mul(output, steps, out=out) if output.dtype is stream.dtype else output.to(stream.dtype).mul_(steps)
+    return torch.add(stream, scaled.round_(), alpha=(-1 if reverse else 1) / steps, out=scaled)
+
+
+def _count(mask: Tensor) -> Tensor:
+    return mask.sum(dtype=torch.float32)  # By default, it would first make a copy of 8 bytes for each element.
 
 
 def _evaluate(subnetwork: Any, stream: Tensor, /, **context: Any) -> Tensor:
@@ -63,9 +70,6 @@ class ExactHalf(Half, Asking):
             self.deferral = route.recorder = recorder
             self.is_unsure = self.is_dropped
 
-    def _step(self, stream: Tensor, output: Tensor) -> Tensor:
-        return snap(output.to(torch.promote_types(stream.dtype, torch.float32), copy=True))
-
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         if not stream.is_floating_point():
             raise TypeError(f"`exact=True` needs real floating-point streams, not {stream.dtype}.")
@@ -84,9 +88,13 @@ class ExactHalf(Half, Asking):
 
     def _update_on_grid(self, stream: Tensor, output: Tensor, deferral: Deferral) -> Tensor:
         """The sum needs no rounding, and nothing is lost if it is within range."""
-        updated = add(stream, output, self.reverse).to(stream.dtype)  # for its gradient
-        self.questions = _add_rounded(stream.detach(), output.detach(), self.reverse, out=updated.detach()).aminmax()
-        self.limit = _RANGE[updated.dtype]
+        if output.dtype is stream.dtype:
+            updated = add(stream, output, self.reverse)  # for its gradient
+            _add_rounded(stream.detach(), output.detach(), self.reverse, out=updated.detach())
+        else:  # the widened output becomes the sum, which spares a tensor
+            step = snap(torch.empty_like(stream).copy_(output))
+            updated = (step.neg_() if self.reverse else step).add_(stream)
+        self.questions, self.limit = updated.detach().aminmax(), _RANGE[updated.dtype]
         if deferral.can_wait(stream):
             deferral.ask_later()
         elif self.take_answers(read(self.questions)):
@@ -94,15 +102,15 @@ class ExactHalf(Half, Asking):
         return updated
 
     def _update_any(self, stream: Tensor, output: Tensor, deferral: Deferral | None) -> Tensor:
-        step = self._step(stream, output)
-        updated = snap(add(stream, step, self.reverse))
+        wide = torch.promote_types(stream.dtype, torch.float32)
+        updated = snap(add(stream, snap(output.to(wide, copy=True)), self.reverse))
         if self.is_unsure and deferral is not None and deferral.can_wait(stream):
-            is_lost = self._is_lost(stream.detach(), step.detach(), updated.detach())
+            is_lost = self._is_lost(stream.detach(), output.detach(), updated.detach())
             self.suspect, self.limit = (stream.detach(), is_lost), math.inf
-            self.questions = (*updated.detach().aminmax(), is_lost.sum())
+            self.questions = (*updated.detach().aminmax(), _count(is_lost))
             deferral.ask_later()
         elif self.is_unsure:
-            self._remember_lost(stream.detach(), step.detach(), updated.detach(), output)
+            self._remember_lost(stream.detach(), output.detach(), updated.detach())
         return updated
 
     def take_answers(self, answers: list[float]) -> bool:
@@ -112,13 +120,13 @@ class ExactHalf(Half, Asking):
             self._store(*suspect, int(answers[2]))
         return self.is_unsure
 
-    def _is_lost(self, stream: Tensor, step: Tensor, updated: Tensor) -> Tensor:
-        return add(updated, step, not self.reverse).to(stream.dtype) != stream
+    def _is_lost(self, stream: Tensor, output: Tensor, updated: Tensor) -> Tensor:
+        return _add_rounded(updated, output, not self.reverse).to(stream.dtype) != stream
 
-    def _remember_lost(self, stream: Tensor, step: Tensor, updated: Tensor, output: Tensor) -> None:
+    def _remember_lost(self, stream: Tensor, output: Tensor, updated: Tensor) -> None:
         refuse_capture(stream)
-        is_lost, self.is_unsure = self._is_lost(stream, step, updated), False
-        count = int(is_lost.count_nonzero())
+        is_lost, self.is_unsure = self._is_lost(stream, output, updated), False
+        count = int(_count(is_lost))
         if count and not math.isfinite(_largest(updated)) and math.isfinite(_largest(stream) + _largest(output)):
             raise _engine.InversionError(
                 f"An activation of {max(_largest(stream), _largest(output)):.3g} is beyond the range "
