@@ -171,13 +171,13 @@ class InvertibleModule(nn.Module):
     def _keeps_input(self, in_chain: bool) -> bool:
         return self.keep_input
 
-    def _takes_halves(self, coupling: Any) -> bool:
-        """Whether it can take the two halves of its input as `coupling` left them, without their being joined."""
+    def _takes_parts(self, coupling: Any, count: int) -> bool:
+        """Whether it can take its input in the `count` parts that `coupling` left, without their being joined."""
         return False
 
     def _enter(self, route: Route, context: dict[str, Any], in_chain: bool) -> None:
         """Applies the layer's options around its steps. One that is cleared is cleared for the layers inside, too."""
-        if route.split_by is not None and not self._takes_halves(route.split_by):
+        if route.split_by is not None and not self._takes_parts(route.split_by, len(route.args)):
             route.join()
         if (self.keep_input or not in_chain) and self._keeps_input(in_chain):
             route.recorder.keep(route.args)

@@ -20,7 +20,7 @@ class Route:
         self.value: Any = None  # what the last layer returned
         self.args = inputs  # the same, as the arguments of the next
         self.log_det: Tensor | None = None  # the sum so far; None stands for zeros
-        # Couplings that follow each other split their input once and join it once. Until then, `args` are its halves.
+        # Couplings that follow each other split their input once and join it once. Until then, `args` are its parts.
         self.split_by: Any = None  # the last of those couplings
 
     def step(self, bijection: _engine.Bijection, context: dict[str, Any]) -> None:
@@ -38,13 +38,13 @@ class Route:
 
     def join(self) -> None:
         if self.split_by is not None:
-            self.step(_Join(self.split_by, *self.args), {})
+            self.step(_Join(self.split_by, self.args), {})
             self.split_by = None
 
     def narrow(self, dtypes: list[torch.dtype]) -> None:
         """Joins the streams, and gives them back the `dtypes` that they had before exact couplings widened them."""
-        # Halves are cast before they are joined, or their wide gradients would be views that hold each other.
-        remaining = iter(dtypes if self.split_by is None else [dtypes[0]] * 2)
+        # Parts are cast before they are joined, or their wide gradients would be views that hold each other.
+        remaining = iter(dtypes if self.split_by is None else [dtypes[0]] * len(self.args))
         self.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining)), self.value))
         self.join()
 
@@ -59,13 +59,13 @@ class Route:
 class _Join(_engine.Bijection):
     is_lossless = is_stateless = is_trusted = True
 
-    def __init__(self, coupling: Any, first: Tensor, second: Tensor) -> None:
+    def __init__(self, coupling: Any, parts: tuple[Tensor, ...]) -> None:
         self.layer = coupling
         self.dim = coupling.dim
-        self.sizes, self.dtypes = [first.size(self.dim), second.size(self.dim)], (first.dtype, second.dtype)
+        self.sizes, self.dtypes = [part.size(self.dim) for part in parts], [part.dtype for part in parts]
 
-    def function(self, first: Tensor, second: Tensor) -> Tensor:
-        return torch.cat([first, second], self.dim)
+    def function(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, self.dim)
 
     def inverse(self, joined: Tensor) -> list[Tensor]:
         parts = zip(joined.split(self.sizes, self.dim), self.dtypes, strict=True)

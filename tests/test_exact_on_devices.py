@@ -62,10 +62,10 @@ def test_one_more_wait_for_each_run(chain, runs, dtype):
 
 
 @pytest.mark.parametrize("outlier", [0, 1e4])
-def test_a_group_coupling_waits_once_for_all_its_groups(outlier):
+def test_a_chain_of_group_couplings_waits_once_in_each_direction(outlier):
     net = freeing_chain(*(GroupCoupling(subnet(), subnet(), subnet(), exact=True) for _ in range(3)))
     x = torch.randn(16, 24)
-    assert host_waits(lambda: net(x * 1).sum().backward(), CPU) == len(net) + 1
+    assert host_waits(lambda: net(x * 1).sum().backward(), CPU) == 2
     x[0, 9] = outlier
     with imitated_device():
         assert_bits_equal(net, x)

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from benchmarks import graph, measure
 from invtorch import InvertibleSequential
-from invtorch.nn import GroupCoupling
+from invtorch.nn import AdditiveCoupling, GroupCoupling
 
 
 def written_out(layers, x, **context):
@@ -56,6 +56,33 @@ def test_groups_in_place_of_one_tensor_and_functions_in_place_of_modules():
     expected = first, b + 3 * first, c + (b + 3 * first).tanh()
     assert_close(layer(a, b, c, scale=3), expected)
     assert_close(layer(torch.cat([a, b, c], 1), scale=3), torch.cat(expected, 1))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_chain_hands_groups_on_only_to_a_layer_that_would_cut_the_same(exact, reverse):
+    def groups(count, dim=1):
+        return GroupCoupling(*(mlp(6 if dim == 1 else 6 // count) for _ in range(count)), dim=dim, exact=exact)
+
+    def halves():
+        return AdditiveCoupling(mlp(6), mlp(6), exact=exact)
+
+    def one_by_one(x):
+        for layer in layers[::-1] if reverse else layers:
+            x = layer.inverse(x) if reverse else layer.function(x)
+        return x
+
+    layers = [groups(3), groups(3), halves(), groups(2), groups(2), halves(), groups(3), groups(2), groups(2, dim=2)]
+    net, x = InvertibleSequential(*layers).double(), torch.randn(2, 6, 6).double()
+    with engine_runs():
+        actual = train(net.reversed() if reverse else net, x, *net.parameters())
+    assert_close(actual, train(one_by_one, x, *net.parameters()))
+
+
+def test_uneven_halves_before_it_get_the_error_about_the_whole():
+    net = InvertibleSequential(AdditiveCoupling(nn.Linear(2, 3)), GroupCoupling(mlp(2), mlp(2)))
+    with pytest.raises(ValueError, match=r"2 equal groups.*\(4, 5\)"):
+        net(torch.randn(4, 5))
 
 
 def test_two_evaluations_each():

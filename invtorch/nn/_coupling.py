@@ -91,8 +91,8 @@ class Coupling(HoldsSubnetworks, Composite):
         self.f, self.g, self.dim = f, g, operator.index(dim)
         self._move(device, dtype)
 
-    def _takes_halves(self, coupling: Any) -> bool:
-        return coupling.dim == self.dim and self._is_stock()
+    def _takes_parts(self, coupling: Any, count: int) -> bool:
+        return coupling.dim == self.dim and count == 2 and self._is_stock()
 
     def _parts(self) -> list[Any]:
         return [self.f] if self.g is None else [self.f, self.g]

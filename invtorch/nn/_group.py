@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from .._route import Route
 from ._additive import _AdditiveHalf
 from ._coupling import Half, Subnetwork
 from ._exact import ExactHalf
-from ._move import cut, join, move
 from ._state import Device, HoldsSubnetworks
 
 
@@ -117,16 +115,19 @@ class GroupCoupling(HoldsSubnetworks, Composite):
     def _parts(self) -> list[Any]:
         return [each.function if type(each) is _Function else each for each in self.convs]
 
+    def _takes_parts(self, coupling: Any, count: int) -> bool:
+        is_alike = isinstance(coupling, GroupCoupling) and coupling.dim == self.dim  # others may split unevenly
+        return is_alike and count == len(self.convs) and self._is_stock()
+
     def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
         _context.refuse_unused(self, context)
         subnetworks = list(enumerate(self._parts()))
-        count, is_joined = len(subnetworks), len(route.args) == 1
+        count, is_split = len(subnetworks), route.split_by is not None or len(route.args) == 1
         self._require_groups(route.args, count)
         kind = _ExactStep if self.exact else _AdditiveStep
         for target, subnetwork in subnetworks[::-1] if route.reverse else subnetworks:
             route.step(kind(self, target, subnetwork, count, route), _context.select(subnetwork, context))
-        if is_joined:
-            move(route, self, partial(join, dim=self.dim), partial(cut, count=count, dim=self.dim))
+        route.split_by = self if is_split else None
 
     def _require_groups(self, inputs: tuple[Any, ...], count: int) -> None:
         name = type(self).__name__
