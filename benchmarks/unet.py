@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import platform
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import invtorch
+from invtorch._meter import peak_bytes
 from invtorch.nn import Squeeze, UNet
 
 from . import report
@@ -71,6 +73,43 @@ def compare(case: Case, rounds: int, device: torch.device) -> dict[str, Result]:
     return results
 
 
+# What may follow a first convolution under autocast. `relu` saves its result, so the U-Net cannot let go of that.
+STEMS = {"float32": Tensor.float, "16 bits": lambda x: x, "16 bits, after a ReLU": torch.relu}
+
+
+def peaks_behind_a_stem(stem: str, channels: int, levels: int, steps: int, sizes: list[int]) -> list[int]:
+    """Of a segmentation model under bf16 autocast, with ordinary couplings and with exact ones."""
+    convolution = getattr(nn, f"Conv{len(sizes)}d")
+    first, last = convolution(1, channels, 3, padding=1), convolution(channels, 3, 1)
+    net, x, labels = (
+        UNet(channels, levels, steps, dims=len(sizes)),
+        torch.randn(2, 1, *sizes),
+        torch.randint(3, (2, *sizes)),
+    )
+
+    def step() -> None:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = nn.functional.cross_entropy(last(net(STEMS[stem](first(x)))), labels)
+        loss.backward()
+
+    peaks = []
+    for exact in (False, True):
+        net.exact = exact
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", invtorch.InversionWarning)  # ordinary couplings drift in 16 bits
+            step()  # so that the parameters' gradients exist
+            peaks.append(peak_bytes(step, x.device))
+    return peaks
+
+
+def print_stems(levels: int, steps: int, sizes: list[int]) -> None:
+    print(f"Peak MiB with ordinary and with exact couplings, by the U-Net's input: {levels} levels of {steps} steps")
+    report.print_header("channels", *STEMS)
+    for channels in (4, 8, 16, 32):
+        pairs = [peaks_behind_a_stem(stem, channels, levels, steps, sizes) for stem in STEMS]
+        report.print_row(channels, *(f"{a / report.MIB:.1f}, {b / report.MIB:.1f} ({b / a:.2f})" for a, b in pairs))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.unet", description=__doc__)
     parser.add_argument("--steps", type=int, nargs="+", default=[2, 6], help="per level (default: %(default)s)")
@@ -78,6 +117,7 @@ def main() -> None:
     parser.add_argument("--levels", type=int, default=3, help="(default: %(default)s)")
     parser.add_argument("--size", type=int, nargs="+", default=[32, 32, 32], help="1 to 3 (default: %(default)s)")
     parser.add_argument("--autocast", action="store_true", help="run the subnetworks in bfloat16")
+    parser.add_argument("--stems", action="store_true", help="only what `exact=True` takes behind a convolution")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5, help="timed steps per method (default: %(default)s)")
@@ -88,6 +128,8 @@ def main() -> None:
     if options.device.type != "cpu":
         torch.set_default_device(options.device)
     print(f"PyTorch {torch.__version__}, {options.device}, {platform.machine()}, {options.threads} thread(s)\n")
+    if options.stems:
+        return print_stems(options.levels, options.steps[0], options.size)
     for steps in options.steps:
         torch.manual_seed(0)
         each = case(options.channels, options.levels, steps, options.size, options.autocast)

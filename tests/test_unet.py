@@ -257,6 +257,11 @@ def test_the_benchmark_compares_the_same_network():
     assert results["checkpoint"].error == results["invtorch, exact"].error == 0 < results["invtorch"].error < 1e-5
 
 
+def test_the_benchmark_of_stems_tells_an_input_that_is_held_from_one_that_is_let_go():
+    let_go, held = (benchmark.peaks_behind_a_stem(stem, 8, 2, 1, [4096]) for stem in list(benchmark.STEMS)[1:])
+    assert held[1] - let_go[1] > 0.5 * (2 * 8 * 4096 * torch.bfloat16.itemsize) > held[0] - let_go[0]
+
+
 def test_the_example_learns_and_saves_a_picture(tmp_path, capsys):
     image = pytest.importorskip("matplotlib.image")
     main = runpy.run_path(str(ROOT / "examples" / "unet_volumes.py"))["main"]
