@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import invtorch
+from benchmarks.waits import host_waits
 from invtorch import InversionError, InversionWarning, convert
 from invtorch.convert._packing import pack, unpack
 
@@ -111,6 +112,15 @@ def test_a_deep_stack_is_exact_in_any_precision_and_range(dtype, scales):
     convert.residual(model)
     actual = assert_exact(model, model, x)
     assert actual[0].dtype is dtype and relative_error(actual[:1], expected[:1]) < max(8 * torch.finfo(dtype).eps, 1e-4)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("scales", [1, 1e6, [1, 1, 1, 1, 1, 3e4]], ids=["small", "large", "outliers"])
+def test_a_block_waits_for_a_device_twice_in_any_range_and_layout(scales):
+    model, x = stack(5, dtype=torch.float32), torch.randn(6, 5).T * torch.tensor(scales)
+    convert.residual(model)
+    assert_exact(model, model, x.requires_grad_())
+    assert not x.is_contiguous() and host_waits(lambda: model(x).sum().backward(), x.device) == 2 * len(model)
 
 
 def test_an_overflow_gives_what_plain_autograd_gives():

@@ -25,6 +25,13 @@ def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: An
     return forward(x.clone(), *args, **kwargs)
 
 
+def _put(tensor: Tensor, indices: Tensor | None, values: Tensor) -> Tensor:
+    """`Tensor.put_` is refused by deterministic algorithms, and `unravel_index` would wait for the device."""
+    if indices is None:
+        return tensor.copy_(values)
+    return tensor.flatten().scatter_(0, indices, values).view(tensor.shape)
+
+
 def hidden_state(result: Any) -> Any:
     return result[0] if isinstance(result, (tuple, list)) and result else result
 
@@ -71,25 +78,18 @@ class MomentumStep(_engine.Bijection):
         bound = total.abs().add_(lag.abs()).add_(f.abs())
         limit = 2 / torch.finfo(f.dtype).eps / STEPS_PER_UNIT[f.dtype]
         _engine.refuse_capture(bound, "A converted block", "Call `remove()` on the handle")
-        if bound.numel() and not bound.max() < limit:
-            indices = (bound < limit).logical_not_().flatten().nonzero().squeeze(1)
-            is_dense = len(indices) * (indices.itemsize + 2 * f.itemsize) > 2 * f.nbytes
-            if is_dense:
-                self.lost = None, total.clone(), lag.clone()
-            else:
-                self.lost = indices, total.take(indices), lag.take(indices)
+        indices = (bound < limit).logical_not_().flatten().nonzero().squeeze(1)
+        if len(indices) * (indices.itemsize + 2 * f.itemsize) > 2 * f.nbytes:
+            self.lost = None, total.clone(), lag.clone()
+        elif len(indices):
+            self.lost = indices, total.take(indices), lag.take(indices)
 
     def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
-        where: Any = None
-        if self.lost is not None:
-            indices, old_total, old_lag = self.lost
-            where = ... if indices is None else torch.unravel_index(indices, new_total.shape)
         low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
         x = new_total - (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
-        if where is not None:
-            x[where] = old_total - old_lag
+        if self.lost is not None:
+            indices, old_total, old_lag = self.lost
+            x = _put(x, indices, old_total - old_lag)
         total = self._update(x, args, kwargs)[0].neg_().add_(new_total)
         lag = total - x
-        if where is not None:
-            total[where], lag[where] = old_total, old_lag
-        return [total, lag]
+        return [total, lag] if self.lost is None else [_put(total, indices, old_total), _put(lag, indices, old_lag)]
