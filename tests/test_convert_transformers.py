@@ -5,6 +5,7 @@ import io
 import runpy
 
 import pytest
+import simulation
 import torch
 from helpers import ROOT, engine_runs, large, peak, relative_error
 from torch import nn
@@ -181,6 +182,8 @@ def test_trainer(tmp_path):
         return [after - before for after, before in zip(model.parameters(), start, strict=True)]
 
     pytest.importorskip("accelerate")
+    if hasattr(torch, simulation.NAME):
+        pytest.skip("`Trainer` asks every accelerator's allocator for statistics, and the simulated one keeps none")
     model, rows = build("gpt2"), [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (8, 7))]
     start = [each.detach().clone() for each in model.parameters()]
     expected = train(with_momentum(model))
