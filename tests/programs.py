@@ -435,10 +435,23 @@ class Interpreter:
         self.see(torch.rand(1), "the next random number")
 
     def survivors(self):
-        """Drops the activations, and counts those that live on. Those made since the last collection are young."""
+        """Drops the activations, and counts those that live on."""
         for name in "abcp":
             del self.names[name]
-        return sum(issubclass(type(each), torch.Tensor) and each.shape[:1] == (ROWS,) for each in gc.get_objects(0))
+        forget_retained_gradients()
+        return len(young_activations())
+
+
+def young_activations():
+    """Those made since the last collection."""
+    return [each for each in gc.get_objects(0) if issubclass(type(each), torch.Tensor) and each.shape[:1] == (ROWS,)]
+
+
+def forget_retained_gradients():
+    """After `create_graph`, such a gradient's graph may hold its tensor, and PyTorch never frees either."""
+    for each in young_activations():
+        if each.retains_grad:
+            each.grad = None
 
 
 def interpret(vocabulary, program):

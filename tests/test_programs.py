@@ -28,3 +28,17 @@ def test_only_a_program_that_blows_up_is_excused():
     """
     child = run_python("-c", code)
     assert child.stdout == "ill-conditioned\n" and "see(a * factor) is off by" in child.stderr
+
+
+def test_a_leak_counts_unless_it_is_pytorchs_own():
+    code = """
+        import sys
+        sys.path.insert(0, "tests")
+        import programs
+        programs.configure()
+        setup = ["m = n = Linear(4, 4)", "k = m", "pass", "a, b, c, p = [data(True) * 1 for _ in range(4)]"]
+        for line in "a.retain_grad(); gradient(loss(a.square()), [a], create_graph=True)", "m.kept = m(a)":
+            print(programs.interpret(programs.INVERTIBLE, [*setup, line]).leaks > 0)
+    """
+    child = run_python("-c", code)
+    assert child.stdout.split() == ["False", "True"], child.stderr
