@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import invtorch
 from benchmarks import unet as benchmark
-from invtorch.nn import AffineCoupling, UNet
+from invtorch.nn import AdditiveCoupling, AffineCoupling, GroupCoupling, Squeeze, UNet
 
 
 def trained(*args, **options):
@@ -98,6 +98,25 @@ def test_a_replaced_coupling_brings_its_log_determinant():
     expected = torch.autograd.functional.jacobian(net.function, x).view(12, 12).slogdet().logabsdet
     assert expected.abs() > 0.01
     assert_close(net(x, logdet=True)[1], expected[None])
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "dim"), [(GroupCoupling, 3, 1), (GroupCoupling, 2, 2), (AdditiveCoupling, 2, 2)]
+)
+@pytest.mark.parametrize(("side", "level"), [("down", 0), ("up", 1)])
+def test_a_replaced_coupling_may_split_in_another_way(kind, count, dim, side, level):
+    """The other couplings are new, and so the identity. In 1-D, both levels have 6 channels."""
+    width, squeeze = 6 // count if dim == 1 else 6, Squeeze()
+    net, x = UNet(6, 2, 1, dims=1).double(), torch.randn(2, 6, 8).double().requires_grad_()
+    getattr(net, side)[level][0] = layer = kind(*(nn.Conv1d(width, width, 1) for _ in range(count)), dim=dim).double()
+    if level:
+        expected = torch.cat([x[:, :3], squeeze.inverse(layer.function(squeeze.function(x[:, 3:])))], 1)
+    else:
+        expected = layer.function(x)
+    leaves = [x, *layer.parameters()]
+    with engine_runs():
+        grads = torch.autograd.grad((y := net(x)).sin().sum(), leaves)
+    assert_close((y, grads), (expected, torch.autograd.grad(expected.sin().sum(), leaves)))
 
 
 @pytest.mark.parametrize(("options", "calls"), [({}, 2), ({"invertible": False}, 2), ({"checkpoint": False}, 1)])

@@ -180,7 +180,12 @@ class UNet(HoldsSubnetworks, Composite):
         route.advance((skip, route.value))
 
     def _split(self, route: Route) -> None:
-        """Makes sure that `route` carries two streams. A layer with a hook, for one, leaves them joined."""
+        """Makes sure that `route` carries the two halves of the channels.
+
+        A layer with a hook leaves them joined, and one that the user has put in may have cut other parts.
+        """
+        if route.split_by is not None and (route.split_by.dim != self.dim or len(route.args) != 2):
+            route.join()
         if route.split_by is None:
             move(route, self, partial(cut, count=2, dim=1), partial(join, dim=1))
             route.split_by = self
