@@ -81,11 +81,8 @@ def peaks_behind_a_stem(stem: str, channels: int, levels: int, steps: int, sizes
     """Of a segmentation model under bf16 autocast, with ordinary couplings and with exact ones."""
     convolution = getattr(nn, f"Conv{len(sizes)}d")
     first, last = convolution(1, channels, 3, padding=1), convolution(channels, 3, 1)
-    net, x, labels = (
-        UNet(channels, levels, steps, dims=len(sizes)),
-        torch.randn(2, 1, *sizes),
-        torch.randint(3, (2, *sizes)),
-    )
+    net = UNet(channels, levels, steps, dims=len(sizes))
+    x, labels = torch.randn(2, 1, *sizes), torch.randint(3, (2, *sizes))
 
     def step() -> None:
         with torch.autocast(x.device.type, torch.bfloat16):
