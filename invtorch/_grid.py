@@ -11,3 +11,13 @@ def snap(tensor: Tensor) -> Tensor:
     steps = STEPS_PER_UNIT[tensor.dtype]
     tensor.detach().mul_(steps).round_().mul_(1 / steps)
     return tensor
+
+
+def put_back(tensor: Tensor, indices: Tensor | None, values: Tensor) -> Tensor:
+    """`tensor` with stored `values` at the flat `indices`, or everywhere for None. It may be changed in place.
+
+    `Tensor.put_` is refused by deterministic algorithms, and `unravel_index` would wait for the device.
+    """
+    if indices is None:
+        return tensor.copy_(values)
+    return tensor.flatten().scatter_(0, indices, values.to(tensor.dtype)).view(tensor.shape)

@@ -16,20 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._grid import STEPS_PER_UNIT, snap
+from .._grid import STEPS_PER_UNIT, put_back, snap
 from ._packing import pack, unpack
 
 
 def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, kwargs: Any) -> Any:
     """`block` is here for the engine to find its state. It gets a copy of `x`, which it may change in place."""
     return forward(x.clone(), *args, **kwargs)
-
-
-def _put(tensor: Tensor, indices: Tensor | None, values: Tensor) -> Tensor:
-    """`Tensor.put_` is refused by deterministic algorithms, and `unravel_index` would wait for the device."""
-    if indices is None:
-        return tensor.copy_(values)
-    return tensor.flatten().scatter_(0, indices, values).view(tensor.shape)
 
 
 def hidden_state(result: Any) -> Any:
@@ -89,7 +82,9 @@ class MomentumStep(_engine.Bijection):
         x = new_total - (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
         if self.lost is not None:
             indices, old_total, old_lag = self.lost
-            x = _put(x, indices, old_total - old_lag)
+            x = put_back(x, indices, old_total - old_lag)
         total = self._update(x, args, kwargs)[0].neg_().add_(new_total)
         lag = total - x
-        return [total, lag] if self.lost is None else [_put(total, indices, old_total), _put(lag, indices, old_lag)]
+        if self.lost is not None:
+            total, lag = put_back(total, indices, old_total), put_back(lag, indices, old_lag)
+        return [total, lag]

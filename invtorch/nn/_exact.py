@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._engine import Asking, Deferral, read, refuse_capture, weight_dtype
-from .._grid import STEPS_PER_UNIT, snap
+from .._grid import STEPS_PER_UNIT, put_back, snap
 from .._route import Route
 from ._coupling import Half
 
@@ -152,6 +152,4 @@ class ExactHalf(Half, Asking):
         if values is not None and indices is None:
             return values
         rebuilt = _add_rounded(stream, output, not self.reverse)
-        if values is None or indices is None:
-            return rebuilt
-        return rebuilt.flatten().scatter_(0, indices, values.to(rebuilt.dtype)).view(rebuilt.shape)
+        return rebuilt if values is None else put_back(rebuilt, indices, values)
