@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import invtorch
 
+from .capture import Captured
 from .measure import Case, Step
 from .methods import Pairs, with_invtorch
 from .workloads import couplings, feed_forward, glow, residual, step_of
@@ -65,7 +66,10 @@ def transformer(width: int, blocks: int, batch: int, tokens: int, is_causal: boo
 def revnet(channels: int, blocks: int, batch: int, size: int) -> Case:
     pairs = [(residual(channels), residual(channels)) for _ in range(blocks)]
     title = f"RevNet: {blocks} blocks, streams of {channels} channels, batch {batch} x {size} x {size}"
-    return _with_variants(title, pairs, torch.randn(batch, 2 * channels, size, size), 1)
+    case = _with_variants(title, pairs, x := torch.randn(batch, 2 * channels, size, size), 1)
+    if x.is_cuda:
+        case.steps["invtorch, captured"] = Captured(case.steps["invtorch"], case.weights)
+    return case
 
 
 def volumes(channels: int, blocks: int, batch: int, size: int) -> Case:

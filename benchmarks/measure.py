@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from invtorch._meter import peak_bytes, seconds
 
+from .capture import Captured
 from .waits import host_waits
 
 Step = Callable[[], None]
@@ -43,7 +44,7 @@ class Result:
 def gradient(weights: nn.Module, step: Step) -> Tensor:
     weights.zero_grad()
     step()
-    return torch.cat([each.grad.flatten().cpu().double() for each in weights.parameters() if each.grad is not None])
+    return torch.cat([each.grad.flatten().float() for each in weights.parameters() if each.grad is not None])
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -65,7 +66,8 @@ def measure(case: Case, rounds: int, device: torch.device, count_waits: bool = F
             error = None
         else:
             error = relative_error(gradient(case.weights, step), expected)
-        results[name] = Result(peak_bytes(step, device), error, host_waits(step, device) if count_waits else None)
+        peak = step.peak if isinstance(step, Captured) else peak_bytes(step, device)
+        results[name] = Result(peak, error, host_waits(step, device) if count_waits else None)
     order, rounds = random.Random(0), max(int(rounds * case.pace), 2)
     for done in range(rounds):
         show_progress(f"{case.title}: round {done + 1} of {rounds}")

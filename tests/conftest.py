@@ -39,7 +39,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     devices = metafunc.config.getoption("devices", "cpu").split(",")
-    is_exempt = metafunc.module.__name__ in ("test_accelerator", "test_private", "test_structure")
+    is_exempt = metafunc.module.__name__ in ("test_accelerator", "test_cuda", "test_private", "test_structure")
     if devices != ["cpu"] and not (is_exempt or metafunc.definition.get_closest_marker("cpu_only")):
         metafunc.parametrize("device", devices, indirect=True)
 

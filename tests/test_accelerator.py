@@ -514,23 +514,6 @@ def test_what_cannot_be_captured_says_so():
             sum(invertible_checkpoint(twice, twice_back, (x * f[0].bias[0]), x * f[0].bias[1])).sum().backward()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_a_whole_step_in_a_cuda_graph():
-    nets = nn.ModuleList(mlp(4, nn.Dropout(), nn.BatchNorm1d(8)) for _ in range(4)).cuda()
-    chain, x, graph = couplings(nets), torch.randn(6, 8, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.autograd.grad(chain(x).square().sum(), list(nets.parameters()))
-    torch.cuda.synchronize()
-    with engine_runs(), torch.cuda.graph(graph):
-        actual = torch.autograd.grad(chain(x).square().sum(), list(nets.parameters()))
-    for seed in range(2):
-        torch.manual_seed(seed)
-        graph.replay()
-        torch.manual_seed(seed)
-        expected = torch.autograd.grad(written_out(nets, x).square().sum(), list(nets.parameters()))
-        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-
-
 # Private names
 
 WITHOUT_EACH_NAME = """

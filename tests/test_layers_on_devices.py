@@ -60,7 +60,7 @@ MODELS = {
 }
 
 
-def gradient_error_under_tf32(name):
+def gradient_error_under_tf32(name, tf32=tf32):
     build, shape, dtype = MODELS[name]
     net, x = build(), torch.randn(shape, dtype=dtype)
     with torch.no_grad():

@@ -1,0 +1,222 @@
+"""What only a real GPU can show: its waits, streams, TF32, cuDNN and graphs. Each has a stand-in elsewhere."""
+
+import copy
+
+import pytest
+import torch
+from helpers import engine_runs, gradients, is_freed, mlp, relative_error
+from test_accelerator import Own, assert_parity, changed, couplings, lone_layers, precision, written_out
+from test_layers_on_devices import MODELS, gradient_error_under_tf32
+from torch import nn
+
+import invtorch
+from benchmarks.waits import host_waits
+from benchmarks.workloads import residual
+from invtorch import InversionError, InvertibleSequential, invertible_checkpoint
+from invtorch.nn import AdditiveCoupling, Glow
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+CUDA = torch.device("cuda")
+
+
+def noisy():
+    return mlp(4, nn.Dropout(), nn.BatchNorm1d(8))
+
+
+def exact_chain(build, count=4):
+    return InvertibleSequential(*(AdditiveCoupling(build(), build(), exact=True) for _ in range(count)))
+
+
+# Waits
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("form", "in_forward"), [("couplings", 0), ("exact", 1), ("chained", 0), ("alone", 0)])
+def test_waits(form, in_forward, training):
+    with CUDA:
+        layers = {"couplings": couplings([noisy() for _ in range(8)]), "exact": exact_chain(noisy)}.get(form)
+        layers = (layers or InvertibleSequential(*(Own() for _ in range(4)))).train(training)
+    outputs = []
+
+    def forward():
+        a, b = torch.randn(2, 6, 4, device=CUDA)
+        outputs[:] = lone_layers(layers, a.clone(), b.clone()) if form == "alone" else layers(a, b)
+
+    for _ in range(2):  # The first step prepares the checks, and finds out which buffers are constant.
+        with engine_runs():
+            waits = host_waits(forward, CUDA), host_waits(lambda: sum(outputs).sum().backward(), CUDA)
+    assert waits == (in_forward, 1)
+
+
+# TF32 and cuDNN
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_layers_under_tf32(name):
+    with CUDA:
+        assert gradient_error_under_tf32(name, lambda: precision("high")) < 5e-5
+
+
+@pytest.mark.parametrize("level", ["highest", "high"])
+def test_glow_with_tf32_convolutions(level):
+    flow, x = Glow(3, levels=3, steps=8, hidden=128).cuda(), torch.rand(16, 3, 32, 32, device=CUDA)
+    with torch.no_grad():
+        flow(x)
+        for parameter in flow.parameters():
+            parameter += 1e-3 * torch.randn_like(parameter)
+
+    def gradient():
+        z, log_det = flow(x, logdet=True)
+        return torch.autograd.grad(z.square().sum() / 2 - log_det.sum(), list(flow.parameters()))
+
+    with changed(torch.backends.cudnn, "allow_tf32", True), precision(level):
+        with invtorch.disabled():
+            expected = gradient()
+        with engine_runs():
+            assert relative_error(gradient(), expected) < 5e-4
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        self.flatten_parameters()
+        return super().forward(x)[0]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_cudnns_recurrent_layers(dropout):
+    with CUDA:
+        assert_parity([Recurrent(4, 4, num_layers=2, dropout=dropout) for _ in range(4)], fallback=bool(dropout))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_exact_couplings_while_cudnn_picks_kernels_by_timing(autocast):
+    net, x = exact_chain(lambda: residual(24)).cuda(), torch.randn(8, 48, 19, 19, device=CUDA)
+
+    def gradient():
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            loss = net(x).square().sum()
+        return torch.autograd.grad(loss, list(net.parameters()))
+
+    cudnn = torch.backends.cudnn
+    with cudnn.flags(enabled=True, benchmark=True, deterministic=True, allow_tf32=True):
+        with engine_runs():
+            actual = gradient()
+        with invtorch.disabled():
+            assert relative_error(actual, gradient()) == 0
+
+
+# Streams
+
+
+def keep_busy():
+    """The current stream, for long enough that the host and the other streams get ahead of it."""
+    torch.cuda._sleep(200_000_000)
+
+
+def test_an_input_from_another_stream_is_not_overwritten_while_it_is_read():
+    side = torch.cuda.Stream()
+    for _ in range(2):  # To load a kernel waits for the device, so only the second round can race.
+        x = torch.ones(2**20, device=CUDA, requires_grad=True)
+        side.wait_stream(torch.cuda.current_stream())
+        with engine_runs():
+            with torch.cuda.stream(side):
+                y = invertible_checkpoint(lambda x: (keep_busy(), x.sinh())[1], torch.asinh, x)
+            assert is_freed(x)
+            others = [torch.zeros(2**20, device=CUDA) for _ in range(16)]  # one would get the input's memory
+            torch.cuda.current_stream().wait_stream(side)
+            y.sum().backward()
+        ones = others[0] + 1
+        torch.testing.assert_close([y, x, x.grad], [ones.sinh(), ones, ones.cosh()])
+
+
+def test_a_freed_input_is_read_on_another_stream():
+    side = torch.cuda.Stream()
+    for _ in range(2):
+        x = torch.ones(2**20, device=CUDA, requires_grad=True)
+        with torch.cuda.stream(side):
+            side.wait_stream(torch.cuda.default_stream())
+            y = invertible_checkpoint(lambda x: (keep_busy(), x.sinh())[1], torch.asinh, x)
+        assert is_freed(x) and y.requires_grad
+        torch.testing.assert_close(x.detach(), torch.ones_like(x))
+
+
+def test_a_chain_whose_subnetworks_run_on_streams_of_their_own():
+    class OnSideStream(nn.Sequential):
+        def forward(self, x):
+            main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                x.record_stream(side)
+                y = super().forward(x)
+            main.wait_stream(side)
+            y.record_stream(main)
+            return y
+
+    with CUDA:
+        assert_parity([OnSideStream(noisy()) for _ in range(4)])
+
+
+def test_exact_couplings_on_data_parallel_replicas():
+    net, x = nn.DataParallel(exact_chain(lambda: mlp(4)).cuda(), device_ids=[0, 0]), torch.randn(6, 8, device=CUDA)
+    with engine_runs():
+        actual = torch.autograd.grad(net(x).square().sum(), list(net.parameters()))
+    net.module.checkpoint = False
+    assert relative_error(actual, torch.autograd.grad(net(x).square().sum(), list(net.parameters()))) == 0
+
+
+# Graphs
+
+
+def captured(step):
+    """A graph of `step`, and the tensors that each replay writes its results to."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with engine_runs(), torch.cuda.graph(graph, stream=side):
+        return graph, step()
+
+
+@pytest.mark.parametrize("form", ["couplings", "alone"])
+def test_a_whole_step_in_a_graph(form):
+    with CUDA:
+        nets, x = nn.ModuleList(noisy() if form == "couplings" else Own() for _ in range(4)), torch.randn(6, 8)
+
+    def gradient(nets, is_plain):
+        if form == "couplings":
+            y = written_out(nets, x) if is_plain else couplings(nets)(x)
+        else:
+            y = sum(lone_layers([each.function for each in nets] if is_plain else nets, x[:, :4] * 1, x[:, 4:] * 1))
+        return torch.autograd.grad(y.square().sum(), list(nets.parameters()))
+
+    graph, actual = captured(lambda: gradient(nets, is_plain=False))
+    twin = copy.deepcopy(nets)
+    for seed in range(3):
+        x.normal_()
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        assert relative_error(actual, gradient(twin, is_plain=True)) < 1e-5
+        torch.testing.assert_close([*nets.buffers()], [*twin.buffers()])
+
+
+def test_glow_in_a_graph():
+    flow, x = Glow(3, levels=2, steps=2, hidden=8).cuda(), torch.rand(4, 3, 8, 8, device=CUDA)
+
+    def step():
+        flow.zero_grad()
+        z, log_det = flow(x, logdet=True)
+        (z.square().sum() / 2 - log_det.sum()).backward()
+        return gradients(flow)
+
+    graph, actual = captured(step)
+    x.uniform_()
+    graph.replay()
+    with invtorch.disabled():
+        assert relative_error(actual, step()) < 1e-5
+
+
+def test_exact_couplings_refuse_a_graph_by_name():
+    net, x = exact_chain(noisy).cuda(), torch.randn(6, 8, device=CUDA)
+    with pytest.raises(InversionError, match=r"`exact=True`.*cannot be captured"):
+        captured(lambda: net(x).sum().backward())
