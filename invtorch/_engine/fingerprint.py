@@ -44,9 +44,9 @@ def fetch(summaries: Iterable[Summary]) -> None:
     waiting = {each: each.pending for each in summaries if each.pending is not None}
     if waiting:
         parts = list(waiting.values())
-        joined = torch.cat([part.to(parts[0].device) for part in parts]).cpu()
-        for each, numbers in zip(waiting, joined.split([len(part) for part in parts]), strict=True):
-            each.take(numbers.tolist())
+        numbers, start = torch.cat([part.to(parts[0].device) for part in parts]).cpu().tolist(), 0
+        for each, part in waiting.items():
+            each.take(numbers[start : (start := start + part.numel())])
 
 
 class Fingerprint(Summary):

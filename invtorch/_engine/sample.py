@@ -26,6 +26,7 @@ from .private import without_autocast
 _ELEMENTS = 32  # for each tensor
 _SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
 _form = attrgetter("__class__", "layout", "shape", "dtype")
+_number = attrgetter("number")
 
 # On the CPU, `struct` reads a few elements in a fraction of the time that PyTorch's operations take.
 _MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
@@ -93,7 +94,11 @@ class Sample(fingerprint.Summary):
         self.numbers, self.pending = array("f", numbers), None
 
     def agrees_with(self, other: Any, limit: float) -> bool:
-        return False  # A `Tape` has made the quick test.
+        """It is quick, and true only if `error` is within `limit` even with all the distance in the smallest tensor."""
+        if not (self.pending is other.pending is None and self.patterns == other.patterns):
+            return False
+        fewest = min(map(_number, filter(None, self.patterns)), default=0)
+        return math.dist(self.numbers, other.numbers) <= limit * _SMALLEST * math.sqrt(fewest)
 
     def error(self, other: Sample) -> float:
         """That of the worst tensor, among those that lay the same way in both."""

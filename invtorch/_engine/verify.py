@@ -186,8 +186,10 @@ class Judge:
             return
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
         if is_activation:
+            if check.expected.agrees_with(check.actual, limit := activation_limit(check.gauge, STREAM_LIMIT)):
+                return
             error = check.expected.error(check.actual)
-            is_off = error > activation_limit(check.gauge, STREAM_LIMIT)
+            is_off = error > limit
         else:
             error = check.expected.error(check.actual, check.gauge.scale() if check.uses_run_scale else 0)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
