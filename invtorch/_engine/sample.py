@@ -26,7 +26,7 @@ from .private import without_autocast
 _ELEMENTS = 32  # for each tensor
 _SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
 _form = attrgetter("__class__", "layout", "shape", "dtype")
-_number = attrgetter("number")
+_number, _device = attrgetter("number"), attrgetter("device")
 
 # On the CPU, `struct` reads a few elements in a fraction of the time that PyTorch's operations take.
 _MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
@@ -81,14 +81,15 @@ class Sample(fingerprint.Summary):
             patterns.append(pattern)
         self.positions, self.patterns, self.numbers, self.pending = positions, patterns, array("f", numbers), None
         if views:
-            self._leave_pending(views, [tensors[position] for position in positions])
+            if numbers or len({*map(_device, views)}) > 1:
+                views = self._leave_out_other_devices(views, [tensors[position] for position in positions])
+            with without_autocast():
+                self.pending = torch.cat(views)
 
-    def _leave_pending(self, views: list[Tensor], tensors: list[Tensor]) -> None:
-        """Tensors on any other device than the first view's are left out."""
+    def _leave_out_other_devices(self, views: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         device = views[0].device
         self.patterns = [each if x.device == device else None for each, x in zip(self.patterns, tensors, strict=True)]
-        with without_autocast():
-            self.pending = torch.cat([view for view in views if view.device == device])
+        return [view for view in views if view.device == device]
 
     def take(self, numbers: list[float]) -> None:
         self.numbers, self.pending = array("f", numbers), None
