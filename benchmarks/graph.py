@@ -75,12 +75,11 @@ def main() -> None:
     if importlib.util.find_spec("torch_geometric") is None:
         parser.error("this needs PyTorch Geometric: pip install torch-geometric")
     torch.set_num_threads(options.threads)
-    if options.device.type != "cpu":
-        torch.set_default_device(options.device)
     print(f"PyTorch {torch.__version__}, {options.device}, {platform.machine()}, {options.threads} thread(s)\n")
     for depth in options.depths:
         torch.manual_seed(0)
-        each = case(depth, options.groups, options.dropout)
+        with options.device:  # only meanwhile, since a default device slows down every call
+            each = case(depth, options.groups, options.dropout)
         table = report.comparison(each, measure(each, options.rounds, options.device))
         show_progress("")
         print(f"\r{table}", flush=True)

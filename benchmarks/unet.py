@@ -122,14 +122,14 @@ def main() -> None:
     if options.rounds < 2:
         parser.error("--rounds must be 2 or more, to have a spread")
     torch.set_num_threads(options.threads)
-    if options.device.type != "cpu":
-        torch.set_default_device(options.device)
     print(f"PyTorch {torch.__version__}, {options.device}, {platform.machine()}, {options.threads} thread(s)\n")
     if options.stems:
-        return print_stems(options.levels, options.steps[0], options.size)
+        with options.device:
+            return print_stems(options.levels, options.steps[0], options.size)
     for steps in options.steps:
         torch.manual_seed(0)
-        each = case(options.channels, options.levels, steps, options.size, options.autocast)
+        with options.device:  # only meanwhile, since a default device slows down every call
+            each = case(options.channels, options.levels, steps, options.size, options.autocast)
         table = report.comparison(each, compare(each, options.rounds, options.device))
         show_progress("")
         print(f"\r{table}", flush=True)
