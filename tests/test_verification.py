@@ -16,6 +16,7 @@ from invtorch import (
 )
 from invtorch._engine import fingerprint
 from invtorch._engine.fingerprint import Fingerprint
+from invtorch._engine.sample import Sample
 
 
 @pytest.fixture(params=["at once", "deferred"], autouse=True)
@@ -108,6 +109,18 @@ def test_an_error_at_the_very_end_shows_at_every_size(rest):
         pair = Fingerprint(x), Fingerprint(wrong)
         fingerprint.fetch(pair)
         assert 0.5 < pair[0].error(pair[1]) / ((wrong - x).norm() / x.norm()) < 2
+
+
+@pytest.mark.parametrize("spoilt", [0, 1])
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_the_quick_test_of_samples_passes_nothing_that_the_close_one_would_report(spoilt, scale):
+    tensors, verdicts = [scale * torch.randn(4), scale * torch.randn(500)], set()
+    for exponent in range(-30, 10):
+        others = [each + 1.5**exponent * (index == spoilt) for index, each in enumerate(tensors)]
+        fingerprint.fetch([expected := Sample(tensors, [0, 1]), actual := Sample(others, [0, 1])])
+        verdicts.add(agrees := expected.agrees_with(actual, 0.01))
+        assert expected.error(actual) <= 0.01 or not agrees
+    assert verdicts == {True, False}
 
 
 def test_an_inverse_that_returns_a_lazy_conjugate():

@@ -270,8 +270,7 @@ class Snapshot(Search):
                 resting.put_back()
         for buffers in self.statistics:
             undo.append((buffers.update, buffers.copy()))
-            scratch = Tensor.clone if self.has_user_code else _blank
-            buffers.update({name: scratch(each) for name, each in buffers.items() if each is not None})
+            buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
         if self.places:
             clones = {key: each.values.clone() for key, each in self.copies.items()}
             for place, value in self.places:
@@ -319,11 +318,6 @@ def _are_aliases(one: Tensor, other: Tensor) -> bool:
 def _is_normalisation(module: nn.Module) -> bool:
     """PyTorch's own, which in training only write their buffers, and in evaluation only read them."""
     return type(module).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, nn.InstanceNorm1d.forward)
-
-
-def _blank(statistic: Tensor) -> Tensor:
-    """For a replay to write to, if no code of the user's can read it. Unlike a clone, it takes no kernel to make."""
-    return torch.empty_like(statistic) if statistic.ndim else statistic.clone()  # the counter is divided by
 
 
 def _is_short_vector(tensor: Tensor) -> bool:
