@@ -101,11 +101,19 @@ class Fingerprint(Summary):
         return self.is_exact and other.is_exact and self.checksum != other.checksum
 
 
-def _signs(rows: int, columns: int) -> Tensor:
+@functools.cache
+def _signs(rows: int, columns: int, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(columns)
     matrix = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu").sign()
     # `_project` adds the tensor's end to every row, which would cancel a last column that was all -1.
     matrix[::2, -1:], matrix[1::2, -1:] = 1, -1
+    return matrix.to(device, torch.int8)
+
+
+def _random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Wide ones are cut from the next power of two, so that batches of varying size need few copies to a device."""
+    width = columns if columns <= _COLUMNS else 2 ** columns.bit_length()
+    matrix = _signs(rows, width, device)[:, width - columns :].to(dtype)
     # A constant error is common, so each row is shifted to give it exactly its expected length.
     return matrix + (max(columns, 1) ** -0.5 - matrix.mean(1, keepdim=True))
 
@@ -114,9 +122,9 @@ def _signs(rows: int, columns: int) -> Tensor:
 def _projections(size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The matrices that multiply `size` elements from the left and, if they are many, from the right."""
     if size <= _ROWS * _COLUMNS:
-        return _signs(_SIZE, size).to(device, dtype), None
-    left, right = _signs(_ROWS, size // _COLUMNS), _signs(_SIZE // 2, _COLUMNS).T.contiguous()
-    return left.to(device, dtype), right.to(device, dtype)
+        return _random_matrix(_SIZE, size, dtype, device), None
+    left = _random_matrix(_ROWS, size // _COLUMNS, dtype, device)
+    return left, _random_matrix(_SIZE // 2, _COLUMNS, dtype, device).T.contiguous()
 
 
 def _project(dense: Tensor) -> Tensor:
