@@ -30,8 +30,8 @@ from .trees import LONG, map_leaves
 
 _SHORT = 4096  # elements
 _MUTABLE = list, dict, set
-# For buffers on an accelerator, where each comparison would be a wait: in training, and in evaluation
-_is_constant = {True: WeakIdKeyDictionary(), False: WeakIdKeyDictionary()}
+# For buffers on an accelerator, where each comparison would be a wait. By their owner, then by name and mode.
+_is_constant = WeakIdKeyDictionary()
 _latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
 
 
@@ -83,6 +83,7 @@ class _Copy(NamedTuple):
     name: Any
     version: int
     values: Tensor
+    owner: Any  # the module whose buffer it is, or else the tensor itself
     is_training: bool = False
 
 
@@ -156,7 +157,7 @@ class Snapshot(Search):
     def buffer(self, tensor: Tensor, name: str, module: nn.Module) -> Tensor:
         if id(tensor) in self.copies or tensor.requires_grad or not is_plain(tensor):
             return self.tensor(tensor, name, can_rebind=True)
-        self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), module.training)
+        self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), module, module.training)
         return tensor
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
@@ -172,7 +173,7 @@ class Snapshot(Search):
         if tensor.requires_grad:  # the graph holds this snapshot, so this must not hold the graph
             return self._watch(tensor, Layout(tensor).leaf(tensor), name)
         if can_rebind and is_plain(tensor) and _is_short_vector(tensor):
-            self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone())
+            self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), tensor)
         else:
             self._watch(tensor, tensor.detach(), name)  # the alias stops a later run from freeing it
             self.stand_ins[id(tensor)] = tensor, name
@@ -333,11 +334,12 @@ def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
         return True
     if fingerprint.reads_are_free(buffer.tensor):
         return torch.equal(buffer.tensor, buffer.values)
-    if buffer.tensor not in (verdicts := _is_constant[buffer.is_training]):
+    verdicts, key = _is_constant.setdefault(buffer.owner, {}), (buffer.name, buffer.is_training)
+    if key not in verdicts:
         if accelerator.is_capturing():
             return False
-        verdicts[buffer.tensor] = torch.equal(buffer.tensor, buffer.values)
-    return verdicts[buffer.tensor]
+        verdicts[key] = torch.equal(buffer.tensor, buffer.values)
+    return verdicts[key]
 
 
 def _with_clones(contents: Any, clones: dict[int, Tensor]) -> Any:
