@@ -71,7 +71,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def default_parts(device: torch.device) -> list[str]:
-    return [*(FULL_SIZE if device.type == "cuda" else WORKLOADS), *ANYWHERE]
+    """On CUDA the tiny layers go first, since lone layers free no input once a graph has been captured."""
+    return [*ANYWHERE, *FULL_SIZE] if device.type == "cuda" else [*WORKLOADS, *ANYWHERE]
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -62,6 +62,11 @@ def no_overflow_so_far(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_graph_so_far(monkeypatch):
+    monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
+
+
+@pytest.fixture(autouse=True)
 def device(request):
     """Every test runs on each of `--devices`, which is then the default device, unless it is marked `cpu_only`."""
     name = getattr(request, "param", "cpu")

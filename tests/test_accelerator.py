@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import re
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from benchmarks.wave import Wave
 from invtorch import InversionError, InvertibleSequential, invertible_checkpoint, reuse
-from invtorch._engine import accelerator, backward, fingerprint, private
+from invtorch._engine import accelerator, backward, fingerprint, private, settings
 from invtorch.nn import AdditiveCoupling
 
 
@@ -203,6 +204,15 @@ def test_a_replay_has_forwards_backend_flags(setting):
     assert seen[0] == seen[1] != before == flags()
 
 
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs `fp32_precision`")
+@pytest.mark.parametrize("level", ["ieee", "tf32"])
+def test_the_newer_switches_for_tf32_are_read(level, monkeypatch):
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", mock.Mock(side_effect=RuntimeError("mixed interfaces")))
+    with changed(torch.backends.cudnn.conv, "fp32_precision", level):
+        assert private.rounds_products([torch.device("cuda")]) == (level == "tf32")
+        assert not private.rounds_products([])
+
+
 def test_cudnns_recurrent_dropout_is_left_to_plain_autograd(monkeypatch):
     class Recurrent(nn.LSTM):
         def forward(self, x):
@@ -319,6 +329,36 @@ def test_no_wait_in_forward_and_one_in_backward(form, training, waits):
     assert in_forward == [] and waits == ["cpu"]
     assert was_freed == (form == "alone") and not is_freed(a)
     torch.testing.assert_close(a, expected)
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.ones(6, 8))
+
+    def forward(self, x):
+        self.average = (self.average + x.detach()) / 2
+        return x * self.average
+
+
+def test_a_buffer_that_each_call_replaces_is_compared_once(waits):
+    nets, x = nn.ModuleList(mlp(4, Averaging()) for _ in range(4)), torch.randn(6, 8)
+    twin = copy.deepcopy(nets)
+    for _ in range(2):
+        written_out(twin, x).square().sum().backward()
+        waits.clear()
+        with engine_runs():
+            couplings(nets)(x).square().sum().backward()
+    assert waits == ["cpu"]
+    torch.testing.assert_close([gradients(nets), [*nets.buffers()]], [gradients(twin), [*twin.buffers()]])
+
+
+def test_batches_that_vary_in_size_draw_no_new_projections():
+    fingerprint.Fingerprint(torch.ones(251 * 256))
+    with Operations() as operations:
+        sizes = [fingerprint.Fingerprint(torch.ones(251 * rows + 3)).magnitude() for rows in range(257, 512, 4)]
+    assert operations.counts["mean"] and not operations.counts["randn"]
+    assert all(0.5 < size < 2 for size in sizes)
 
 
 def test_values_that_fail_the_late_check_never_reach_the_caller(waits):
@@ -496,6 +536,67 @@ def test_a_captured_step_reads_nothing_and_moves_no_input(waits):
     torch.testing.assert_close(gradients(layers), gradients(twin))
     outputs = lone_layers(layers, a, b)  # a later step without capture must not move it either
     assert outputs and not is_freed(a) and a.data_ptr() == address
+
+
+def test_once_there_is_a_graph_no_tensor_of_the_callers_moves(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "stream", mock.Mock())
+    torch.cuda.graph(mock.Mock())
+    layers, a, b = nn.ModuleList(Own().eval() for _ in range(4)), torch.randn(6, 4), torch.randn(6, 4)
+    expected = sum(lone_layers([layer.function for layer in layers], a, b)).square().sum()
+    expected = torch.autograd.grad(expected, list(layers.parameters()))
+    with engine_runs():
+        loss = sum(lone_layers(layers, a, b)).square().sum()
+        assert not is_freed(a) and not is_freed(b)
+        loss.backward()
+    torch.testing.assert_close(gradients(layers), list(expected))
+
+
+class GraphDropout(nn.Module):
+    """As under capture: a mask depends on the graph's base and on an offset, and the state has only the offset."""
+
+    generator = mock.Mock(base=0, offset=0)
+
+    def forward(self, x):
+        self.generator.offset += 4
+        seeded = torch.Generator().manual_seed(self.generator.base + self.generator.offset)
+        return x * torch.rand(x.shape, generator=seeded).round()
+
+
+@pytest.mark.parametrize("form", ["couplings", "alone", "scan"])
+@pytest.mark.parametrize(("middle", "graphs"), [(GraphDropout, 1), (GraphDropout, 2), (nn.Identity, 2)])
+def test_random_numbers_are_drawn_again_only_in_forwards_graph(middle, graphs, form, monkeypatch):
+    device, nets, x = GraphDropout.generator, nn.ModuleList(mlp(4, middle()) for _ in range(4)), torch.randn(6, 8)
+    switch = (
+        lambda: struct.pack("<2q", 42, device.offset),
+        lambda state: setattr(device, "offset", struct.unpack("<2q", state)[1]),
+    )
+    monkeypatch.setattr("invtorch._engine.run.generators", lambda devices: [*settings.generators(devices), switch])
+
+    def step(state, _):
+        return (state[1], state[0] + reuse(nets[0], state[1])), None
+
+    def back(state, _):
+        return state[1] - reuse(nets[0], state[0]), state[0]
+
+    def gradient():
+        device.base, device.offset, streams = 1000, 8, (x[:, :4] * 1, x[:, 4:] * 1)
+        if form == "scan":
+            streams = invtorch.scan(step, back, streams, steps=5, tolerance=None)[0]
+        else:
+            streams = lone_layers(couplings(nets), *streams) if form == "alone" else couplings(nets)(*streams)
+        if graphs == 2:
+            device.base, device.offset = 2000, 0
+        return torch.autograd.grad(sum(streams).square().sum(), list(nets[0].parameters()))
+
+    with invtorch.disabled():
+        expected = gradient()
+    if (middle, graphs) == (GraphDropout, 2):
+        with capturing(), pytest.raises(InversionError, match=r"in one `torch.cuda.graph`.*`make_graphed_callables`"):
+            gradient()
+    else:
+        with capturing(), engine_runs():
+            torch.testing.assert_close(gradient(), expected)
 
 
 def test_what_cannot_be_captured_says_so():

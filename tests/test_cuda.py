@@ -95,7 +95,8 @@ def test_exact_couplings_while_cudnn_picks_kernels_by_timing(autocast):
     def gradient():
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             loss = net(x).square().sum()
-        return torch.autograd.grad(loss, list(net.parameters()))
+        with torch.autograd.set_multithreading_enabled(False):  # Each thread has its own choice of kernels.
+            return torch.autograd.grad(loss, list(net.parameters()))
 
     cudnn = torch.backends.cudnn
     with cudnn.flags(enabled=True, benchmark=True, deterministic=True, allow_tf32=True):
@@ -198,6 +199,24 @@ def test_a_whole_step_in_a_graph(form):
         torch.manual_seed(seed)
         assert relative_error(actual, gradient(twin, is_plain=True)) < 1e-5
         torch.testing.assert_close([*nets.buffers()], [*twin.buffers()])
+
+
+def test_dropout_refuses_a_graph_for_each_pass_by_name():
+    net = couplings([mlp(4, nn.Dropout()) for _ in range(4)]).cuda()
+    with pytest.raises(InversionError, match="`make_graphed_callables`"):
+        torch.cuda.make_graphed_callables(net, (torch.randn(6, 8, device=CUDA),))
+
+
+def test_the_output_of_a_graph_stays_where_the_graph_writes_it():
+    source, graph = torch.ones(8, device=CUDA), torch.cuda.CUDAGraph()
+    weight = source.clone().requires_grad_()
+    with torch.cuda.graph(graph):
+        x = source + 1
+    for value in range(3):
+        source.fill_(value)
+        graph.replay()
+        y = invertible_checkpoint(lambda x: x * weight, lambda y: y / weight, x)
+        assert not is_freed(x) and torch.equal(torch.autograd.grad(y.sum(), weight)[0], source + 1)
 
 
 def test_glow_in_a_graph():

@@ -1,6 +1,7 @@
 """The built-in layers under TF32, and what they make the host wait for. The CPU imitates both."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -83,6 +84,15 @@ def gradient_error_under_tf32(name, tf32=tf32):
 @pytest.mark.parametrize("name", MODELS)
 def test_tf32_leaves_the_gradients_of_float32(name):
     assert gradient_error_under_tf32(name) < 5e-5
+
+
+def test_a_right_inverse_that_tf32_spoils_is_put_down_to_it():
+    turn, x = torch.linalg.qr(torch.randn(8, 8))[0].requires_grad_(), torch.randn(16, 8)
+    with tf32():
+        expected = torch.autograd.grad(functools.reduce(torch.mm, [turn] * 20, x).sin().sum(), turn)
+        with engine_runs(), pytest.warns(invtorch.InversionWarning, match="of no use.*the likely cause is TF32"):
+            y = invtorch.scan(lambda x, _: (x @ turn, None), lambda y, _: y @ turn.T, x, steps=20)[0]
+            assert relative_error(torch.autograd.grad(y.sin().sum(), turn), expected) < 1e-3
 
 
 def test_the_imitation_spoils_a_layer_that_does_not_opt_out(monkeypatch):

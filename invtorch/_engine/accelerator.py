@@ -1,12 +1,14 @@
 """What an accelerator has that the CPU does not: streams, graph capture and cuDNN."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .errors import InversionError
+from .errors import InversionError, describe
+from .settings import Switch
 
 _NO_DEVICES: frozenset[torch.device] = frozenset()
 
@@ -39,6 +41,20 @@ def refuse_capture(what: str, fix: str) -> None:
         raise InversionError(
             f"{what} has to read from the device, so it cannot be captured in a CUDA graph. {fix}, or run the step "
             "without capture."
+        )
+
+
+def random_offset(generators: Sequence[Switch]) -> int:
+    """How far the graph that is being captured has advanced the generators of devices. Each graph counts from 0."""
+    return sum(int.from_bytes(get()[-8:], "little") for get, _ in generators[1:])  # a state is a seed and an offset
+
+
+def require_same_graph(layer: Any, generators: Sequence[Switch], offset: int) -> None:
+    """Of a replay, whose forward ended at `offset`. Only within one graph does an offset mean the same numbers."""
+    if random_offset(generators) < offset:
+        raise InversionError(
+            f"{describe(layer)} drew random numbers in one CUDA graph, and backward cannot draw them again in another. "
+            "Capture forward and backward in one `torch.cuda.graph`, and not with `make_graphed_callables`."
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private, verify
+from . import accelerator, private, verify
 from .errors import InversionError, InversionWarning, describe, failed_replay, modified
 from .inversion import rebuild
 from .mending import Mender
@@ -122,6 +122,8 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
     """Replays one step, whose outputs are at hand, in the settings of its run."""
     undo: Undo = []
     run, later = step.run, step.later
+    if run.graph_offset and state.call is None:  # Inside another replay, the generators have been wound back.
+        accelerator.require_same_graph(step.layer, run.generators, run.graph_offset)
     options, caching, compiler = state.options, torch.is_autocast_cache_enabled(), private.set_compiler(None)
     try:
         if run.settings is not current.settings or not fill:

@@ -76,6 +76,7 @@ class OpenRun:
     last: Recording
     earlier: weakref.ref[Step] | None  # see `Step`
     positions: dict[int, int]
+    first_offset: int | None = None  # of the generators, if the run is being captured
 
     def __init__(self, bijection: Bijection, args: tuple[Any, ...], options: Options) -> None:
         layer = bijection.layer
@@ -101,6 +102,8 @@ class OpenRun:
         if options.tolerance is not None:
             self._find_maker()
         self.run = Run(options, args, gauge)
+        if is_captured:
+            self.first_offset = accelerator.random_offset(self.run.generators)
         if gauge is None:
             self.run.gauge.first_layer = layer
 
@@ -205,6 +208,8 @@ class OpenRun:
 
         result = map_leaves(stream_of, self.last.main)
         run.ends, run.random_states, self.outputs = ends, None, outputs
+        if self.first_offset is not None and (offset := accelerator.random_offset(run.generators)) > self.first_offset:
+            run.graph_offset = offset
         for index, stream in self.streams.items():
             if stream in outputs and index not in self.held:
                 self._hold(index)

@@ -26,6 +26,11 @@ from .step import Step
 from .trees import map_leaves, spread, tensors_in
 from .trial import Trial
 
+_TF32 = (
+    " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
+    '`torch.backends.cudnn.allow_tf32 = False` and `torch.set_float32_matmul_precision("highest")`.'
+)
+
 
 class Mender:
     """What one backward pass has learnt about its inverses, and the inputs that it has recomputed."""
@@ -133,7 +138,7 @@ class Mender:
                 verify.warn(
                     f"{describe(layer)}: the inverse is of no use. Straight from exact outputs, {failure}. Backward "
                     "recomputed instead, so the gradients are right, but that takes longer and more memory. Fix the "
-                    "inverse, raise `tolerance`, or give `scan` `inverse=None`."
+                    "inverse, raise `tolerance`, or give `scan` `inverse=None`." + _TF32 * gauge.rounds_products
                 )
 
 

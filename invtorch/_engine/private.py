@@ -253,11 +253,12 @@ SWITCHES = [
 
 def rounds_products(devices: Iterable[torch.device]) -> bool:
     """Whether float32 products or convolutions may run in TF32, or in less, on the CPU or on one of `devices`."""
+    has_cuda = any(device.type == "cuda" for device in devices)
     try:
-        has_cuda = any(device.type == "cuda" for device in devices)
         return torch.get_float32_matmul_precision() != "highest" or (has_cuda and torch.backends.cudnn.allow_tf32)
     except RuntimeError:  # these refuse to answer once `fp32_precision` has been set
-        return True
+        found = zip(_BACKENDS, _get_precisions(), strict=True) if _has_precisions else [("mkldnn", "unknown")]
+        return any(each not in ("ieee", "none") for backend, each in found if has_cuda or backend != "cuda")
 
 
 def is_exporting() -> bool:
@@ -361,8 +362,12 @@ without_subclasses = _find("_C.DisableTorchFunctionSubclass", None)
 
 
 def has_static_address(tensor: Tensor) -> bool:
-    """Whether `torch.compile` has been told that the tensor's memory never moves."""
-    return hasattr(tensor, "_dynamo_static_input_type")
+    """Whether a CUDA graph may know where the tensor's memory is.
+
+    `torch.compile` marks such tensors. `torch.cuda.graph` does not, so once it has made its stream, any may be one.
+    """
+    has_graphs = getattr(torch.cuda.graph, "default_capture_stream", None) is not None
+    return has_graphs or hasattr(tensor, "_dynamo_static_input_type")
 
 
 def _holders(tensor: Tensor) -> tuple[Any, ...]:

@@ -44,6 +44,7 @@ class Run:
     overflowed = False  # whether an input of a step is known to have an inf or a NaN
     signatures: Sequence[Any] = ()  # of the latest `Tape`
     random_states: list[bytes] | None = None  # of `generators` after the latest call, while the run is open
+    graph_offset = 0  # of `generators` at its end, if it has drawn a device's random numbers in a CUDA graph
 
     def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:
         self.options, self.takes_samples = options, options.check and options.observer is None

@@ -47,8 +47,9 @@ BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_S
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
 _NOT_DETERMINISTIC = (
     "`exact=True` and converted blocks need code that gives the same bits for the same input, and this is not "
-    "deterministic. Draw random numbers from PyTorch, switch `torch.backends.cudnn.benchmark` off, since it may pick "
-    "another kernel for the replay, and try `torch.use_deterministic_algorithms(True)`."
+    "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`. "
+    "`torch.backends.cudnn.benchmark` picks kernels anew on each thread, so switch it off, or call backward under "
+    "`torch.autograd.set_multithreading_enabled(False)`."
 )
 _OVERFLOWED = (
     "forward left an inf or a NaN in its stream, and no input can be rebuilt from that. So gradients may be NaN where "
