@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -418,7 +419,7 @@ def test_a_block_that_is_not_residual_is_reported_and_can_be_restored(block, x, 
         *[(lambda model: model, {"bits": bits}, ValueError, "from 1 to 8") for bits in (0, -1, 9)],
         *[(lambda model: model, {"bits": bits}, TypeError, "whole number") for bits in (4.0, True, "4", None)],
         (list, {}, TypeError, "not a list"),
-        (lambda model: nn.ModuleDict({"layers": model}), {}, TypeError, r"such as `\.layers`"),
+        (lambda model: nn.ModuleDict({"stem": stack(1), "layers": model}), {}, TypeError, r"such as `\.layers`"),
         (lambda model: model[:0], {}, ValueError, "empty"),
         (lambda model: model.append(nn.ModuleList()), {}, TypeError, "Block 4 is a ModuleList"),
         (lambda model: nn.ModuleList([*model, None]), {}, TypeError, "Block 4 is a NoneType"),
@@ -430,3 +431,30 @@ def test_bad_arguments_convert_nothing(spoil, options, error, message):
     with pytest.raises(error, match=message):
         convert.residual(spoil(model), **options)
     assert "forward" not in vars(model[0])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_frozen_encoder_that_nests_its_input_is_told_the_fix():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder, x = nn.TransformerEncoder(layer, 3).eval().requires_grad_(False), torch.randn(2, 4, 8)
+    padding = torch.tensor([[False] * 4, [False, False, True, True]])
+    expected = momentum([functools.partial(each, src_key_padding_mask=padding) for each in encoder.layers], x)
+    convert.residual(encoder.layers)
+    with pytest.raises(TypeError, match=r"nested tensor.*`use_nested_tensor = False`"):
+        encoder(x, src_key_padding_mask=padding)
+    encoder.use_nested_tensor = False
+    torch.testing.assert_close(encoder(x, src_key_padding_mask=padding), expected, rtol=0, atol=1e-3)
+
+
+def test_a_hidden_state_that_is_too_small_for_the_grid_is_warned_of_once():
+    model, x = stack(dtype=torch.float32), data(torch.float32) / 1e4
+    expected = outcome(lambda x: momentum(model[1:], model[0](x)), model, x)
+    handle = convert.residual(model)
+    with pytest.warns(InversionWarning, match=r"changes it by \d%.*`residual\(blocks\[1:\]\)`") as caught:
+        model(x), model(x)
+    assert len(caught) == 1
+    handle.remove()
+    convert.residual(model[1:])
+    with engine_runs():
+        assert relative_error(outcome(model, model, x), expected) < 1e-4

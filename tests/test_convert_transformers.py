@@ -147,6 +147,30 @@ def test_a_cache_left_on_is_refused(name):
         outcome(model, {**batch, "use_cache": False})
 
 
+def test_an_encoder_that_is_told_to_use_a_cache_and_has_none():
+    sizes = {"d_model": 16, "encoder_layers": 3, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    model = transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=32, **sizes))
+    model, batch = model.double().train(), batch_for("bart")
+    expected = outcome(with_momentum(model), batch)
+    convert.residual(model.model.encoder.layers)
+    with engine_runs():
+        assert relative_error(outcome(model, batch)[1:], expected[1:]) < 1e-5
+
+
+def test_the_fix_for_a_cache_works_where_the_decoder_has_a_config_of_its_own():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 3, "num_heads": 2, "decoder_start_token_id": 0}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=32, **sizes)).train()
+    model.config.use_cache, batch = False, batch_for("t5")
+    convert.residual(model.decoder.block)
+    with pytest.raises(InversionError, match=r"`config\.use_cache = False`.*`model\.decoder`"):
+        model(**batch)
+    model.decoder.config.use_cache = False
+    with engine_runs():
+        actual = outcome(model, batch)
+    with invtorch.disabled():
+        torch.testing.assert_close(actual, outcome(model, batch), rtol=0, atol=0)
+
+
 def test_checkpointing_left_on_is_refused_before_and_after():
     model = build("llama")
     model.gradient_checkpointing_enable()

@@ -42,14 +42,14 @@ _STATE = (
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"The inverse of a scan has to make the calls of one function last first. {REUSE} {_STATE}"
-UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer works in every case."
+UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer, or `remove()` on a conversion, always works."
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
 _NOT_DETERMINISTIC = (
     "`exact=True` and converted blocks need code that gives the same bits for the same input, and this is not "
     "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`. "
     "`torch.backends.cudnn.benchmark` picks kernels anew on each thread, so switch it off, or call backward under "
-    "`torch.autograd.set_multithreading_enabled(False)`."
+    "`torch.autograd.set_multithreading_enabled(False)`. A fused optimizer's step before backward has this effect too."
 )
 _OVERFLOWED = (
     "forward left an inf or a NaN in its stream, and no input can be rebuilt from that. So gradients may be NaN where "

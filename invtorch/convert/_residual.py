@@ -96,6 +96,7 @@ class Stack:
         self.bits = bits
         self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
         self.cut_before: Block | None = None  # the latest block, if it could not go on from another's streams
+        self.knows_scale = False  # whether a first input has been held against the grid
 
     def __reduce__(self) -> Any:
         return Stack, (self.bits,)
@@ -108,6 +109,9 @@ class Stack:
         if (streams := self._take(hidden)) is None:  # a new stack begins here
             total = hidden.to(torch.promote_types(hidden.dtype, torch.float32), copy=True)
             lag = torch.zeros_like(total)
+            if is_recording and not self.knows_scale:
+                _warn_if_tiny(total.detach())
+                self.knows_scale = True
         else:
             total, lag = streams
             returned = total.to(hidden.dtype)
@@ -138,6 +142,16 @@ class Stack:
             )
 
 
+def _warn_if_tiny(hidden: Tensor) -> None:
+    if (error := (snap(hidden.clone()) - hidden).norm() / hidden.norm()) > 0.01:
+        warnings.warn(
+            "The first converted block gets so small a hidden state that rounding it for exact sums changes it by "
+            f"{error:.0%}. Leave out the blocks that run before it has grown, as in `residual(blocks[1:])`.",
+            _engine.InversionWarning,
+            stacklevel=2,
+        )
+
+
 def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
     """FSDP and backward hooks hand a block an alias of its input. A detached one must not lead back into the graph."""
     if returned is None or hidden.is_meta or hidden.device != returned.device:
@@ -164,10 +178,13 @@ def _split_arguments(block: nn.Module, forward: Any, args: Any, kwargs: dict[str
     else:
         name, kwargs = next(iter(inspect.signature(forward).parameters), ""), dict(kwargs)
         hidden, forward = kwargs.pop(name, None), functools.partial(_by_keyword, forward, name)
-    if not (isinstance(hidden, Tensor) and hidden.is_floating_point()) or hidden.is_nested:
-        found = f"a {type(hidden).__name__}"
-        if isinstance(hidden, Tensor):
-            found = "a nested tensor" if hidden.is_nested else f"a tensor of {hidden.dtype}"
+    if isinstance(hidden, Tensor) and hidden.is_nested:
+        raise TypeError(
+            f"{type(block).__name__} is converted, and got a nested tensor. Pad it, or evaluate under "
+            "`torch.no_grad()`. If an `nn.TransformerEncoder` made it, set that one's `use_nested_tensor = False`."
+        )
+    if not (isinstance(hidden, Tensor) and hidden.is_floating_point()):
+        found = f"a tensor of {hidden.dtype}" if isinstance(hidden, Tensor) else f"a {type(hidden).__name__}"
         raise TypeError(
             f"{type(block).__name__} is converted as a residual block, whose first argument is the hidden state: an "
             f"ordinary floating-point tensor. It got {found}. Call `remove()` on the handle, and convert only the "
@@ -183,8 +200,9 @@ def _by_keyword(forward: Any, name: str, hidden: Tensor, /, **kwargs: Any) -> An
 def _require_blocks(blocks: Any) -> None:
     if not isinstance(blocks, (nn.ModuleList, nn.Sequential)):
         modules = blocks.named_modules() if isinstance(blocks, nn.Module) else ()
-        paths = [path for path, each in modules if isinstance(each, (nn.ModuleList, nn.Sequential))]
-        fix = f"Pass the attribute that holds them, such as `.{paths[0]}`." if paths else "Put them in one."
+        lists = {path: each for path, each in modules if isinstance(each, (nn.ModuleList, nn.Sequential))}
+        largest = max(lists, key=lambda path: len(list(lists[path].parameters())), default=None)
+        fix = f"Pass the attribute that holds them, such as `.{largest}`." if largest else "Put them in one."
         raise TypeError(
             f"`residual` takes the nn.ModuleList or nn.Sequential of a model's blocks, not a {type(blocks).__name__}. "
             + fix
@@ -212,10 +230,11 @@ def _refuse_checkpointing(block: nn.Module) -> None:
 
 
 def _refuse_cache(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """`get_seq_length` is the mark of transformers' caches."""
-    if kwargs.get("use_cache") or any(hasattr(type(each), "get_seq_length") for each in (*args, *kwargs.values())):
+    """`get_seq_length` is the mark of transformers' caches. `use_cache=True` is not, since encoders get it too."""
+    if any(hasattr(type(each), "get_seq_length") for each in (*args, *kwargs.values())):
         raise _engine.InversionError(
             f"{type(block).__name__} is converted, and was called with gradients on and a cache. That would keep every "
             "block's keys and values, which take more memory than the conversion saves. To train, pass "
-            "`use_cache=False` or set `model.config.use_cache = False`. To evaluate, use `torch.no_grad()`."
+            "`use_cache=False`, or set `config.use_cache = False` on the part of the model that holds the blocks, such "
+            "as `model`, `model.decoder` or `model.model.language_model`. To evaluate, use `torch.no_grad()`."
         )
