@@ -135,10 +135,11 @@ class Mender:
         for gauge, failures in self.failures.items():
             if len(failures) > self.successes[gauge] and verify.is_news(gauge, math.inf):
                 layer, failure = failures[0]
+                hint = _TF32 if gauge.rounds_products else ""
                 verify.warn(
                     f"{describe(layer)}: the inverse is of no use. Straight from exact outputs, {failure}. Backward "
                     "recomputed instead, so the gradients are right, but that takes longer and more memory. Fix the "
-                    "inverse, raise `tolerance`, or give `scan` `inverse=None`." + _TF32 * gauge.rounds_products
+                    f"inverse, raise `tolerance`, or give `scan` `inverse=None`.{hint}"
                 )
 
 

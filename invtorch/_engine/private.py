@@ -257,7 +257,9 @@ def rounds_products(devices: Iterable[torch.device]) -> bool:
     try:
         return torch.get_float32_matmul_precision() != "highest" or (has_cuda and torch.backends.cudnn.allow_tf32)
     except RuntimeError:  # these refuse to answer once `fp32_precision` has been set
-        found = zip(_BACKENDS, _get_precisions(), strict=True) if _has_precisions else [("mkldnn", "unknown")]
+        if not _has_precisions:
+            return True
+        found = zip(_BACKENDS, _get_precisions(), strict=True)
         return any(each not in ("ieee", "none") for backend, each in found if has_cuda or backend != "cuda")
 
 
