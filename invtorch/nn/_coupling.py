@@ -45,7 +45,11 @@ class Half(_engine.Bijection):
         target, other = self.target, 1 - self.target
         if self.is_joined and self.is_dropped:
             streams[other] = streams[other].clone()  # a view would keep all of the input in memory
-        streams[target], log_derivative = self.update(streams[target], streams[other], context)
+        try:
+            streams[target], log_derivative = self.update(streams[target], streams[other], context)
+        except RuntimeError as error:
+            self.add_shapes(error, streams[target], streams[other])
+            raise
         return (tuple(streams), sum_per_sample(log_derivative)) if self.has_side_output else tuple(streams)
 
     def inverse(self, /, *outputs: Tensor, **context: Any) -> Any:
@@ -53,6 +57,17 @@ class Half(_engine.Bijection):
         stream = self.undo(streams[self.target], streams[1 - self.target], context)
         streams[self.target] = stream if stream.dtype == self.dtype else stream.to(self.dtype)
         return torch.cat(streams, self.dim) if self.is_joined else streams
+
+    def add_shapes(self, error: RuntimeError, stream: Tensor, other: Tensor) -> None:
+        """A subnetwork that was built for the whole width fails inside PyTorch, whose message knows of no split."""
+        if type(error) is RuntimeError and not _engine.replaying():
+            error.args = (f"{error}\n{type(self.layer).__name__}: {self.what_it_gets(stream, other)}",)
+
+    def what_it_gets(self, stream: Tensor, other: Tensor) -> str:
+        return (
+            f"`{'fg'[self.target]}` gets one of the two streams, of shape {tuple(other.shape)}, to update the one of "
+            f"shape {tuple(stream.shape)}."
+        )
 
     def wrong_shape(self, output: Any, expected: tuple[int, ...], stream: Tensor, other: Tensor) -> ValueError:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"

@@ -31,13 +31,23 @@ class _GroupStep(Half):
         groups = list(inputs[0].chunk(self.count, self.dim) if self.is_joined else inputs)
         if self.is_joined and self.is_dropped:  # a view would keep all of the input in memory
             groups = [group if index == self.target else group.clone() for index, group in enumerate(groups)]
-        groups[self.target], _ = self.update(groups[self.target], self._source(groups), context)
+        try:
+            groups[self.target], _ = self.update(groups[self.target], self._source(groups), context)
+        except RuntimeError as error:
+            self.add_shapes(error, groups[self.target], groups[self.target - 1])
+            raise
         return tuple(groups)
 
     def inverse(self, /, *outputs: Tensor, **context: Any) -> Any:
         groups = list(outputs)
         groups[self.target] = self.undo(groups[self.target], self._source(groups), context).to(self.dtype)
         return torch.cat(groups, self.dim) if self.is_joined else groups
+
+    def what_it_gets(self, stream: Tensor, other: Tensor) -> str:
+        return (
+            f"each of the {self.count} groups has shape {tuple(stream.shape)}, so subnetwork {self.target} must take "
+            "that shape and return it."
+        )
 
     def wrong_shape(self, output: Any, expected: tuple[int, ...], stream: Tensor, other: Tensor) -> ValueError:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
