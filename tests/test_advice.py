@@ -9,7 +9,7 @@ from helpers import gradients, mlp
 from torch import nn
 
 from benchmarks.wave import Wave
-from invtorch import InvertibleModule, InvertibleSequential, convert, diagnose, scan
+from invtorch import InvertibleLinear, InvertibleModule, InvertibleSequential, convert, diagnose, scan
 from invtorch.nn import AdditiveCoupling
 
 
@@ -123,3 +123,8 @@ def test_a_converted_model():
     assert "11 Residual" in result.layers and "well served" in result.advice[-1]
     torch.testing.assert_close(net.state_dict(), before)
     assert gradients(net) == [None] * 48
+
+
+def test_a_linear_layer_that_projects():
+    layer = InvertibleLinear(4, 8)
+    assert "the layer projects it" in diagnose(layer.reversed(), torch.randn(16, 8)).advice[1]

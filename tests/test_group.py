@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from benchmarks import graph, measure
-from invtorch import InvertibleSequential
+from invtorch import InvertibleSequential, diagnose
 from invtorch.nn import AdditiveCoupling, GroupCoupling
 
 
@@ -152,6 +152,16 @@ def call(count, *inputs, **options):
             ValueError,
             ["(5, 2)", "subnetwork 2", "(5, 1)"],
         ),
+        (
+            lambda: GroupCoupling(mlp(3), mlp(6))(torch.ones(5, 6)),
+            RuntimeError,
+            ["2 groups has shape (5, 3)", "subnetwork 1 must take that shape"],
+        ),
+        (
+            lambda: AdditiveCoupling(mlp(7), mlp(7))(torch.ones(5, 7)),
+            RuntimeError,
+            ["`f` gets one of the two streams, of shape (5, 3)", "(5, 4)"],
+        ),
     ],
 )
 def test_errors(mistake, kind, parts):
@@ -237,3 +247,13 @@ def test_the_migration_guide(pyg):
     with engine_runs():
         exec("".join(re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE)), namespace)
     assert relative_error(gradients(namespace["new"]), gradients(namespace["old"])) < 1e-5
+
+
+@pytest.mark.not_simulated("sparse tensors")
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:Converting sparse")
+def test_diagnose_names_the_fix_for_an_adjacency_that_is_written_to(pyg):
+    _, net, edge_index, x = both(pyg, 8, 2, lambda: pyg.GCNConv(8, 8), nodes=200)
+    adjacency = torch.zeros(200, 200).index_put_(tuple(edge_index), torch.tensor(1.0)).to_sparse()
+    before, after = (diagnose(net, x, edge_index=each) for each in (adjacency, adjacency.to_sparse_csr()))
+    assert "Pass `adjacency.to_sparse_csr()`" in before.advice[1] and before.gradient_error < 1e-5
+    assert after.peak_bytes["invertible"] < before.peak_bytes["invertible"] / 2 and after.gradient_error < 1e-5

@@ -71,7 +71,7 @@ class Call(Tape):
         if after != before:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
             self.random = list(compress(zip(self.generators, before, strict=True), map(ne, before, after)))
         if list(map(private.saved_version, snapshot.watched)) != list(map(_first, self.conditions)):
-            self.not_replayable_because = reasons.CHANGED_WEIGHT
+            self.not_replayable_because = self._what_changed(snapshot)
         if snapshot.has_user_code and (snapshot.places or not snapshot.is_current()):
             self.changed_state = True
             if snapshot.has_new_flag():  # It may have set the weights, through `.data`.
@@ -79,6 +79,11 @@ class Call(Tape):
         if not snapshot.is_shared:
             self._close(snapshot)
         return result
+
+    def _what_changed(self, snapshot: Snapshot) -> str:
+        pairs = zip(snapshot.watched, map(_first, self.conditions), strict=False)
+        is_sparse = all(tensor.is_sparse for tensor, version in pairs if private.saved_version(tensor) != version)
+        return reasons.CHANGED_SPARSE if is_sparse else reasons.CHANGED_WEIGHT
 
     def _record_users(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
         """The user's code may call modules that the search has not found, and TorchScript."""

@@ -10,7 +10,9 @@ def _reason(why: str, fix: str = "") -> str:
 
 # Options
 
-KEEP_INPUT = _reason("`keep_input=True`", "Set `keep_input=False`, on the layer or on the chain that it begins.")
+KEEP_INPUT = _reason(
+    "`keep_input=True`", "Set `keep_input=False`, on the layer or on the chain or `UNet` that it begins."
+)
 NOT_INVERTIBLE = _reason("`invertible=False`", "Give it an inverse, and set `invertible=True`.")
 NO_CHECKPOINT = _reason("`checkpoint=False`", "Set `invertible=True`.")
 FITS_BUDGET = _reason("it fits the budget", "Lower `budget`.")
@@ -26,6 +28,9 @@ NOT_FLOATING = _reason("it is not a floating-point tensor", "Pass it by keyword,
 EXPANDED = _reason("it is expanded, or empty", "Pass it by keyword, as context.")
 SLICE = _reason("it is a slice of a larger tensor", "Pass a clone, so that the larger tensor can go.")
 GIVEN_TWICE = _reason("the call gets it more than once", "Pass a clone for one of them.")
+PROJECTED = _reason("the layer projects it, and cannot rebuild it")
+NO_CHEAP_INVERSE = _reason("the converted layer has no cheap inverse, so it is checkpointed")
+START_OF_FLOW = _reason("the converted flow recomputes from it, or it may be the caller's")
 NOT_FINITE = _reason("it is not finite", "Remove the overflow, or use bfloat16 in place of float16.")
 OUTPUT_NOT_FINITE = _reason("an output is not finite", FIXES[NOT_FINITE])
 MAY_OVERFLOW = _reason("float16 may overflow, which on this device shows only in backward", "Use bfloat16.")
@@ -52,6 +57,10 @@ CHANGED_ARGUMENT = _reason("an argument was changed in place", "Use out-of-place
 CHANGED_SAVED = _reason("a tensor was changed in place after it was saved", FIXES[CHANGED_ARGUMENT])
 CHANGED_WEIGHT = _reason(
     "the call changed a parameter, or a tensor that is no buffer, in place", f"Make it a buffer. {_ONCE}"
+)
+CHANGED_SPARSE = _reason(
+    "the call wrote to a sparse COO tensor, as PyTorch Geometric does to mark an adjacency as coalesced",
+    "Pass `adjacency.to_sparse_csr()`, or an `edge_index`.",
 )
 SWITCHED_FLAG = _reason("the call switched a flag, as one does that initialises a layer", _ONCE)
 LAZY = _reason("the call initialised a lazy module", _ONCE)

@@ -83,9 +83,13 @@ class Layer:
         step.is_measured = pays is None
         context = {"args": args[1:], "kwargs": kwargs}
         is_detached = any(each.grad_fn is None for each in inputs)  # so the step that could recompute it may be gone
-        keeps_input = is_detached or self.is_outermost or not self.inverts
+        recorder = _engine.Recorder(True)
         with _engine.scope(tolerance=_DOUBLE_TOLERANCE if inputs[0].dtype is torch.float64 else _TOLERANCE):
-            result = _engine.checkpoint(_engine.Recorder(True), step, inputs, context, keeps_input, True)[1]
+            if not self.inverts:
+                recorder.keep(inputs, _engine.reasons.NO_CHEAP_INVERSE)
+            elif is_detached or self.is_outermost:
+                recorder.keep(inputs, _engine.reasons.START_OF_FLOW)
+            result = _engine.checkpoint(recorder, step, inputs, context, False, True)[1]
         if step.savings is not None and self.ledger is not None:
             self.ledger.enter(step.savings, sum(shape.numel() * dtype.itemsize for shape, dtype in step.forms))
         return result

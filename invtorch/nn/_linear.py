@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._engine import reasons
 from .._module import InvertibleModule
 from .._route import Route
 from ._base import at_each_position, require_channels, require_positive, widen
@@ -151,7 +152,7 @@ class InvertibleLinear(InvertibleModule):
 
     def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
         if route.reverse and self.out_features > self.in_features:
-            route.recorder.keep(route.args, "the layer projects it, and cannot rebuild it")
+            route.recorder.keep(route.args, reasons.PROJECTED)
         super()._add_steps(route, context)
 
     def extra_repr(self) -> str:
