@@ -4,10 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ._engine.reasons import FIXES
+from ._engine.reasons import FIXES, LOST, NO_CHECKPOINT, NOT_INVERTIBLE
+from ._observer import Observer
 
 _ACCURATE = 1e-3  # a gradient error that needs no remedy
 _ABOUT_EQUAL = 1.15  # for peaks
+_LARGE_SHARE = 0.2  # of a peak
+
+NOT_FINITE = "The gradients are not finite under plain autograd either. Fix that first, and diagnose the model again."
 
 
 class Trial(NamedTuple):
@@ -16,10 +20,10 @@ class Trial(NamedTuple):
     remedy: str
     peak: int
     error: float
-    drifts: bool  # whether backward would report that
+    complaint: str  # what backward would report
 
     def is_sound(self) -> bool:
-        return self.error <= _ACCURATE and not self.drifts
+        return self.error <= _ACCURATE and not self.complaint
 
 
 def size(number: float) -> str:
@@ -30,22 +34,29 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def about_the_peak(peak: int, outside: Counter[str], kept: int, recomputed: Counter[str]) -> str:
-    """`outside` is what ordinary modules and the loss save, and `recomputed` what one step of each layer does."""
-    parts = [(kept, "in inputs that layers kept", "See below.")]
-    if outside := +outside:
+def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
+    """The bytes, what they are for, and what would lower them. The largest comes first."""
+    parts = [(counts.kept_bytes.total(), "in inputs that layers kept", "See below.")]
+    if outside := +counts.outside:
         names = _some([f"{name} ({size(number)})" for name, number in outside.most_common()])
         fix = "Make that invertible or checkpoint it. A head and its loss can run in chunks."
         parts.append((outside.total(), f"that plain autograd saves outside the invertible layers, in {names}", fix))
-    for name, number in recomputed.most_common(1):
-        fix = "That does not grow with depth, and only a smaller batch or smaller steps would lower it."
+    for reason, number in counts.stored.items():
+        parts.append((number, f"for {reason}", f"That grows with depth. {FIXES[reason]}"))
+    for name, number in counts.recomputed.most_common(1):
+        fix = "That does not grow with depth. A smaller batch, or a subnetwork that saves less, would lower it."
         parts.append((number, f"for one step of {name}, while it is recomputed", fix))
-    parts = sorted((part for part in parts if part[0]), reverse=True)
+    rest = peak - sum(number for number, _, _ in parts)
+    parts.append((rest, "for outputs, gradients and temporary results", "Those shrink with the input and the widths."))
+    return sorted((part for part in parts if part[0] > 0), reverse=True)
+
+
+def about_the_peak(peak: int, counts: Observer) -> str:
     sentences = [f"The peak is {size(peak)}."]
-    sentences += [f"Backward needs above all {size(number)} {what}. {fix}" for number, what, fix in parts[:1]]
-    sentences += [f"It also needs {size(number)} {what}." for number, what, _ in parts[1:]]
-    if peak > sum(number for number, _, _ in parts):
-        sentences.append("The rest is outputs, gradients and temporary results.")
+    for index, (number, what, fix) in enumerate(_parts_of(peak, counts)):
+        sentences.append(f"{'It also needs' if index else 'Backward needs above all'} {size(number)} {what}.")
+        if index == 0 or number >= _LARGE_SHARE * peak:
+            sentences.append(fix)
     return " ".join(sentences)
 
 
@@ -54,17 +65,31 @@ def about_kept_inputs(reasons: Mapping[str, str], sizes: Counter[str]) -> list[s
     layers: dict[tuple[str, bool], list[str]] = {}
     for name in sorted(reasons, key=lambda name: -sizes[name]):
         layers.setdefault((reasons[name], bool(sizes[name])), []).append(name)
-    return [
-        f"{_some(names)} kept {size(sum(sizes[name] for name in names))}: {reason}. {FIXES[reason]}"
-        if is_costly
-        else f"{_some(names)} kept only tensors that are held anyway: {reason}."
-        for (reason, is_costly), names in layers.items()
-    ]
+    paragraphs = []
+    for (reason, is_costly), names in layers.items():
+        what = size(sum(sizes[name] for name in names)) if is_costly else "only tensors that are held anyway"
+        fix = FIXES[reason] if is_costly or len(names) > 1 else ""  # Some layer has to begin with the caller's input.
+        paragraphs.append(f"{_some(names)} kept {what}: {reason}. {fix}".strip())
+    return paragraphs
 
 
-def about_the_method(peaks: Mapping[str, int], as_it_is: Trial, trials: Sequence[Trial]) -> str:
+def is_held_back(peak: int, reasons: Mapping[str, str], counts: Observer) -> bool:
+    """Whether something that the user can change, and that depth would not, stops the layers from saving memory."""
+    fixable = [reason for reason in reasons.values() if FIXES[reason]]
+    is_switched_off = NO_CHECKPOINT in fixable or NOT_INVERTIBLE in fixable
+    return is_switched_off or len(fixable) > 1 or counts.stored[LOST] >= _LARGE_SHARE * peak
+
+
+def about_the_method(peaks: Mapping[str, int], as_it_is: Trial, trials: Sequence[Trial], is_held_back: bool) -> str:
     plain, checkpoint, ours = peaks["plain"], peaks["checkpoint"], peaks["invertible"]
-    if plain <= _ABOUT_EQUAL * min(ours, checkpoint):
+    is_plain_as_small = plain <= _ABOUT_EQUAL * min(ours, checkpoint)
+    if is_held_back and (is_plain_as_small or checkpoint <= _ABOUT_EQUAL * ours):
+        rival = "plain autograd" if is_plain_as_small else "checkpointing"
+        return (
+            f"As it is set up, the model saves nothing over {rival}, and depth would not change that. Make the changes "
+            "above, and diagnose it again."
+        )
+    if is_plain_as_small:
         return "Plain autograd serves this model better: it takes about as little memory, and recomputes nothing."
     use_checkpointing = (
         f"Ordinary checkpointing (`invertible=False`, or `inverse=None` for `scan`) takes {size(checkpoint)}, and "
@@ -75,10 +100,11 @@ def about_the_method(peaks: Mapping[str, int], as_it_is: Trial, trials: Sequence
     if as_it_is.is_sound():
         return (
             f"The model is well served as it is: checkpointing takes {checkpoint / max(ours, 1):.1f} times the memory, "
-            "and the gradients need neither `exact=True` nor a `tolerance`."
+            "and the gradients are accurate, so no `exact=True` or `tolerance` has to be added."
         )
     cures = sorted((each for each in trials if each.is_sound() and each.peak < checkpoint), key=lambda t: t.peak)
     found = [f"{each.remedy} gives an error of {each.error:.0e} in {size(each.peak)}." for each in cures]
     best = f"{cures[0].remedy} serves" if cures else "Checkpointing serves"
-    fault = f"The gradients are off by {as_it_is.error:.0e}" + ", and backward would report drift" * as_it_is.drifts
-    return " ".join([f"{fault}. {best} this model better.", *found, use_checkpointing])
+    complaint = as_it_is.complaint and f", and backward would report {as_it_is.complaint}"
+    fault = f"The gradients are off by {as_it_is.error:.0e}{complaint}."
+    return " ".join([fault, f"{best} this model better.", *found, use_checkpointing])

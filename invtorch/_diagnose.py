@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 import statistics
 import textwrap
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import _advice, _engine, _meter
 from ._module import InvertibleModule
-from ._probe import LayerReport, Observer, Step, modules_of
+from ._observer import LayerReport, Observer
+from ._probe import Step
+from ._sequential import InvertibleSequential
 
 _MODES: dict[str, dict[str, bool]] = {
     "plain": {"is_disabled": True},
@@ -58,13 +58,6 @@ class Diagnosis:
         return "\n\n".join([self.summary(), layers, *(textwrap.fill(each, 100) for each in self.advice)])
 
 
-def _mean_square(output: Any) -> Tensor:
-    terms = [each.abs().float().square().mean() for each in _engine.tensors_in(output) if each.requires_grad]
-    if not terms:
-        raise ValueError("No output of the model needs a gradient, so there is no training step to measure.")
-    return torch.stack(terms).sum()
-
-
 def _distance(expected: list[Tensor], actual: list[Tensor]) -> float:
     difference = math.hypot(*(float((a - b).norm()) for a, b in zip(actual, expected, strict=True)))
     return difference / (math.hypot(*(float(each.norm()) for each in expected)) or 1.0)
@@ -83,6 +76,7 @@ def diagnose(
     in the result and does not raise. The model, its gradients, the inputs and the random stream stay as they
     were, at the price of a temporary copy of the parameters.
 
+    >>> import torch
     >>> from torch import nn
     >>> from invtorch import InvertibleSequential
     >>> from invtorch.nn import AdditiveCoupling
@@ -93,30 +87,30 @@ def diagnose(
     """
     if not callable(model):
         raise TypeError(f"diagnose takes an nn.Module or a function, and its inputs, not a {type(model).__name__}.")
-    step, result = Step(model, inputs, context, loss or _mean_square), Diagnosis()
+    step, result = Step(model, inputs, context, loss), Diagnosis()
     expected: list[Tensor] | None = None
     for mode, options in _MODES.items():
-        # Only the last mode is reported on, but no mode may raise for a reconstruction error.
-        observer = Observer(model, {} if options else result.layers)
+        observer = Observer(step.modules)  # Only the last is reported on, but without one a wrong inverse would raise.
         with step.apart(observer=observer, **options):
             gradients = step.gradients()
-            result.peak_bytes[mode] = _meter.peak_bytes(step.prepare(), step.device)
-            times = [_meter.seconds(step.prepare(), step.device) for _ in range(_TIMED_STEPS)]
+            result.peak_bytes[mode] = step.measure(_meter.peak_bytes)
+            times = [step.measure(_meter.seconds) for _ in range(_TIMED_STEPS)]
         expected = gradients if expected is None else expected
         result.seconds[mode] = statistics.median(times)
         result.gradient_errors[mode] = _distance(expected, gradients)
-    for path, layer in modules_of(model):
+    result.layers = observer.reports
+    for path, layer in step.modules:
         if isinstance(layer, InvertibleModule) and not layer.checkpoint:
             name = f"{path} {_engine.public_name(layer)}".strip()
             result.layers[name] = LayerReport(kept=_engine.reasons.NO_CHECKPOINT)
-    result.advice = _advise(step, result, _advice.Trial("", 0, result.gradient_error, observer.drifts))
+    result.advice = _advise(step, result, _advice.Trial("", 0, result.gradient_error, observer.complaint))
     return result
 
 
 def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]:
-    counts = step.take_census()
+    counts, peak = step.take_census(), result.peak_bytes["invertible"]
     reasons = {name: each.kept for name, each in result.layers.items() if each.kept}
-    kept = counts.kept_bytes.total()
+    advice = [_advice.about_the_peak(peak, counts)]
     for name, reason in reasons.items():
         if reason is _engine.reasons.NO_CHECKPOINT:  # all that it and its subnetworks save
             path = name.rpartition(" ")[0]
@@ -124,29 +118,32 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
                 size for each, size in counts.outside.items() if not path or each.startswith((f"{path} ", f"{path}."))
             ]
             counts.kept_bytes[name] = sum(inside)
+    advice += _advice.about_kept_inputs(reasons, counts.kept_bytes)
+    if math.isnan(result.gradient_errors["plain"]):
+        return [*advice, _advice.NOT_FINITE]
     trials = [] if as_it_is.is_sound() else _try_remedies(step)
-    return [
-        _advice.about_the_peak(result.peak_bytes["invertible"], counts.outside, kept, counts.recomputed),
-        *_advice.about_kept_inputs(reasons, counts.kept_bytes),
-        _advice.about_the_method(result.peak_bytes, as_it_is, trials),
-    ]
+    is_held_back = _advice.is_held_back(peak, reasons, counts)
+    return [*advice, _advice.about_the_method(result.peak_bytes, as_it_is, trials, is_held_back)]
 
 
 def _try_remedies(step: Step) -> list[_advice.Trial]:
-    couplings: list[Any] = [each for _, each in modules_of(step.model) if getattr(each, "_can_be_exact", False)]
+    modules: list[Any] = [each for _, each in step.modules]
+    couplings = [each for each in modules if getattr(each, "_can_be_exact", False)]
 
     def measure(remedy: str, exact: list[Any], **options: Any) -> _advice.Trial:
-        found, observer = [], Observer(step.model, {})
+        found, observer = [], Observer(step.modules)
         for mode in {"is_disabled": True}, options:
-            with step.apart(observer=observer, **mode), warnings.catch_warnings():
-                warnings.simplefilter("ignore", _engine.InversionWarning)
+            with step.apart(observer=observer, **mode):
                 for layer in exact:
                     layer.exact = True  # for this block only
                 found.append(step.gradients())
-                peak = _meter.peak_bytes(step.prepare(), step.device) if mode is options else 0
-        return _advice.Trial(remedy, peak, _distance(*found), observer.drifts)
+                peak = step.measure(_meter.peak_bytes) if mode is options else 0
+        return _advice.Trial(remedy, peak, _distance(*found), observer.complaint)
 
-    trials = [measure("`tolerance=1e-5` on an `InvertibleSequential` or a `scan`", [], tolerance=1e-5)]
+    has_layers = any(isinstance(each, InvertibleModule) for each in modules)
+    needs_chain = has_layers and not any(isinstance(each, InvertibleSequential) for each in modules)
+    where = "a new `InvertibleSequential` around the layers" if needs_chain else "an `InvertibleSequential` or a `scan`"
+    trials = [measure(f"`tolerance=1e-5` on {where}", [], tolerance=1e-5)]
     if not all(layer.exact for layer in couplings):
         trials.append(measure("`exact=True` on the additive couplings", couplings))
     return trials

@@ -1,127 +1,135 @@
-"""A training step that leaves its model as it was, and what the engine tells about it."""
+"""A training step that leaves its model and its arguments as they were."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from . import _engine
 from ._compare import fresh_leaf
+from ._observer import Observer
+
+R = TypeVar("R")
 
 
-@dataclass
-class LayerReport:
-    error: float | None = None  # the largest relative error of a rebuilt input
-    kept: str | None = None  # why an input was kept
+def _mean_square(output: Any) -> Tensor:
+    tensors = [each.abs() if each.is_complex() else each for each in _engine.tensors_in(output) if each.requires_grad]
+    if not tensors:
+        raise ValueError("No output of the model needs a gradient, so there is no training step to measure.")
+    return torch.stack([each.float().square().mean() for each in tensors]).sum()
 
 
-class Observer:
-    """Collects what the engine tells of each layer. With a `census`, it counts bytes too."""
-
-    def __init__(self, model: Any, reports: dict[str, LayerReport], census: _engine.Census | None = None) -> None:
-        self.paths = {id(module): path for path, module in modules_of(model)}
-        self.reports, self.census = reports, census
-        self.drifts = False  # whether backward would report that
-        self.recomputed: Counter[str] = Counter()
-        self.kept_bytes: Counter[str] = Counter()
-        self.outside: Counter[str] = Counter()
-
-    def _name(self, layer: Any) -> str:
-        return f"{self.paths.get(id(layer), '')} {_engine.public_name(layer)}".strip()
-
-    def _report(self, layer: Any) -> LayerReport:
-        return self.reports.setdefault(self._name(layer), LayerReport())
-
-    def ran(self, layer: Any, recomputed: int) -> None:
-        self._report(layer)
-        self.recomputed |= Counter({self._name(layer): recomputed})
-
-    def kept(self, layer: Any, reason: str, tensors: Sequence[Tensor]) -> None:
-        report = self._report(layer)
-        report.kept = report.kept or reason
-        if self.census is not None:
-            self.kept_bytes[self._name(layer)] += sum(map(self.census.count, tensors))
-
-    def saved_outside(self, size: int) -> None:
-        """Charges it to the module that is running. Hooks would tell that too, but they end a run."""
-        frame = inspect.currentframe()
-        while frame is not None and id(frame.f_locals.get("self")) not in self.paths:
-            frame = frame.f_back
-        self.outside["the loss, or a function" if frame is None else self._name(frame.f_locals["self"])] += size
-
-    def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:
-        self.drifts |= is_off
-        report = self._report(layer)
-        report.error = max(report.error or 0.0, error)
+def _with_fresh_leaves(tree: Any) -> Any:
+    """A container without tensors stays the same object, since the model may fill it for the loss."""
+    if not _engine.tensors_in(tree):
+        return tree
+    if type(tree) in (tuple, list):
+        return type(tree)(map(_with_fresh_leaves, tree))
+    if type(tree) is dict:
+        return {key: _with_fresh_leaves(each) for key, each in tree.items()}
+    return _engine.map_leaves(fresh_leaf, tree)
 
 
-def modules_of(model: Any) -> list[tuple[str, nn.Module]]:
-    """With their paths. Those of a function are the modules that its variables name."""
-    if isinstance(owner := getattr(model, "__self__", model), nn.Module):
-        return list(owner.named_modules())
-    found = inspect.getclosurevars(model) if inspect.isfunction(model) else None
-    variables = {**found.globals, **found.nonlocals} if found else {}
-    roots = {name: each for name, each in variables.items() if isinstance(each, nn.Module)}
-    return [pair for name, root in roots.items() for pair in root.named_modules(prefix=name)]
+def _paths(model: Any, roots: list[tuple[Any, nn.Module]]) -> list[tuple[str, nn.Module]]:
+    """Of all modules. Outside the model, a path begins with the name of a variable, numbered if several share it."""
+    owner = getattr(model, "__self__", model)
+    names = [
+        "" if root is owner else name if isinstance(name, str) and name.isidentifier() else "module"
+        for name, root in roots
+    ]
+    totals, numbers, memo = Counter(names), Counter[str](), set[nn.Module]()
+    paths = []
+    for name, (_, root) in zip(names, roots, strict=True):
+        paths += root.named_modules(memo, f"{name}.{numbers[name]}" if totals[name] > 1 else name)
+        numbers[name] += 1
+    return paths
 
 
 class Step:
     """Forward and backward, on copies of the inputs."""
 
-    def __init__(self, model: Any, inputs: Any, context: Any, loss: Callable[[Any], Tensor]) -> None:
-        self.model, self.arguments, self.loss = model, (inputs, context), loss
-        tensors = [*_engine.tensors_in(self.arguments), *self.weights()]
-        self.device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
-        self.leaves: list[Tensor] = []
+    def __init__(self, model: Any, inputs: Any, context: Any, loss: Callable[[Any], Tensor] | None) -> None:
+        self.model, self.arguments, self.loss = model, (inputs, context), loss or _mean_square
+        self.roots = _engine.held_modules(model, inputs, context)
+        if not isinstance(model, nn.Module):
+            self._add_called_modules()
+        self.modules = _paths(model, self.roots)
+        with self._fresh_arguments() as (_, leaves):
+            devices = [each.device for each in (*leaves, *self._weights()) if not each.is_cpu]
+        self.device = devices[0] if devices else torch.device("cpu")
 
-    def weights(self) -> list[Tensor]:
-        if isinstance(self.model, nn.Module):
-            return list(self.model.parameters())
-        held = {id(each): each for _, each, _ in _engine.held_tensors(self.model) if each.is_leaf}
-        return list(held.values())
+    def _add_called_modules(self) -> None:
+        """A function may call modules that none of its variables leads to. One step finds them."""
+        known = {id(module) for _, root in self.roots for module in root.modules()}
+
+        def add(module: nn.Module, args: Any) -> None:
+            if not torch.compiler.is_compiling() and id(module) not in known:
+                known.update(map(id, module.modules()))
+                self.roots.append(("module", module))
+                sandboxes.enter_context(_engine.sandbox(module))
+
+        with (
+            self.apart(is_disabled=True),
+            contextlib.ExitStack() as sandboxes,
+            self._fresh_arguments() as ((inputs, context), _),
+            register_module_forward_pre_hook(add),
+        ):
+            self.model(*inputs, **context)
+
+    def _held(self) -> list[Tensor]:
+        found = _engine.held_tensors(self.model, *[root for _, root in self.roots])
+        return list({id(tensor): tensor for _, tensor, _ in found}.values())
+
+    def _weights(self) -> list[Tensor]:
+        return [each for each in self._held() if each.is_leaf]
 
     @contextlib.contextmanager
     def apart(self, **options: Any) -> Iterator[None]:
         """A block that runs with the engine's `options`, and leaves the model as it was."""
-        with _engine.sandbox(self.model, self.loss, *self.arguments), torch.enable_grad(), _engine.scope(**options):
-            for weight in self.weights():
+        roots = self.model, self.loss, *self.arguments, *[root for _, root in self.roots]
+        with _engine.sandbox(*roots), torch.enable_grad(), _engine.scope(**options):
+            for weight in self._weights():
                 weight.grad = None
             yield
 
-    def prepare(self) -> Callable[[], None]:
-        inputs, context = self._fresh_arguments()
+    @contextlib.contextmanager
+    def _fresh_arguments(self) -> Iterator[tuple[Any, list[Tensor]]]:
+        """For one step: the inputs and the context, and all the tensors in them."""
+        arguments = _with_fresh_leaves(self.arguments)
+        with _engine.sandbox_of_data(arguments, fresh_leaf) as leaves:
+            yield arguments, leaves
 
-        def step() -> None:
-            value = self.loss(self.model(*inputs, **context))
-            with torch.autocast(value.device.type, enabled=False):
-                value.backward()
+    def _train(self, inputs: Any, context: Any) -> None:
+        value = self.loss(self.model(*inputs, **context))
+        with torch.autocast(value.device.type, enabled=False):
+            value.backward()
 
-        return step
-
-    def _fresh_arguments(self) -> Any:
-        arguments = _engine.map_leaves(fresh_leaf, self.arguments)
-        self.leaves = _engine.tensors_in(arguments)
-        return arguments
+    def measure(self, meter: Callable[[Callable[[], None], torch.device], R]) -> R:
+        with self._fresh_arguments() as (arguments, _):
+            return meter(lambda: self._train(*arguments), self.device)
 
     def gradients(self) -> list[Tensor]:
-        self.prepare()()
-        grads = [each.grad for each in (*self.weights(), *self.leaves) if each.grad is not None]
+        with self._fresh_arguments() as (arguments, leaves):
+            self._train(*arguments)
+            grads = [each.grad for each in (*self._weights(), *leaves) if each.grad is not None]
         return [each.to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True) for each in grads]
 
     def take_census(self) -> Observer:
         """Of a second forward pass, since the first may initialise a layer."""
-        with self.apart(observer=Observer(self.model, {})):
-            self.prepare()()
-            inputs, context = self._fresh_arguments()
-            census = _engine.Census([*self.leaves, *(each for _, each, _ in _engine.held_tensors(self.model))])
-            observer = Observer(self.model, {}, census)
-            with _engine.scope(observer=observer), census.of_plain_autograd(observer.saved_outside):
-                self.loss(self.model(*inputs, **context))
+        with self.apart(observer=Observer(self.modules)):
+            self.gradients()
+            with self._fresh_arguments() as ((inputs, context), leaves):
+                census = _engine.Census([*leaves, *self._held()])
+                observer = Observer(self.modules, census)
+                with _engine.scope(observer=observer), census.of_plain_autograd(observer.saved_outside):
+                    output = self.model(*inputs, **context)
+                    if self.loss is not _mean_square:  # which the user cannot change
+                        self.loss(output)
+        observer.count_stored()
         return observer

@@ -9,8 +9,8 @@ from helpers import gradients, mlp
 from torch import nn
 
 from benchmarks.wave import Wave
-from invtorch import InvertibleLinear, InvertibleModule, InvertibleSequential, convert, diagnose, scan
-from invtorch.nn import AdditiveCoupling
+from invtorch import InversionWarning, InvertibleLinear, InvertibleModule, InvertibleSequential, convert, diagnose, scan
+from invtorch.nn import AdditiveCoupling, UNet
 
 
 def chain(depth, make=lambda: mlp(8), **options):
@@ -128,3 +128,73 @@ def test_a_converted_model():
 def test_a_linear_layer_that_projects():
     layer = InvertibleLinear(4, 8)
     assert "the layer projects it" in diagnose(layer.reversed(), torch.randn(16, 8)).advice[1]
+
+
+class Scratching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + x.detach().repeat(64, 1).mean(0)
+
+
+def test_temporary_results_that_hold_the_peak():
+    first = diagnose(chain(4, lambda: Scratching(8, 8)), torch.randn(256, 16)).advice[0]
+    assert re.search(r"above all 0\.5\d* MiB for outputs, gradients and temporary results", first)
+    assert "the loss" not in first
+
+
+def test_a_gradient_inside_the_model_is_named():
+    net = chain(4)
+
+    def forces(x):
+        return torch.autograd.grad(net(x).square().sum(), x, create_graph=True)[0]
+
+    assert "in a gradient taken with `create_graph" in diagnose(forces, torch.randn(256, 16).requires_grad_()).advice[0]
+
+
+def with_relus():
+    return nn.Sequential(*(each for layer in chain(12) for each in (layer, nn.ReLU())))
+
+
+@pytest.mark.parametrize(
+    ("make", "rival", "fix"),
+    [
+        (lambda: UNet(4, 2, 3, dims=1, checkpoint=False), "plain autograd", "Set `invertible=True`"),
+        (lambda: UNet(4, 2, 3, dims=1, invertible=False), "checkpointing", "set `invertible=True`"),
+        (with_relus, "checkpointing", "as ReLU and tanh do"),
+    ],
+)
+def test_what_holds_the_layers_back_is_not_blamed_on_the_method(make, rival, fix):
+    net = make()
+    advice = diagnose(net, torch.randn(8, 4, 128) if isinstance(net, UNet) else torch.randn(256, 16)).advice
+    assert f"saves nothing over {rival}, and depth would not change that" in advice[-1] and fix in advice[1]
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_elements_that_are_too_large_for_exact_sums(is_converted):
+    if is_converted:
+        convert.residual(net := nn.Sequential(*(Residual(mlp(16)) for _ in range(12))))
+    else:
+        net = InvertibleSequential(*(AdditiveCoupling(nn.Linear(8, 8), nn.Linear(8, 8), exact=True) for _ in range(12)))
+    x = torch.randn(256, 16)
+    before, after = diagnose(net, x * 1e4), diagnose(net, x)
+    assert re.search(r"above all [\d.]+ [KM]iB for elements that are too large.*Scale the input", before.advice[0])
+    assert "too large" not in after.advice[0] and ("bits that each converted block" in after.advice[0]) == is_converted
+    assert after.peak_bytes["invertible"] < 0.7 * before.peak_bytes["invertible"] and "well served" in after.advice[-1]
+
+
+def test_a_lone_layer_needs_a_chain_for_a_tolerance():
+    layers, x = [Contracting() for _ in range(60)], torch.randn(256, 16)
+    assert "on a new `InvertibleSequential` around the layers serves" in diagnose(nn.Sequential(*layers), x).advice[-1]
+
+
+def test_a_tolerance_that_no_inverse_meets_is_not_advised_and_its_warning_is_not_used_up():
+    net, x = chain(16).bfloat16(), torch.randn(256, 16).bfloat16()
+    assert "tolerance=1e-5" not in diagnose(net, x).advice[-1]
+    net.tolerance = 1e-5
+    assert "is of no use within the `tolerance`" in diagnose(net, x).advice[-1]
+    with pytest.warns(InversionWarning, match="of no use"):
+        net(x).sum().backward()
+
+
+def test_gradients_that_are_never_finite():
+    advice = diagnose(chain(12), torch.randn(256, 16), loss=lambda y: y.sqrt().sum()).advice
+    assert "not finite under plain autograd either" in advice[-1]

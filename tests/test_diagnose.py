@@ -1,4 +1,5 @@
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -106,3 +107,72 @@ def test_bad_input():
         diagnose(torch.ones(1), torch.ones(1))
     with pytest.raises(ValueError, match="needs a gradient"):
         diagnose(nn.Identity(), torch.ones(1))
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_a_batch_object_stays_as_it_was(is_leaf):
+    """Its tensors lie as deep as those of a heterogeneous graph, and the model binds a new one in their place."""
+    net, source = nn.Sequential(*couplings(3)), torch.randn(32, 16, requires_grad=True)
+    x = source if is_leaf else source * 2
+    batch, values = SimpleNamespace(stores={"paper": SimpleNamespace(mapping={"x": x})}), x.detach().clone()
+
+    def forward(batch):
+        mapping = batch.stores["paper"].mapping
+        mapping["x"] = net(mapping["x"])
+        return mapping["x"]
+
+    assert 0 < diagnose(forward, batch).gradient_error < 1e-5
+    assert batch.stores["paper"].mapping["x"] is x and not is_freed(x) and torch.equal(x, values)
+    assert source.grad is None
+
+
+def test_the_loss_sees_a_list_that_the_model_fills():
+    layer, terms = Wrong(), []
+
+    def forward(x, terms):
+        terms.append(x.square().sum())
+        return layer(x * 1, factor=1.0)
+
+    def loss(y):
+        (term,) = terms
+        return y.sum() + term
+
+    assert diagnose(forward, torch.randn(4, 4, requires_grad=True), terms=terms, loss=loss).gradient_error < 1e-5
+    assert terms == []
+
+
+def run_all(layers, x):
+    return functools.reduce(lambda x, layer: layer(x), layers, x)
+
+
+class Trainer:
+    def __init__(self, layers):
+        self.model = nn.Sequential(*layers)
+
+    def step(self, x):
+        return self.model(x)
+
+
+def hidden(layers):
+    """No search follows a class."""
+    holder = type("Holder", (), {"layers": layers})
+    return lambda x: run_all(holder.layers, x)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "last"),
+    [
+        (lambda layers: [Trainer(layers).step], "model.7"),
+        (lambda layers: [functools.partial(run_all, nn.ModuleList(layers))], "module.7"),
+        (lambda layers: [run_all, nn.ModuleList(layers)], "module.7"),
+        (lambda layers: [lambda x: run_all(layers, x)], "layers.7"),
+        (lambda layers: [hidden(layers)], "module.7"),
+    ],
+    ids=["method", "partial", "argument", "list", "hidden"],
+)
+def test_it_finds_the_modules_however_a_function_reaches_them(wrap, last):
+    net, x = nn.Sequential(*couplings(8)).bfloat16(), torch.randn(256, 16).bfloat16()
+    expected, result = diagnose(net, x), diagnose(*wrap(list(net)), x)
+    assert result.gradient_error == pytest.approx(expected.gradient_error) and result.gradient_error > 1e-4
+    assert len(result.layers) == 8 and f"{last} AdditiveCoupling" in result.layers
+    assert gradients(net) == [None] * len(list(net.parameters()))

@@ -27,12 +27,12 @@ from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
 from .deferral import Asking, Deferral, read, refuse_capture
 from .errors import InversionError, InversionWarning, public_name
-from .private import allocations, children, is_bare_call, uncompiled, weight_dtype
+from .private import allocations, backward_id, children, is_bare_call, uncompiled, weight_dtype
 from .recorder import Recorder
 from .remembering import remember, replaying
 from .reuse import reuse
 from .run import Bijection
-from .sandbox import held_tensors, sandbox
+from .sandbox import held_modules, held_tensors, sandbox, sandbox_of_data
 from .savings import Savings
 from .scope import disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
@@ -55,9 +55,11 @@ __all__ = [
     "ReuseLog",
     "Savings",
     "allocations",
+    "backward_id",
     "checkpoint",
     "children",
     "disabled",
+    "held_modules",
     "held_tensors",
     "invertible_checkpoint",
     "is_bare_call",
@@ -75,6 +77,7 @@ __all__ = [
     "reuse",
     "round_trip",
     "sandbox",
+    "sandbox_of_data",
     "scope",
     "spread",
     "tensors_in",

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -32,6 +32,14 @@ _TF32 = (
 )
 
 
+class _Failure(NamedTuple):
+    """Of an inverse, straight from exact outputs."""
+
+    layer: Any
+    how: str
+    observer: verify.Observer | None
+
+
 class Mender:
     """What one backward pass has learnt about its inverses, and the inputs that it has recomputed."""
 
@@ -41,7 +49,7 @@ class Mender:
         self.reach = 0  # how many inverses have run since the last exact input
         self.most_kept = 0.0  # by one recomputation
         self.successes: Counter[verify.Gauge] = Counter()
-        self.failures: dict[verify.Gauge, list[tuple[Any, str]]] = {}  # straight from exact outputs: the layer, and how
+        self.failures: dict[verify.Gauge, list[_Failure]] = {}
 
     def rewind(self, step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> bool:
         """Does what `rebuild` and `fill_slots` do. It returns False if there is no exact input left to start from."""
@@ -56,7 +64,8 @@ class Mender:
                 return False
             has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
             if self.reach == 1 and step.bijection.warns_if_useless and not has_overflowed:
-                self.failures.setdefault(step.run.gauge, []).append((step.layer, failure))
+                failures = self.failures.setdefault(step.run.gauge, [])
+                failures.append(_Failure(step.layer, failure, step.run.options.observer))
         self.reach = 0
         _accept(step, inputs, judge)
         if fill:
@@ -133,8 +142,12 @@ class Mender:
         self.kept.clear()
         self._drop_ready()
         for gauge, failures in self.failures.items():
-            if len(failures) > self.successes[gauge] and verify.is_news(gauge, math.inf):
-                layer, failure = failures[0]
+            if len(failures) <= self.successes[gauge]:
+                continue
+            layer, failure, observer = failures[0]
+            if observer is not None:
+                observer.gave_up(layer)
+            elif verify.is_news(gauge, math.inf):
                 hint = _TF32 if gauge.rounds_products else ""
                 verify.warn(
                     f"{describe(layer)}: the inverse is of no use. Straight from exact outputs, {failure}. Backward "

@@ -69,3 +69,11 @@ RECURRENT_DROPOUT = _reason(
     "Use recurrent modules of one layer each, with `nn.Dropout` between them.",
 )
 UNSTEADY = _reason("the loop began to draw random numbers or to change state")
+
+# A lossless step stores what its inverse cannot work out
+
+LOST = _reason(
+    "elements that are too large for exact sums, or off their grid",
+    "Scale the input and the updates to stay well below 256, and put no other layer between exact ones.",
+)
+SHIFTED_OUT = _reason("the bits that each converted block stores", "Lower `bits`.")

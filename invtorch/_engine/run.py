@@ -36,6 +36,10 @@ class Bijection:
         """`layer` is the module or function that reports are to name."""
         self.function, self.inverse, self.layer = function, inverse, layer
 
+    def stored(self) -> dict[str, Any]:
+        """The tensors that the function has left for the inverse, by the reason. Only `diagnose` asks."""
+        return {}
+
 
 class Run:
     """All of this is read once, at the first step. It holds no step, since every step holds it."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .freed import Freed
 from .places import Contents
-from .search import Search
+from .search import DEPTH, Search
 from .settings import Undo, generators, roll_back
 from .trees import tensors_in
 
@@ -19,14 +19,16 @@ class _Replacing(Search):
     """Finds all that `roots` hold, and notes a replacement for each tensor that has a name to bind one to."""
 
     follows_names = False
+    depth = DEPTH
 
     def __init__(self, roots: tuple[Any, ...], replace: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.replace = replace
         self.replacements: dict[int, Tensor] = {}  # by id, so that tied weights stay tied
         self.found: list[tuple[Any, Tensor, bool]] = []  # name, tensor and whether it is replaced
+        self.modules: list[tuple[Any, nn.Module]] = []  # with their names, apart from submodules
         for root in roots:
-            self.visit(root, "a tensor", can_rebind=False)
+            self.visit(root, "a tensor", self.depth, can_rebind=False)
         for container in self.dicts:
             contents = {
                 key: self.tensor(each, key, True) if isinstance(each, Tensor) else each
@@ -35,6 +37,11 @@ class _Replacing(Search):
             self.places.append((Contents(container), contents))
         self.places += [(Contents(items), items.copy()) for items in self.lists]
 
+    def visit(self, value: Any, name: Any = None, depth: int = DEPTH, can_rebind: bool = True) -> Any:
+        if isinstance(value, nn.Module) and id(value) not in self.seen:
+            self.modules.append((name, value))
+        return super().visit(value, name, depth, can_rebind)
+
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
         if type(tensor) is Freed:
             return tensor
@@ -42,6 +49,23 @@ class _Replacing(Search):
         if can_rebind and id(tensor) not in self.replacements:
             self.replacements[id(tensor)] = self.replace(tensor)
         return self.replacements[id(tensor)] if can_rebind else tensor
+
+
+class _ReplacingData(_Replacing):
+    """It goes deeper, as a batch of graphs needs, but into no module or function."""
+
+    depth = 3 * DEPTH
+
+    def module(self, root: nn.Module) -> None:
+        pass
+
+    def function(self, function: Any) -> None:
+        pass
+
+
+def held_modules(*roots: Any) -> list[tuple[Any, nn.Module]]:
+    """The outermost modules that `roots` lead to, each after the name of what holds it."""
+    return _Replacing(roots, lambda tensor: tensor).modules
 
 
 def held_tensors(*roots: Any) -> list[tuple[Any, Tensor, bool]]:
@@ -57,10 +81,22 @@ def _duplicate(tensor: Tensor) -> Tensor:
     return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
 
 
-@contextlib.contextmanager
-def sandbox(*roots: Any, replace: Callable[[Tensor], Tensor] = _duplicate) -> Iterator[None]:
+def sandbox(*roots: Any, replace: Callable[[Tensor], Tensor] = _duplicate) -> contextlib.AbstractContextManager[None]:
     """Runs a block on copies of the modules' state and tensors, and then rewinds the random generators."""
-    search = _Replacing(roots, replace)
+    return _replaced(_Replacing, roots, replace)
+
+
+@contextlib.contextmanager
+def sandbox_of_data(data: Any, replace: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
+    """The same for containers and plain objects. It yields the tensors that they hold during the block."""
+    with _replaced(_ReplacingData, (data,), replace):
+        found = [tensor for _, tensor, _ in _ReplacingData((data,), lambda tensor: tensor).found]
+        yield list({id(tensor): tensor for tensor in (*tensors_in(data), *found)}.values())
+
+
+@contextlib.contextmanager
+def _replaced(kind: type[_Replacing], roots: tuple[Any, ...], replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    search = kind(roots, replace)
     tensors = [tensor for _, tensor, _ in search.found] + tensors_in(roots)
     undo: Undo = []
     try:

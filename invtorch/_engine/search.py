@@ -24,7 +24,7 @@ from .trees import LONG
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
 _SEQUENCES = frozenset({list, set, deque})
-_DEPTH = 3  # of containers and plain objects. Beyond that lie data sets and trainers.
+DEPTH = 3  # of containers and plain objects. Beyond that lie data sets and trainers.
 
 
 class Search:
@@ -62,9 +62,9 @@ class Search:
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         """A module's parameters, if one of them is not just an `nn.Parameter`."""
-        self._contents(parameters, None, _DEPTH)
+        self._contents(parameters, None, DEPTH)
 
-    def visit(self, value: Any, name: Any = None, depth: int = _DEPTH, can_rebind: bool = True) -> Any:
+    def visit(self, value: Any, name: Any = None, depth: int = DEPTH, can_rebind: bool = True) -> Any:
         kind = type(value)
         if kind in SCALARS:
             return value
@@ -133,7 +133,7 @@ class Search:
         for name in attributes.keys() - private.MODULE_INTERNALS:
             kind = type(value := attributes[name])
             if kind not in SCALARS and not (kind is tuple and SCALARS.issuperset(map(type, value))):
-                contents[name] = self.visit(value, name, _DEPTH - 1)
+                contents[name] = self.visit(value, name, DEPTH - 1)
                 visited.append(value)
         self.has_compiled_code |= attributes.get(private.COMPILED_CALL) is not None
         self._note_container(attributes, contents, visited)
@@ -218,7 +218,7 @@ class Search:
             variables.append((Entry(namespace, name), name, namespace[name]))
         if variables:
             values = *self.arguments, *[value for _, _, value in variables]
-            self._follow(variables, _Mentions(names, {each for each in values if type(each) in (int, str)}), _DEPTH)
+            self._follow(variables, _Mentions(names, {each for each in values if type(each) in (int, str)}), DEPTH)
 
     def _follow(self, parts: list[tuple[Place | None, Any, Any]], mentions: _Mentions, depth: int) -> None:
         """Of each value, it visits the parts that the code mentions, or the whole if it mentions none."""

@@ -66,11 +66,13 @@ _overflows_in_float16 = itertools.count()  # in this process
 class Observer(Protocol):
     """Is told what the steps do. Reconstruction errors go to it, and are neither warned of nor raised."""
 
-    def ran(self, layer: Any, recomputed: int) -> None: ...  # in bytes
+    def ran(self, bijection: Any, recomputed: int) -> None: ...  # in bytes
 
     def kept(self, layer: Any, reason: str, tensors: Sequence[Any]) -> None: ...
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None: ...  # `is_off`: it would be reported
+
+    def gave_up(self, layer: Any) -> None: ...  # on its inverse, under a tolerance
 
 
 class Gauge:

@@ -77,6 +77,9 @@ class MomentumStep(_engine.Bijection):
         elif len(indices):
             self.lost = indices, total.take(indices), lag.take(indices)
 
+    def stored(self) -> dict[str, Any]:
+        return {_engine.reasons.LOST: self.lost, _engine.reasons.SHIFTED_OUT: self.may_invert and self.shifted_out}
+
     def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
         low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
         x = new_total - (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])

@@ -141,6 +141,9 @@ class ExactHalf(Half, Asking):
             indices = is_lost.flatten().to(torch.uint8).topk(count, sorted=False).indices
             self.lost = indices, stream.flatten().index_select(0, indices)
 
+    def stored(self) -> dict[str, Any]:
+        return {_engine.reasons.LOST: self.lost}
+
     def undo(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Tensor:
         if self.questions and self.take_answers(read(self.questions)):
             raise _engine.InversionError(

@@ -1,0 +1,75 @@
+"""Collects what the engine tells `diagnose` about each layer."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _engine
+
+
+@dataclass
+class LayerReport:
+    error: float | None = None  # the largest relative error of a rebuilt input
+    kept: str | None = None  # why an input was kept
+
+
+class Observer:
+    """With a `census`, it counts bytes too."""
+
+    def __init__(self, modules: Sequence[tuple[str, nn.Module]], census: _engine.Census | None = None) -> None:
+        self.paths, self.census = {id(module): path for path, module in modules}, census
+        self.reports: dict[str, LayerReport] = {}
+        self.complaint = ""  # what backward would report
+        self.recomputed: Counter[str] = Counter()
+        self.kept_bytes: Counter[str] = Counter()
+        self.outside: Counter[str] = Counter()
+        self.stored: Counter[str] = Counter()  # by the reason
+        self._bijections: list[_engine.Bijection] = []
+
+    def _name(self, layer: Any) -> str:
+        return f"{self.paths.get(id(layer), '')} {_engine.public_name(layer)}".strip()
+
+    def _report(self, layer: Any) -> LayerReport:
+        return self.reports.setdefault(self._name(layer), LayerReport())
+
+    def ran(self, bijection: _engine.Bijection, recomputed: int) -> None:
+        self._report(bijection.layer)
+        self.recomputed |= Counter({self._name(bijection.layer): recomputed})
+        if self.census is not None:
+            self._bijections.append(bijection)
+
+    def kept(self, layer: Any, reason: str, tensors: Sequence[Tensor]) -> None:
+        report = self._report(layer)
+        report.kept = report.kept or reason
+        if self.census is not None:
+            self.kept_bytes[self._name(layer)] += sum(map(self.census.count, tensors))
+
+    def saved_outside(self, size: int) -> None:
+        """Charges it to the module that is running. Hooks would tell that too, but they end a run."""
+        if _engine.backward_id() != -1:
+            self.outside["a gradient taken with `create_graph=True`"] += size
+            return
+        frame = inspect.currentframe()
+        while frame is not None and id(frame.f_locals.get("self")) not in self.paths:
+            frame = frame.f_back
+        self.outside["the loss, or a function" if frame is None else self._name(frame.f_locals["self"])] += size
+
+    def count_stored(self) -> None:
+        """After forward, since on a device a step learns only at the end of its run what it has to store."""
+        while self._bijections and self.census is not None:
+            for reason, tensors in self._bijections.pop().stored().items():
+                self.stored[reason] += sum(map(self.census.count, _engine.tensors_in(tensors)))
+
+    def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:
+        self.complaint = self.complaint or "drift" * is_off
+        report = self._report(layer)
+        report.error = max(report.error or 0.0, error)
+
+    def gave_up(self, layer: Any) -> None:
+        self.complaint = f"that the inverse of {self._name(layer)} is of no use within the `tolerance`"
