@@ -632,3 +632,11 @@ def test_no_library_is_imported():
     files = (ROOT / "invtorch" / "convert").glob("*.py")
     imported = {name.partition(".")[0] for path in files for name in imports_of(path)}
     assert imported - sys.stdlib_module_names == {"invtorch", "torch"}
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("NICE", "recomputes from it"), ("MAF", "has no cheap inverse")])
+def test_diagnose_advises_no_option_that_a_converted_layer_lacks(kind, reason):
+    flow = getattr(zuko.flows, kind)(4, transforms=4)
+    convert.flow(flow)
+    advice = " ".join(invtorch.diagnose(lambda x: flow().log_prob(x), torch.randn(64, 4)).advice)
+    assert reason in advice and "keep_input" not in advice
