@@ -99,10 +99,9 @@ def diagnose(
         result.seconds[mode] = statistics.median(times)
         result.gradient_errors[mode] = _distance(expected, gradients)
     result.layers = observer.reports
-    for path, layer in step.modules:
+    for _, layer in step.modules:
         if isinstance(layer, InvertibleModule) and not layer.checkpoint:
-            name = f"{path} {_engine.public_name(layer)}".strip()
-            result.layers[name] = LayerReport(kept=_engine.reasons.NO_CHECKPOINT)
+            result.layers[observer.name(layer)] = LayerReport(kept=_engine.reasons.NO_CHECKPOINT)
     result.advice = _advise(step, result, _advice.Trial("", 0, result.gradient_error, observer.complaint))
     return result
 
@@ -110,15 +109,15 @@ def diagnose(
 def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]:
     counts, peak = step.take_census(), result.peak_bytes["invertible"]
     reasons = {name: each.kept for name, each in result.layers.items() if each.kept}
-    advice = [_advice.about_the_peak(peak, counts)]
+    sizes = counts.kept_bytes.copy()
     for name, reason in reasons.items():
         if reason is _engine.reasons.NO_CHECKPOINT:  # all that it and its subnetworks save
             path = name.rpartition(" ")[0]
             inside = [
                 size for each, size in counts.outside.items() if not path or each.startswith((f"{path} ", f"{path}."))
             ]
-            counts.kept_bytes[name] = sum(inside)
-    advice += _advice.about_kept_inputs(reasons, counts.kept_bytes)
+            sizes[name] = sum(inside)
+    advice = [_advice.about_the_peak(peak, counts), *_advice.about_kept_inputs(reasons, sizes)]
     if math.isnan(result.gradient_errors["plain"]):
         return [*advice, _advice.NOT_FINITE]
     trials = [] if as_it_is.is_sound() else _try_remedies(step)

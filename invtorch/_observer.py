@@ -32,15 +32,15 @@ class Observer:
         self.stored: Counter[str] = Counter()  # by the reason
         self._bijections: list[_engine.Bijection] = []
 
-    def _name(self, layer: Any) -> str:
+    def name(self, layer: Any) -> str:
         return f"{self.paths.get(id(layer), '')} {_engine.public_name(layer)}".strip()
 
     def _report(self, layer: Any) -> LayerReport:
-        return self.reports.setdefault(self._name(layer), LayerReport())
+        return self.reports.setdefault(self.name(layer), LayerReport())
 
     def ran(self, bijection: _engine.Bijection, recomputed: int) -> None:
         self._report(bijection.layer)
-        self.recomputed |= Counter({self._name(bijection.layer): recomputed})
+        self.recomputed |= Counter({self.name(bijection.layer): recomputed})
         if self.census is not None:
             self._bijections.append(bijection)
 
@@ -48,7 +48,7 @@ class Observer:
         report = self._report(layer)
         report.kept = report.kept or reason
         if self.census is not None:
-            self.kept_bytes[self._name(layer)] += sum(map(self.census.count, tensors))
+            self.kept_bytes[self.name(layer)] += sum(map(self.census.count, tensors))
 
     def saved_outside(self, size: int) -> None:
         """Charges it to the module that is running. Hooks would tell that too, but they end a run."""
@@ -58,7 +58,7 @@ class Observer:
         frame = inspect.currentframe()
         while frame is not None and id(frame.f_locals.get("self")) not in self.paths:
             frame = frame.f_back
-        self.outside["the loss, or a function" if frame is None else self._name(frame.f_locals["self"])] += size
+        self.outside["the loss, or a function" if frame is None else self.name(frame.f_locals["self"])] += size
 
     def count_stored(self) -> None:
         """After forward, since on a device a step learns only at the end of its run what it has to store."""
@@ -67,9 +67,10 @@ class Observer:
                 self.stored[reason] += sum(map(self.census.count, _engine.tensors_in(tensors)))
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:
-        self.complaint = self.complaint or "drift" * is_off
+        if is_off and not self.complaint:
+            self.complaint = "drift"
         report = self._report(layer)
         report.error = max(report.error or 0.0, error)
 
     def gave_up(self, layer: Any) -> None:
-        self.complaint = f"that the inverse of {self._name(layer)} is of no use within the `tolerance`"
+        self.complaint = f"that the inverse of {self.name(layer)} is of no use within the `tolerance`"

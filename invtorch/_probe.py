@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from . import _engine
 from ._compare import fresh_leaf
@@ -66,21 +65,13 @@ class Step:
 
     def _add_called_modules(self) -> None:
         """A function may call modules that none of its variables leads to. One step finds them."""
-        known = {id(module) for _, root in self.roots for module in root.modules()}
-
-        def add(module: nn.Module, args: Any) -> None:
-            if not torch.compiler.is_compiling() and id(module) not in known:
-                known.update(map(id, module.modules()))
-                self.roots.append(("module", module))
-                sandboxes.enter_context(_engine.sandbox(module))
-
         with (
             self.apart(is_disabled=True),
-            contextlib.ExitStack() as sandboxes,
             self._fresh_arguments() as ((inputs, context), _),
-            register_module_forward_pre_hook(add),
+            _engine.sandbox_of_called(root for _, root in self.roots) as called,
         ):
             self.model(*inputs, **context)
+        self.roots += [("module", module) for module in called]
 
     def _held(self) -> list[Tensor]:
         found = _engine.held_tensors(self.model, *[root for _, root in self.roots])
@@ -123,7 +114,8 @@ class Step:
     def take_census(self) -> Observer:
         """Of a second forward pass, since the first may initialise a layer."""
         with self.apart(observer=Observer(self.modules)):
-            self.gradients()
+            with self._fresh_arguments() as (arguments, _):
+                self._train(*arguments)
             with self._fresh_arguments() as ((inputs, context), leaves):
                 census = _engine.Census([*leaves, *self._held()])
                 observer = Observer(self.modules, census)

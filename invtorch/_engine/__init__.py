@@ -32,7 +32,7 @@ from .recorder import Recorder
 from .remembering import remember, replaying
 from .reuse import reuse
 from .run import Bijection
-from .sandbox import held_modules, held_tensors, sandbox, sandbox_of_data
+from .sandbox import held_modules, held_tensors, sandbox, sandbox_of_called, sandbox_of_data
 from .savings import Savings
 from .scope import disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
@@ -77,6 +77,7 @@ __all__ = [
     "reuse",
     "round_trip",
     "sandbox",
+    "sandbox_of_called",
     "sandbox_of_data",
     "scope",
     "spread",

@@ -139,7 +139,7 @@ class OpenRun:
         if options.tolerance is not None:
             step.earlier, step.positions = self.earlier, self.positions
         if options.observer is not None:
-            options.observer.ran(step.bijection, sum(recording.sizes(recording.tensors)[0].values()))
+            options.observer.ran(step.bijection, recording.recomputed_bytes())
         for index, stream in self.streams.items():
             if not stream.is_kept and options.check:
                 self.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)

@@ -137,7 +137,7 @@ def _take_fingerprints(recording: Recording) -> None:
     step, handed_on = recording.step, recording.note_handed_on()
     options = step.run.options
     if options.observer is not None:
-        options.observer.ran(step.bijection, sum(recording.sizes(recording.tensors)[0].values()))
+        options.observer.ran(step.bijection, recording.recomputed_bytes())
     if options.check:
         for index, arg in enumerate(recording.args):
             if index not in handed_on:

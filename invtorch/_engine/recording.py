@@ -221,3 +221,7 @@ class Recording:
 
         slots = [slot for call in (step, *step.reuses) for slot in call.slots] + [slot for slot, _, _ in step.views]
         return measure([slot[0] for slot in slots if slot]), measure([*self.tensors, *tensors_in(self.arguments)])
+
+    def recomputed_bytes(self) -> int:
+        """What the step saves, beyond its arguments."""
+        return sum(self.sizes(self.tensors)[0].values())

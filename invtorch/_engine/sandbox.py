@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .freed import Freed
 from .places import Contents
@@ -81,22 +82,40 @@ def _duplicate(tensor: Tensor) -> Tensor:
     return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
 
 
-def sandbox(*roots: Any, replace: Callable[[Tensor], Tensor] = _duplicate) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def sandbox(*roots: Any, replace: Callable[[Tensor], Tensor] = _duplicate) -> Iterator[None]:
     """Runs a block on copies of the modules' state and tensors, and then rewinds the random generators."""
-    return _replaced(_Replacing, roots, replace)
+    with _replaced(_Replacing(roots, replace), roots):
+        yield
 
 
 @contextlib.contextmanager
 def sandbox_of_data(data: Any, replace: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
     """The same for containers and plain objects. It yields the tensors that they hold during the block."""
-    with _replaced(_ReplacingData, (data,), replace):
-        found = [tensor for _, tensor, _ in _ReplacingData((data,), lambda tensor: tensor).found]
+    search = _ReplacingData((data,), replace)
+    with _replaced(search, (data,)):
+        found = [search.replacements[id(each)] if is_replaced else each for _, each, is_replaced in search.found]
         yield list({id(tensor): tensor for tensor in (*tensors_in(data), *found)}.values())
 
 
 @contextlib.contextmanager
-def _replaced(kind: type[_Replacing], roots: tuple[Any, ...], replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    search = kind(roots, replace)
+def sandbox_of_called(known: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
+    """The same for each module that the block calls, unless it is part of a `known` one. It yields a list of them."""
+    seen = {id(module) for root in known for module in root.modules()}
+    called: list[nn.Module] = []
+
+    def add(module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling() and id(module) not in seen:
+            seen.update(map(id, module.modules()))
+            called.append(module)
+            sandboxes.enter_context(sandbox(module))
+
+    with contextlib.ExitStack() as sandboxes, register_module_forward_pre_hook(add):
+        yield called
+
+
+@contextlib.contextmanager
+def _replaced(search: _Replacing, roots: tuple[Any, ...]) -> Iterator[None]:
     tensors = [tensor for _, tensor, _ in search.found] + tensors_in(roots)
     undo: Undo = []
     try:
