@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ._engine.reasons import FIXES, LOST, NO_CHECKPOINT, NOT_INVERTIBLE
+from ._engine.reasons import FIXES
 from ._observer import Observer
 
 _ACCURATE = 1e-3  # a gradient error that needs no remedy
@@ -73,21 +73,15 @@ def about_kept_inputs(reasons: Mapping[str, str], sizes: Counter[str]) -> list[s
     return paragraphs
 
 
-def is_held_back(peak: int, reasons: Mapping[str, str], counts: Observer) -> bool:
-    """Whether something that the user can change, and that depth would not, stops the layers from saving memory."""
-    fixable = [reason for reason in reasons.values() if FIXES[reason]]
-    is_switched_off = NO_CHECKPOINT in fixable or NOT_INVERTIBLE in fixable
-    return is_switched_off or len(fixable) > 1 or counts.stored[LOST] >= _LARGE_SHARE * peak
-
-
-def about_the_method(peaks: Mapping[str, int], as_it_is: Trial, trials: Sequence[Trial], is_held_back: bool) -> str:
+def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, trials: Sequence[Trial]) -> str:
+    """`avoidable` is the bytes that layers keep or store for a reason that the user can remove."""
     plain, checkpoint, ours = peaks["plain"], peaks["checkpoint"], peaks["invertible"]
     is_plain_as_small = plain <= _ABOUT_EQUAL * min(ours, checkpoint)
-    if is_held_back and (is_plain_as_small or checkpoint <= _ABOUT_EQUAL * ours):
+    if avoidable >= _LARGE_SHARE * ours and (is_plain_as_small or checkpoint <= _ABOUT_EQUAL * ours):
         rival = "plain autograd" if is_plain_as_small else "checkpointing"
         return (
-            f"As it is set up, the model saves nothing over {rival}, and depth would not change that. Make the changes "
-            "above, and diagnose it again."
+            f"As it is set up, the model saves nothing over {rival}. The changes above bear on {size(avoidable)} of "
+            "what it keeps. Make them, and diagnose it again."
         )
     if is_plain_as_small:
         return "Plain autograd serves this model better: it takes about as little memory, and recomputes nothing."
@@ -96,7 +90,10 @@ def about_the_method(peaks: Mapping[str, int], as_it_is: Trial, trials: Sequence
         "rebuilds no input."
     )
     if checkpoint <= _ABOUT_EQUAL * ours:
-        return f"Checkpointing serves this model better, until it is deeper. {use_checkpointing}"
+        return (
+            f"Checkpointing serves this model better at this depth. {use_checkpointing} Its peak grows by an "
+            "input with each further layer."
+        )
     if as_it_is.is_sound():
         return (
             f"The model is well served as it is: checkpointing takes {checkpoint / max(ours, 1):.1f} times the memory, "

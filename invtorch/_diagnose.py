@@ -109,20 +109,20 @@ def diagnose(
 def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]:
     counts, peak = step.take_census(), result.peak_bytes["invertible"]
     reasons = {name: each.kept for name, each in result.layers.items() if each.kept}
-    sizes = counts.kept_bytes.copy()
+    sizes, avoidable = counts.kept_bytes.copy(), counts.avoidable + counts.stored[_engine.reasons.LOST]
+    counted: set[str] = set()
     for name, reason in reasons.items():
         if reason is _engine.reasons.NO_CHECKPOINT:  # all that it and its subnetworks save
             path = name.rpartition(" ")[0]
-            inside = [
-                size for each, size in counts.outside.items() if not path or each.startswith((f"{path} ", f"{path}."))
-            ]
-            sizes[name] = sum(inside)
+            inside = {each for each in counts.outside if not path or each.startswith((f"{path} ", f"{path}."))}
+            sizes[name] = sum(counts.outside[each] for each in inside)
+            avoidable += sum(counts.outside[each] for each in inside - counted)  # a chain includes its layers
+            counted |= inside
     advice = [_advice.about_the_peak(peak, counts), *_advice.about_kept_inputs(reasons, sizes)]
     if math.isnan(result.gradient_errors["plain"]):
         return [*advice, _advice.NOT_FINITE]
     trials = [] if as_it_is.is_sound() else _try_remedies(step)
-    is_held_back = _advice.is_held_back(peak, reasons, counts)
-    return [*advice, _advice.about_the_method(result.peak_bytes, as_it_is, trials, is_held_back)]
+    return [*advice, _advice.about_the_method(result.peak_bytes, avoidable, as_it_is, trials)]
 
 
 def _try_remedies(step: Step) -> list[_advice.Trial]:

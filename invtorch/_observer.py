@@ -28,6 +28,8 @@ class Observer:
         self.complaint = ""  # what backward would report
         self.recomputed: Counter[str] = Counter()
         self.kept_bytes: Counter[str] = Counter()
+        self.avoidable = 0  # bytes kept for a reason that has a fix, even if plain autograd saves them too
+        self._avoidable = _engine.Census(census.given if census else ())
         self.outside: Counter[str] = Counter()
         self.stored: Counter[str] = Counter()  # by the reason
         self._bijections: list[_engine.Bijection] = []
@@ -49,6 +51,8 @@ class Observer:
         report.kept = report.kept or reason
         if self.census is not None:
             self.kept_bytes[self.name(layer)] += sum(map(self.census.count, tensors))
+            if _engine.reasons.FIXES[reason]:
+                self.avoidable += sum(map(self._avoidable.count, tensors))
 
     def saved_outside(self, size: int) -> None:
         """Charges it to the module that is running. Hooks would tell that too, but they end a run."""

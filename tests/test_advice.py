@@ -165,7 +165,26 @@ def with_relus():
 def test_what_holds_the_layers_back_is_not_blamed_on_the_method(make, rival, fix):
     net = make()
     advice = diagnose(net, torch.randn(8, 4, 128) if isinstance(net, UNet) else torch.randn(256, 16)).advice
-    assert f"saves nothing over {rival}, and depth would not change that" in advice[-1] and fix in advice[1]
+    assert f"saves nothing over {rival}. The changes above" in advice[-1] and fix in advice[1]
+
+
+def test_what_a_chain_and_its_layers_both_keep_is_counted_once():
+    net = chain(6)
+    for layer in (net, *net):
+        layer.checkpoint = False
+    result = diagnose(net, torch.randn(256, 16))
+    avoidable = float(re.search(r"bear on ([\d.]+) MiB", result.advice[-1])[1]) * 2**20
+    assert 0.5 * result.peak_bytes["plain"] < avoidable < result.peak_bytes["plain"]
+
+
+def test_inputs_that_cost_little_are_not_blamed_for_a_shallow_model():
+    def wide():
+        return nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 8))
+
+    x = torch.randn(256, 16)
+    shallow, deep = (diagnose(nn.Sequential(chain(depth, wide), chain(depth, wide)), x) for depth in (1, 32))
+    assert "Checkpointing serves this model better at this depth" in shallow.advice[-1]
+    assert "well served" in deep.advice[-1]
 
 
 @pytest.mark.parametrize("is_converted", [False, True])

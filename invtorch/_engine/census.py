@@ -1,6 +1,6 @@
 """Counts the memory that a forward pass leaves for backward."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from .layout import is_plain
 class Census:
     """It counts each storage once."""
 
-    def __init__(self, given: Iterable[Tensor]) -> None:
+    def __init__(self, given: Sequence[Tensor]) -> None:
         """`given` were there before, and do not count."""
+        self.given = given
         self._storages: dict[int, Any] = {}
         for tensor in given:
             self.count(tensor)
