@@ -236,7 +236,8 @@ _OLDER_PRECISIONS = "float32_matmul_precision", "cudnn_allow_tf32"
 _has_precisions = _get_precision and hasattr(_C, "_set_fp32_precision_setter")
 
 # Getters and setters. The first four are what `torch.backends.cuda.flash_sdp_enabled` and its like wrap, and they
-# pick the attention kernel on every device.
+# pick the attention kernel on every device. Their order of priority is left out: CUDA may reorder it at its first
+# attention call, so an order that was read before that call would give the replay another kernel than forward had.
 SWITCHES = [
     *_switches(
         (f"{kernel}_sdp_enabled", f"sdp_use_{kernel}") for kernel in ("flash", "mem_efficient", "cudnn", "math")
