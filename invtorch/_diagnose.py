@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import textwrap
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,18 +108,17 @@ def diagnose(
 
 
 def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]:
-    counts, peak = step.take_census(), result.peak_bytes["invertible"]
+    counts = step.take_census()
     reasons = {name: each.kept for name, each in result.layers.items() if each.kept}
-    sizes, avoidable = counts.kept_bytes.copy(), counts.avoidable + counts.stored[_engine.reasons.LOST]
-    counted: set[str] = set()
+    sizes, switched_off = counts.kept_bytes.copy(), Counter[str]()
     for name, reason in reasons.items():
-        if reason is _engine.reasons.NO_CHECKPOINT:  # all that it and its subnetworks save
-            path = name.rpartition(" ")[0]
-            inside = {each for each in counts.outside if not path or each.startswith((f"{path} ", f"{path}."))}
-            sizes[name] = sum(counts.outside[each] for each in inside)
-            avoidable += sum(counts.outside[each] for each in inside - counted)  # a chain includes its layers
-            counted |= inside
-    advice = [_advice.about_the_peak(peak, counts), *_advice.about_kept_inputs(reasons, sizes)]
+        if reason is _engine.reasons.NO_CHECKPOINT:
+            saved = counts.saved_within(name)
+            sizes[name] = saved.total()
+            switched_off |= saved  # a union, since a chain includes its layers
+    avoidable = counts.avoidable + counts.stored[_engine.reasons.LOST] + switched_off.total()
+    advice = [_advice.about_the_peak(result.peak_bytes["invertible"], counts)]
+    advice += _advice.about_kept_inputs(reasons, sizes)
     if math.isnan(result.gradient_errors["plain"]):
         return [*advice, _advice.NOT_FINITE]
     trials = [] if as_it_is.is_sound() else _try_remedies(step)

@@ -64,6 +64,12 @@ class Observer:
             frame = frame.f_back
         self.outside["the loss, or a function" if frame is None else self.name(frame.f_locals["self"])] += size
 
+    def saved_within(self, name: str) -> Counter[str]:
+        """The part of `outside` that the layer of that name and its subnetworks saved."""
+        path = name.rpartition(" ")[0]
+        prefixes = (f"{path} ", f"{path}.") if path else ""
+        return Counter({each: size for each, size in self.outside.items() if each.startswith(prefixes)})
+
     def count_stored(self) -> None:
         """After forward, since on a device a step learns only at the end of its run what it has to store."""
         while self._bijections and self.census is not None:
