@@ -90,10 +90,7 @@ def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, 
         "rebuilds no input."
     )
     if checkpoint <= _ABOUT_EQUAL * ours:
-        return (
-            f"Checkpointing serves this model better at this depth. {use_checkpointing} Its peak grows by an "
-            "input with each further layer."
-        )
+        return f"Checkpointing serves this model better at this depth. {use_checkpointing} Its peak grows with depth."
     if as_it_is.is_sound():
         return (
             f"The model is well served as it is: checkpointing takes {checkpoint / max(ours, 1):.1f} times the memory, "
