@@ -18,6 +18,7 @@ from benchmarks.waits import host_waits, imitated_device
 from invtorch import InversionError, InversionWarning, InvertibleSequential
 from invtorch._engine import fingerprint
 from invtorch._engine.fingerprint import Fingerprint
+from invtorch._engine.sample import Sample
 from invtorch.nn import AdditiveCoupling, GroupCoupling
 
 pytestmark = pytest.mark.cpu_only
@@ -48,6 +49,48 @@ def test_tensor_operations_for_each_subnetwork():
     with Operations() as operations:
         step()
     assert 25 < operations.count / SUBNETWORKS <= 32
+
+
+class MixedJoins(TorchDispatchMode):
+    """Counts the inputs of each `cat` that has several dtypes. CUDA copies those one by one."""
+
+    copies = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.cat.default and len({each.dtype for each in args[0]}) > 1:
+            self.copies += len(args[0])
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("exact", "autocast"), [(True, False), (True, True), (False, True)])
+def test_the_copies_that_read_the_checks_do_not_grow_with_depth(exact, autocast, deferred):
+    def copies(depth):
+        net = build(depth, lambda: mlp(8), exact=exact)
+        with MixedJoins() as joins, engine_runs():
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                y = net(torch.randn(64, 16))
+            y.square().mean().backward()
+        return joins.copies
+
+    assert 0 < copies(8) == copies(3) <= 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_checks_of_several_dtypes_are_read_as_the_cpu_reads_them(dtype, monkeypatch):
+    x = torch.randn(2000, dtype=dtype)
+
+    def checks():
+        samples = [Sample([each], [0]) for each in (x.bfloat16(), x > 0, x.half())]
+        return [samples[0], Fingerprint(x, exact=True), *samples[1:], Fingerprint(-x), Fingerprint(x[:9], exact=True)]
+
+    expected = checks()
+    monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
+    actual = checks()
+    assert all(each.pending is not None for each in actual)
+    with torch.autocast("cpu", torch.bfloat16):  # whose `cat` refuses float16
+        fingerprint.fetch(actual)
+    assert [each.numbers for each in actual] == [each.numbers for each in expected]
+    assert (actual[1].checksum, actual[-1].checksum) == (expected[1].checksum, expected[-1].checksum)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

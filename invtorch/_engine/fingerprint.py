@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -29,7 +30,7 @@ class Summary:
     __slots__ = ("length", "numbers", "pending")
 
     numbers: Sequence[float]
-    pending: Tensor | None
+    pending: tuple[Tensor, ...] | None  # the numbers, in parts that may differ in dtype
 
     def take(self, numbers: list[float]) -> None:
         self.numbers, self.length, self.pending = numbers, math.hypot(*numbers), None
@@ -42,11 +43,24 @@ class Summary:
 def fetch(summaries: Iterable[Summary]) -> None:
     """Reads all that are pending, with one wait for the device."""
     waiting = {each: each.pending for each in summaries if each.pending is not None}
-    if waiting:
-        parts = list(waiting.values())
-        numbers, start = torch.cat([part.to(parts[0].device) for part in parts]).cpu().tolist(), 0
-        for each, part in waiting.items():
-            each.take(numbers[start : (start := start + part.numel())])
+    if not waiting:
+        return
+    # Parts of one kind are joined first. Given several dtypes, `cat` on CUDA would launch a copy for every part.
+    kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = collections.defaultdict(list)
+    for part in itertools.chain(*waiting.values()):
+        kinds[part.dtype, part.device].append(part)
+    _, device = next(iter(kinds))
+    with private.without_autocast():
+        joined = [torch.cat(parts).to(device) for parts in kinds.values()]
+        numbers = (torch.cat(joined) if len(joined) > 1 else joined[0]).cpu().tolist()
+    places, start = {}, 0
+    for part in itertools.chain(*kinds.values()):
+        places[id(part)] = slice(start, start := start + part.numel())
+    for each, pending in waiting.items():
+        found = []
+        for part in pending:
+            found += numbers[places[id(part)]]
+        each.take(found)
 
 
 class Fingerprint(Summary):
@@ -71,7 +85,7 @@ class Fingerprint(Summary):
         if reads_are_free(numbers):
             self.take(numbers.tolist() + _checksum(dense).tolist() if exact else numbers.tolist())
         else:
-            self.pending = torch.cat([numbers, _checksum(dense)]) if exact else numbers
+            self.pending = (numbers, _checksum(dense)) if exact else (numbers,)
 
     def take(self, numbers: list[float]) -> None:
         if self.is_exact:

@@ -150,8 +150,8 @@ def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], out
         actual = Fingerprint(inputs[index], step.bijection.checks_bits and not step.is_rounded)
         if expected.pending is not None and actual.pending is None:
             raise InversionError(
-                f"{describe(step.layer)}: input {index} was on {expected.pending.device}, but the inverse returned a "
-                "tensor on the CPU for it. Move the result back in the inverse."
+                f"{describe(step.layer)}: input {index} was on {expected.pending[0].device}, but the inverse returned "
+                "a tensor on the CPU for it. Move the result back in the inverse."
             )
         judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)
         if judge.checks and not step.bijection.is_trusted and judge.is_excused_by_scale(judge.checks[-1], actual):

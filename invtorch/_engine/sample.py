@@ -84,7 +84,7 @@ class Sample(fingerprint.Summary):
             if numbers or len({*map(_device, views)}) > 1:
                 views = self._leave_out_other_devices(views, [tensors[position] for position in positions])
             with without_autocast():
-                self.pending = torch.cat(views)
+                self.pending = (torch.cat(views),)
 
     def _leave_out_other_devices(self, views: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         device = views[0].device
