@@ -25,6 +25,15 @@ def leaf_input(net):
     return x, x.grad
 
 
+def backward_in_inference_mode(net):
+    x = batch()
+    total = loss(net(x))
+    with torch.inference_mode():
+        total.backward()
+        assert torch.is_inference_mode_enabled()
+    return x + 0, x.grad
+
+
 def view_made_without_gradients(net):
     x = batch()
     with torch.no_grad():
@@ -160,6 +169,7 @@ def backward_under_disabled(net):
         copied_between_forward_and_backward,
         module_backward_hooks,
         backward_under_disabled,
+        backward_in_inference_mode,
     ],
 )
 def test_program(form, program, device):

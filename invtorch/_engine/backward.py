@@ -17,8 +17,9 @@ from .errors import InversionError, InversionWarning, describe, failed_replay, m
 from .inversion import rebuild
 from .mending import Mender
 from .rerun import fill_slots
+from .run import Run
 from .scope import state
-from .settings import Settings, Undo, roll_back
+from .settings import Settings, Undo, leave_inference_mode, roll_back
 from .step import Step
 from .stream import Stream
 from .tape import Diverged, Slot
@@ -36,6 +37,7 @@ class Pass(verify.Judge):
         super().__init__()
         self.in_backward, self.lock = in_backward, threading.RLock()
         self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
+        self.reached: dict[Run, weakref.ref[Step]] = {}  # the step of each run that was replayed most recently
 
     def settle(self) -> None:
         with self.lock:  # A freed tensor may ask for this, on any thread.
@@ -45,6 +47,12 @@ class Pass(verify.Judge):
         if self.filled is not None:
             self.filled.empty()
             self.filled = None
+        for link in self.reached.values():
+            # A pass that stops inside a run leaves inputs for the next. One that the step hands on is the caller's
+            # own tensor, which may be changed in the meantime.
+            if (step := link()) is not None and step.inputs is not None:
+                with torch.inference_mode(False):
+                    step.inputs = map_leaves(Tensor.clone, step.inputs)
         if self.checks or self.to_raise:
             self.judge(may_wait=True)
         self.warn()
@@ -124,9 +132,12 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
     run, later = step.run, step.later
     if run.graph_offset and state.call is None:  # Inside another replay, the generators have been wound back.
         accelerator.require_same_graph(step.layer, run.generators, run.graph_offset)
+    current.reached[run] = weakref.ref(step)
     options, caching, compiler = state.options, torch.is_autocast_cache_enabled(), private.set_compiler(None)
     try:
         if run.settings is not current.settings or not fill:
+            if torch.is_inference_mode_enabled():
+                leave_inference_mode(undo)
             run.settings.apply(undo)
             current.settings = run.settings if fill and not undo else None
         state.options = run.options

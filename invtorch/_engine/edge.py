@@ -257,6 +257,8 @@ class OpenRun:
         for stream in dropped.values():
             data, stream.value, stream.rebuilder = stream.value, None, first
             if type(tensor := stream.original()) is Tensor and data is not None:  # type: ignore[misc]
+                # A backward that failed may still hold the stream's alias. Beside a new one, that counts as a holder.
+                data = data.detach()
                 if (reason := _why_not_free(tensor, options)) is None:
                     Vacancy(tensor, data, stream)
                 elif options.observer is not None:

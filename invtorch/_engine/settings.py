@@ -36,6 +36,13 @@ def keep_backward_on_this_thread(undo: Undo) -> None:
     torch.autograd.set_multithreading_enabled(False)
 
 
+def leave_inference_mode(undo: Undo) -> None:
+    """Backward may be called in it, but a replay would save nothing there."""
+    mode = torch.inference_mode(False)
+    mode.__enter__()
+    undo.append((functools.partial(mode.__exit__, None, None), None))
+
+
 @functools.cache
 def _switches(devices: Devices) -> tuple[list[Switch], list[str]]:
     """The switches that affect a call on `devices`, and the kinds of device that autocast serves there."""
