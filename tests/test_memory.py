@@ -166,6 +166,30 @@ def test_everything_goes_with_the_output(form, backward, no_collector):
     assert sum(type(each) is Step for each in gc.get_objects()) == steps
 
 
+@pytest.mark.cpu_only
+@freeing_forms
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, ValueError])
+def test_everything_goes_after_a_replay_that_raised(form, kind, no_collector):
+    """As a loop needs that tries a smaller batch after running out of memory."""
+
+    def fail(module, args):
+        if invtorch.replaying():
+            raise kind
+
+    net = nn.Sequential(*(form(mlp(16), mlp(16)) for _ in range(3)))
+    net[1].get_submodule("0.f" if isinstance(net[1], InvertibleSequential) else "f")[2].register_forward_pre_hook(fail)
+
+    def step():
+        net.zero_grad()
+        with pytest.raises(kind):
+            net(torch.randn(64, 32, requires_grad=True)).sum().backward()
+
+    step()
+    activations = sum(type(each) is torch.Tensor for each in gc.get_objects())
+    step()
+    assert sum(type(each) is torch.Tensor for each in gc.get_objects()) == activations
+
+
 def test_context_from_earlier_in_the_chain_makes_no_cycle(no_collector):
     first, second = InvertibleLinear(4, 4), AdditiveCoupling(Conditioned(2, 2))
     h = first(torch.randn(3, 4))

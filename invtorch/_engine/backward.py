@@ -25,6 +25,8 @@ from .stream import Stream
 from .tape import Diverged, Slot
 from .trees import map_leaves, spread
 
+_NEED_NO_EXPLAINING = InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError
+
 
 class Pass(verify.Judge):
     """One backward pass, or one read of a freed tensor outside any. Each device runs its share on its own thread."""
@@ -149,9 +151,10 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
                 fill_slots(step, inputs or [None] * len(step.layouts), outputs, current)
     except BaseException as error:
         step.empty()
-        if (explained := _explained(step, error)) is error:
+        if isinstance(error, _NEED_NO_EXPLAINING) or not isinstance(error, Exception):
             raise
-        raise explained from (None if isinstance(error, Diverged) else error)
+        # An exception holds this frame. In a variable it would make a cycle, and the step's tensors would stay.
+        raise _explained(step, error) from (None if isinstance(error, Diverged) else error)
     finally:
         state.options = options
         torch.set_autocast_cache_enabled(caching)
@@ -175,15 +178,12 @@ def _last_outputs(step: Step) -> Sequence[Any]:
     return spread(map_leaves(lambda stream: stream.read(step.layer, "an output"), step.result, Stream))
 
 
-def _explained(step: Step, error: BaseException) -> BaseException:
+def _explained(step: Step, error: Exception) -> InversionError:
     if isinstance(error, Diverged):
         return InversionError(
             f"{describe(step.layer)} took another path when it was replayed: it saved {error.args[0]} for backward, "
             f"where forward saved {error.args[1]}. {verify.UNTRACKED}"
         )
-    is_clear = isinstance(error, (InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError))
-    if is_clear or not isinstance(error, Exception):
-        return error
     log = step.bijection.log if step.bijection is not None else None
     has_reuses = bool(step.reuses if log is None else log.calls)
     return failed_replay(step.layer, error, may_differentiate_reuse=step.takes_gradients and has_reuses)
