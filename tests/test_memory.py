@@ -6,7 +6,8 @@ import weakref
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass, freeing_forms
-from helpers import assert_flat, large, mlp, peak
+from helpers import assert_flat, is_freed, large, mlp, peak
+from imitation import imitate_accelerator
 from torch import nn
 
 import invtorch
@@ -169,8 +170,11 @@ def test_everything_goes_with_the_output(form, backward, no_collector):
 @pytest.mark.cpu_only
 @freeing_forms
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, ValueError])
-def test_everything_goes_after_a_replay_that_raised(form, kind, no_collector):
+@pytest.mark.parametrize("defers_checks", [False, True])
+def test_everything_goes_after_a_replay_that_raised(form, kind, defers_checks, no_collector, monkeypatch):
     """As a loop needs that tries a smaller batch after running out of memory."""
+    if defers_checks:
+        imitate_accelerator(monkeypatch)
 
     def fail(module, args):
         if invtorch.replaying():
@@ -181,8 +185,10 @@ def test_everything_goes_after_a_replay_that_raised(form, kind, no_collector):
 
     def step():
         net.zero_grad()
+        y = net[2](held := net[:2](torch.randn(64, 32, requires_grad=True)))
+        assert is_freed(held)
         with pytest.raises(kind):
-            net(torch.randn(64, 32, requires_grad=True)).sum().backward()
+            y.sum().backward()
 
     step()
     activations = sum(type(each) is torch.Tensor for each in gc.get_objects())

@@ -82,11 +82,11 @@ class Vacancy:
 
     def offer(self, values: Tensor, judge: Judge) -> None:
         """Refills the tensor once the checks so far have passed. To insist on that now could be a wait."""
-        judge.when_passed(self.gauge, functools.partial(self._refill, values))
+        judge.when_passed(self.gauge, functools.partial(_refill_if_wanted, weakref.ref(self), values))
         if self.stream is not None:
             self.judge, self.is_lost, self.stream = judge, True, None
 
-    def _refill(self, values: Tensor) -> None:
+    def refill(self, values: Tensor) -> None:
         if self.stream is None and not self.is_lost:  # It is done, and Ctrl-C kept the judge from noting that.
             return
         storage = self.data.untyped_storage()
@@ -134,6 +134,12 @@ class Vacancy:
         if (stream := self.stream) is None or (step := stream.rebuilder) is None:
             return False
         return any(_identity(tensor) in parameters for each in (step, *later_steps(step)) for tensor in each.reads())
+
+
+def _refill_if_wanted(link: weakref.ref[Vacancy], values: Tensor) -> None:
+    """The link is weak because a vacancy holds its judge, who never gets this far if backward raises."""
+    if (vacancy := link()) is not None:
+        vacancy.refill(values)
 
 
 def _vacancy_of(tensor: Tensor) -> Vacancy | None:
