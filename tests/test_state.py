@@ -8,6 +8,7 @@ import gc
 import random
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import invtorch
 from invtorch import InversionError, InvertibleModule, InvertibleSequential, invertible_checkpoint, remember, replaying
+from invtorch._engine import private
 from invtorch.nn import AdditiveCoupling
 
 
@@ -342,8 +344,11 @@ def test_auxiliary_losses_in_a_list_that_is_passed_as_context(form):
 
 
 def test_a_model_goes_as_soon_as_it_is_dropped():
+    """The mock holds on to the finished pass, as a device's autograd thread does for a moment."""
     net = stack(Subclass)
-    loss(net(batch())).backward()
+    with mock.patch.object(private, "after_backward", wraps=private.after_backward) as after_backward:
+        loss(net(batch())).backward()
+    assert after_backward.called
     links = [weakref.ref(each) for each in (*net.modules(), *net.parameters())]
     gc.disable()
     try:

@@ -17,7 +17,6 @@ from .errors import InversionError, InversionWarning, describe, failed_replay, m
 from .inversion import rebuild
 from .mending import Mender
 from .rerun import fill_slots
-from .run import Run
 from .scope import state
 from .settings import Settings, Undo, leave_inference_mode, roll_back
 from .step import Step
@@ -39,7 +38,7 @@ class Pass(verify.Judge):
         super().__init__()
         self.in_backward, self.lock = in_backward, threading.RLock()
         self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
-        self.reached: dict[Run, weakref.ref[Step]] = {}  # the step of each run that was replayed most recently
+        self.reached: dict[int, weakref.ref[Step]] = {}  # the step that was replayed most recently, by its run's id
 
     def settle(self) -> None:
         with self.lock:  # A freed tensor may ask for this, on any thread.
@@ -134,7 +133,7 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
     run, later = step.run, step.later
     if run.graph_offset and state.call is None:  # Inside another replay, the generators have been wound back.
         accelerator.require_same_graph(step.layer, run.generators, run.graph_offset)
-    current.reached[run] = weakref.ref(step)
+    current.reached[id(run)] = weakref.ref(step)
     options, caching, compiler = state.options, torch.is_autocast_cache_enabled(), private.set_compiler(None)
     try:
         if run.settings is not current.settings or not fill:
