@@ -257,7 +257,8 @@ class OpenRun:
         for stream in dropped.values():
             data, stream.value, stream.rebuilder = stream.value, None, first
             if type(tensor := stream.original()) is Tensor and data is not None:  # type: ignore[misc]
-                # A backward that failed may still hold the stream's alias. Beside a new one, that counts as a holder.
+                # The ownership test counts aliases, and allows one. A backward that raised may still hold the
+                # stream's, so the test gets a new one, and finds two in that case.
                 data = data.detach()
                 if (reason := _why_not_free(tensor, options)) is None:
                     Vacancy(tensor, data, stream)

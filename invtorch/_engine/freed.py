@@ -111,8 +111,7 @@ class Vacancy:
             if (stream := self.stream) is not None:
                 if self.queue is not None:
                     accelerator.current_stream(self.data).wait_stream(self.queue)
-                with torch.inference_mode(False):
-                    replay(stream.rebuilder, fill=False)
+                replay(stream.rebuilder, fill=False)
                 stream.forget()  # the caller may now change the tensor, or drop it
             if self.judge is not None:  # A backward pass on a device leaves its verdict for its end.
                 self.judge.settle()
