@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 from blocks import Plain, batch, freeing_forms, stack
-from helpers import Counted, gradients, is_freed, mlp, relative_error
+from helpers import Counted, engine_runs, gradients, is_freed, mlp, relative_error
 from torch import nn
 
 import invtorch
@@ -132,6 +132,36 @@ def test_keep_input_gives_plain_autograds_bits():
     y = invertible_checkpoint(layer, None, x, keep_input=True)
     assert not is_freed(x)
     assert all(map(torch.equal, torch.autograd.grad(y.sum(), [x, *layer.parameters()]), expected))
+
+
+VIEWS = {
+    "a slice": lambda h: h[:1],
+    "all of it": lambda h: h[:],
+    "an expanded row": lambda h: h[:1].expand_as(h),
+    "another dtype": lambda h: torch.view_as_complex(h.view(-1, 2)),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_keep_input_holds_for_inputs_that_share_memory(view, order):
+    class Product(invtorch.InvertibleModule):
+        def function(self, a, b):
+            return a.abs().sum() * b.abs().sum()
+
+        def inverse(self, y):
+            raise AssertionError("No input has to be rebuilt.")
+
+    def gradient(product):
+        h = x.tanh()
+        y = product(*(h, view(h))[::order])
+        del h
+        return torch.autograd.grad(y, x)[0]
+
+    x = batch()
+    with engine_runs():
+        actual = gradient(Product(keep_input=True))
+    assert torch.equal(actual, gradient(lambda a, b: a.abs().sum() * b.abs().sum()))
 
 
 def test_the_arguments_are_checked_early():

@@ -42,6 +42,23 @@ def test_500_blocks_in_float32(device):
     assert_bits_equal(build(500), torch.randn(8, 16))
 
 
+@pytest.mark.parametrize("keeper", ["the same call", "an earlier call"])
+def test_a_stream_that_shares_memory_with_a_kept_one(keeper, device):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = AdditiveCoupling(subnet(), exact=True) if keeper == "an earlier call" else None
+            self.second = AdditiveCoupling(subnet(), subnet(), exact=True, keep_input=keeper == "the same call")
+
+        def forward(self, x):
+            h = x.tanh()
+            row = h[:1].expand_as(h)
+            other, row = self.first(x.sin(), row) if self.first else (0, row)
+            return sum(self.second(h, row)) + other
+
+    assert_bits_equal(Net(), torch.randn(8, 8))
+
+
 def test_the_comparison_fails_without_it():
     with pytest.raises(AssertionError):
         assert_bits_equal(build(20, exact=False), torch.randn(8, 16))

@@ -23,12 +23,13 @@ from .trees import map_leaves, spread, tensors_in
 
 
 def published(tensor: Tensor) -> Stream | None:
-    """The stream in the storage of `tensor`, if a run has returned it and none has taken it since."""
+    """The stream in the storage of `tensor`, if it is kept, or a run has returned it and none has taken it since."""
     link = getattr(tensor.untyped_storage(), "invtorch_stream", None) if is_plain(tensor) else None
     stream = link and link()
-    if stream is None or stream.value is None or stream.value.dtype is not tensor.dtype:
+    if stream is None or stream.value is None:
         return None
-    return stream if private.version(tensor) == stream.version else None
+    is_current = stream.value.dtype is tensor.dtype and private.version(tensor) == stream.version
+    return stream if is_current or stream.is_kept else None
 
 
 def publish(tensor: Tensor, stream: Stream) -> None:
@@ -44,6 +45,9 @@ def take(tensor: Tensor, layer: Any) -> Stream:
         return Stream(tensor)
     value: Any = stream.value
     is_same = value.is_set_to(tensor)
+    if stream.is_kept:
+        is_current = value.dtype is tensor.dtype and private.version(tensor) == stream.version
+        return stream if is_same and is_current else _kept_with(stream, tensor)
     if not (is_same or (fills_storage(value) and fills_storage(tensor))):
         return Stream(tensor)
     del tensor.untyped_storage().invtorch_stream  # type: ignore[attr-defined]
@@ -51,12 +55,19 @@ def take(tensor: Tensor, layer: Any) -> Stream:
         return stream
     # The caller has reshaped it. A step of its own gives the old shape back.
     view = Stream(tensor)
-    view.gauge, view.is_kept, view.kept_because = stream.gauge, stream.is_kept, stream.kept_because
-    if not stream.is_kept:
-        step = Step(layer, [], bijection=_Reshaping(value, layer), run=Run(state.options, tensor, stream.gauge))
-        step.dropped, step.result, step.sources, step.products = {0: weakref.ref(stream)}, view, [view], [view]
-        stream.value, stream.rebuilder = None, step
+    view.gauge = stream.gauge
+    step = Step(layer, [], bijection=_Reshaping(value, layer), run=Run(state.options, tensor, stream.gauge))
+    step.dropped, step.result, step.sources, step.products = {0: weakref.ref(stream)}, view, [view], [view]
+    stream.value, stream.rebuilder = None, step
     return view
+
+
+def _kept_with(stream: Stream, tensor: Tensor) -> Stream:
+    """A kept stream holds its whole storage, so it would free nothing to drop another tensor in there."""
+    other = Stream(tensor)
+    other.gauge = stream.gauge
+    other.keep(stream.kept_because)
+    return other
 
 
 class _Reshaping(Bijection):
