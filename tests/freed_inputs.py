@@ -131,7 +131,7 @@ def test_print_shows_the_values_and_queries_do_not_rebuild(form):
         None,
         True,
     )
-    assert x in {x} and is_freed(x)
+    assert x in {x} and not x.retains_grad and is_freed(x)
     assert repr(x) == text
 
 

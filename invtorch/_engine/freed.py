@@ -19,7 +19,7 @@ from .stream import Stream
 from .trees import map_leaves, tensors_in
 from .verify import Judge
 
-_PROPERTIES = "shape ndim dtype device layout is_cpu is_cuda requires_grad is_leaf grad grad_fn output_nr"
+_PROPERTIES = "shape ndim dtype device layout is_cpu is_cuda requires_grad is_leaf grad grad_fn output_nr retains_grad"
 _METHODS = (
     "size dim numel stride storage_offset element_size is_contiguous is_floating_point is_complex storage "
     "register_hook retain_grad __len__"
