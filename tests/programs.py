@@ -35,7 +35,7 @@ LAYERS = {
     "frozen": [""] * 7 + [".requires_grad_(False)"],
     "net": ["Net(<width>, <width><kind>)<frozen>"],
     "wide_net": ["Net(<width>, 2 * <width><kind>)<frozen>"],
-    "option": [""] * 9 + [", keep_input=True", ", invertible=False", ", checkpoint=False"],
+    "option": [""] * 9 + [", keep_input=True", ", invertible=False", ", checkpoint=False", ", check=False"],
     "chain_option": [
         *["", ", keep_input=False"] * 2,
         ", budget=<bytes>, keep_input=<flag>",
@@ -48,6 +48,9 @@ LAYERS = {
         "Additive(<net><option>)",
         "Additive(<net>, <net><option>)",
         "Additive(*[<net>] * 2)",
+        "Additive(<net>, exact=True<option>)",  # In float64 its grid is far finer than `TOLERANCE`.
+        "Additive(<net>, <net>, exact=True<option>)",
+        "Group(<net>, <net>, exact=<flag><option>)",  # of two groups, which makes it an additive coupling
         "Affine(<wide_net>, clamp=0.5<option>)",
         "Affine(<wide_net>, <wide_net>, clamp=0.5<option>)",
     ],
@@ -102,6 +105,7 @@ STEPS = {
         *["<x> = apply(<one>, <input><context>)"] * 4,
         *["<x>, <x> = apply(k, <input>, <input><context>)"] * 2,
         "<x>, <x> = apply(k.reversed(), <input>, <input><context>)",
+        "<x>, <x> = (lambda a: apply(k, a, a[:1].expand(ROWS, 4)))(<input>)",  # streams that share memory
         "<x>, p = apply(<invertible>, <input><context>, logdet=True)",
         "(<x>, <x>), p = apply(k, <input>, <input><context>, logdet=True)",
         "<x> = apply(<one>, <x>) + <x>",
@@ -328,6 +332,7 @@ PLAIN = {
     "scan": plain_scan,
     "Additive": PlainCoupling,
     "Affine": PlainCoupling,
+    "Group": PlainCoupling,
     "Linear": PlainLinear,
     "Chain": PlainChain,
     "Own": PlainChain,
@@ -380,6 +385,7 @@ INVERTIBLE = {
     "scan": invtorch.scan,
     "Additive": invtorch.nn.AdditiveCoupling,
     "Affine": invtorch.nn.AffineCoupling,
+    "Group": invtorch.nn.GroupCoupling,
     "Linear": invtorch.InvertibleLinear,
     "Chain": invtorch.InvertibleSequential,
     "Own": Own,
