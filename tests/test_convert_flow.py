@@ -66,6 +66,23 @@ def layers_of(model):
 # The models' own calls
 
 
+@pytest.mark.parametrize("kind", [zuko.flows.MAF, zuko.flows.RealNVP])
+@pytest.mark.parametrize("method", ["log_prob", "inverse"])
+def test_the_input_may_be_a_parameter(kind, method):
+    """As it is where a latent or a sample is optimised."""
+
+    def call(model):
+        flow, x = model(), model.points
+        return flow.log_prob(x).mean() if method == "log_prob" else flow.transform.inv(x).sin().mean()
+
+    model = kind(4, transforms=3, hidden_features=[8])
+    model.points = nn.Parameter(torch.randn(6, 4))
+    oracle = copy.deepcopy(model)
+    convert.flow(model)
+    with engine_runs():
+        assert_trains_alike(model, oracle, call)
+
+
 @pytest.mark.parametrize("name", FLOWS)
 def test_every_call_trains_as_before(name):
     model, oracle, calls = twins(name)

@@ -16,6 +16,8 @@ from .verify import Gauge
 class Bijection:
     """A function and its inverse. Each flag is a promise that spares the engine work, or asks it for more."""
 
+    inverse: Any = None  # Without one, a step keeps its inputs.
+
     has_side_output = False  # The function returns `(outputs, more)`, and the inverse takes the outputs alone.
     is_stateless = False  # Outside its `reuse` calls, it reads no module or setting and draws no random numbers.
     is_trusted = False  # The inverse is right, makes the same `reuse` calls last first, and changes nothing in place.
