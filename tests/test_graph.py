@@ -176,6 +176,26 @@ def test_program(form, program, device):
     assert_same(form, program)
 
 
+@all_forms
+@pytest.mark.parametrize("way", ["is_grads_batched", "torch.vmap"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_batched_gradients_through_dropout(form, way, is_nested, device):
+    def run(form):
+        def subnet():
+            return form(mlp(2, nn.Dropout()), mlp(2)) if is_nested else mlp(4, nn.Dropout())
+
+        torch.manual_seed(0)
+        net, x = stack(form, subnet=subnet), batch()
+        y, rows = net(x), torch.randn(3, 6, 8, dtype=torch.float64)
+        if way == "is_grads_batched":
+            return torch.autograd.grad(y, x, rows, is_grads_batched=True), torch.rand(3)
+        return torch.vmap(lambda row: torch.autograd.grad(y, x, row))(rows), torch.rand(3)
+
+    with engine_runs():
+        actual = run(form)
+    torch.testing.assert_close(actual, run(Plain), rtol=1e-9, atol=1e-9)
+
+
 class Conditioned(nn.Linear):
     def forward(self, x, cond, mask, nothing, count, thing):
         return (super().forward(x) * cond["scale"]).masked_fill(mask, 0).tanh() * count * thing.real

@@ -159,6 +159,20 @@ def test_transforms():
     assert not private.hooks_are_refused()
 
 
+def test_batched_gradients():
+    def hook(gradient):
+        seen.append(private.is_batched())
+        with private.outside_transforms():
+            torch.rand(1)
+
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(hook)
+    torch.autograd.grad(x, x, torch.ones(2))
+    torch.autograd.grad(x, x, torch.eye(2), is_grads_batched=True)
+    torch.vmap(lambda row: torch.autograd.grad(x, x, row))(torch.eye(2))
+    assert seen == [False, True, True]
+
+
 @pytest.mark.parametrize("chosen", range(4))
 def test_attention_switches(chosen):
     kinds = torch.nn.attention.SDPBackend

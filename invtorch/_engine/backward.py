@@ -18,7 +18,7 @@ from .inversion import rebuild
 from .mending import Mender
 from .rerun import fill_slots
 from .scope import state
-from .settings import Settings, Undo, leave_inference_mode, roll_back
+from .settings import Settings, Undo, enter, roll_back
 from .step import Step
 from .stream import Stream
 from .tape import Diverged, Slot
@@ -38,6 +38,7 @@ class Pass(verify.Judge):
         super().__init__()
         self.in_backward, self.lock = in_backward, threading.RLock()
         self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
+        self.is_batched = in_backward and private.is_batched()
         self.reached: dict[int, weakref.ref[Step]] = {}  # the step that was replayed most recently, by its run's id
 
     def settle(self) -> None:
@@ -137,8 +138,10 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
     options, caching, compiler = state.options, torch.is_autocast_cache_enabled(), private.set_compiler(None)
     try:
         if run.settings is not current.settings or not fill:
-            if torch.is_inference_mode_enabled():
-                leave_inference_mode(undo)
+            if torch.is_inference_mode_enabled():  # where a replay would save nothing
+                enter(torch.inference_mode(False), undo)
+            if current.is_batched:  # Only the gradients are, and vmap would refuse a replay its random numbers.
+                enter(private.outside_transforms(), undo)
             run.settings.apply(undo)
             current.settings = run.settings if fill and not undo else None
         state.options = run.options

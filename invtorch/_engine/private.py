@@ -289,9 +289,17 @@ def hooks_are_refused() -> bool:
     )
 
 
+_is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included", lambda key: False)
+
+
+def is_batched() -> bool:
+    """Whether this runs inside `torch.func`, or inside the older vmap of `is_grads_batched` and `vectorize`."""
+    return _is_transformed() or _is_key_included("VmapMode")
+
+
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    """Suspends `torch.func`, its ban on saved-tensor hooks, `torch.jit.trace`, and modes such as `torch.export`'s."""
+    """Suspends vmap, `torch.func`, its ban on saved-tensor hooks, `torch.jit.trace`, and modes such as export's."""
     modes = _get_modes()
     if (trace := _C._get_tracing_state()) is not None:
         _C._set_tracing_state(None)
@@ -300,7 +308,8 @@ def outside_transforms() -> Iterator[None]:
     try:
         if modes:
             _set_modes(())
-        with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode)):
+        vmaps = _C.DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode) | _C.DispatchKeySet("VmapMode")
+        with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(vmaps):
             yield
     finally:
         if modes:

@@ -7,6 +7,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -36,11 +37,10 @@ def keep_backward_on_this_thread(undo: Undo) -> None:
     torch.autograd.set_multithreading_enabled(False)
 
 
-def leave_inference_mode(undo: Undo) -> None:
-    """Backward may be called in it, but a replay would save nothing there."""
-    mode = torch.inference_mode(False)
-    mode.__enter__()
-    undo.append((functools.partial(mode.__exit__, None, None), None))
+def enter(context: AbstractContextManager[Any], undo: Undo) -> None:
+    """Stays in `context` until `undo` is rolled back."""
+    context.__enter__()
+    undo.append((functools.partial(context.__exit__, None, None), None))
 
 
 @functools.cache
