@@ -26,10 +26,7 @@ def published(tensor: Tensor) -> Stream | None:
     """The stream in the storage of `tensor`, if it is kept, or a run has returned it and none has taken it since."""
     link = getattr(tensor.untyped_storage(), "invtorch_stream", None) if is_plain(tensor) else None
     stream = link and link()
-    if stream is None or stream.value is None:
-        return None
-    is_current = stream.value.dtype is tensor.dtype and private.version(tensor) == stream.version
-    return stream if is_current or stream.is_kept else None
+    return None if stream is None or stream.value is None else stream
 
 
 def publish(tensor: Tensor, stream: Stream) -> None:
@@ -44,11 +41,11 @@ def take(tensor: Tensor, layer: Any) -> Stream:
     if (stream := published(tensor)) is None:
         return Stream(tensor)
     value: Any = stream.value
-    is_same = value.is_set_to(tensor)
+    is_current = value.dtype is tensor.dtype and private.version(tensor) == stream.version
+    is_same = is_current and value.is_set_to(tensor)
     if stream.is_kept:
-        is_current = value.dtype is tensor.dtype and private.version(tensor) == stream.version
-        return stream if is_same and is_current else _kept_with(stream, tensor)
-    if not (is_same or (fills_storage(value) and fills_storage(tensor))):
+        return stream if is_same else _kept_with(stream, tensor)
+    if not (is_same or (is_current and fills_storage(value) and fills_storage(tensor))):
         return Stream(tensor)
     del tensor.untyped_storage().invtorch_stream  # type: ignore[attr-defined]
     if is_same:
