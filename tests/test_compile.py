@@ -113,6 +113,100 @@ def test_a_batch_of_another_size_before_backward(compile):
     torch.testing.assert_close(actual, run(Model(nn.Sequential, Plain, 2)))
 
 
+def without_compiling(backend, backward):
+    graphs, runs = backend.graphs, backend.runs
+    backward()
+    assert backend.graphs == graphs and backend.runs > runs
+
+
+@ways
+@models
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_replay_compiles_nothing_when_sizes_vary(compile, chain, form, dynamic):
+    def loss(model):
+        torch.manual_seed(1)
+        return sum(model(torch.randn(rows, 16)).square().mean() for rows in (4, 6))
+
+    backend, oracle = Backend(), Model(nn.Sequential, Plain, 2)
+    model = compile(Model(chain, form, 2), backend=backend, dynamic=dynamic)
+    without_compiling(backend, loss(model).backward)
+    loss(oracle).backward()
+    torch.testing.assert_close(gradients(model), gradients(oracle))
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_replayed_loop_compiles_nothing(is_whole):
+    backend, plain, xs = Backend(), mlp(8), torch.randn(6, 4, 8)
+    f = plain if is_whole else torch.compile(plain, backend=backend, dynamic=True)
+
+    def loop(state):
+        return invtorch.scan(
+            lambda h, x: (h + invtorch.reuse(f, x), None), lambda h, x: h - invtorch.reuse(f, x), state, xs
+        )[0]
+
+    expected = torch.autograd.grad(sum(map(plain, xs)).square().sum(), list(plain.parameters()))
+    end = (torch.compile(loop, backend=backend, dynamic=True) if is_whole else loop)(torch.zeros(4, 8))
+    without_compiling(backend, end.square().sum().backward)
+    torch.testing.assert_close([each.grad for each in plain.parameters()], list(expected))
+
+
+def test_levels_that_use_up_the_limit_on_graphs():
+    """Forward needs a graph for each level. A replay that needed one more would run in Python, and save otherwise."""
+    flow, x = Glow(1, levels=3, steps=1, hidden=4), torch.randn(16, 1, 8, 8)
+    with torch.no_grad():
+        flow(x)
+        for parameter in flow.parameters():
+            parameter += torch.randn_like(parameter) / 50
+    with invtorch.disabled():
+        expected = torch.autograd.grad(flow(x).square().mean(), list(flow.parameters()))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=3):
+        actual = torch.autograd.grad(
+            torch.compile(flow, backend="aot_eager")(x).square().mean(), list(flow.parameters())
+        )
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_subnetwork_without_operations_leaves_the_others_compiled():
+    backend = Backend()
+    model, oracle = (
+        Model(chain, lambda f, _, form=form: form(f, nn.Identity()), 2)
+        for chain, form in ((InvertibleSequential, AdditiveCoupling), (nn.Sequential, Plain))
+    )
+    torch.testing.assert_close(train(torch.compile(model, backend=backend)), train(oracle))
+    assert backend.runs == 4
+
+
+def test_compiled_code_may_change_a_slice_in_place():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mul_(2))
+
+    net, x = Doubling(4, 4), torch.randn(3, 8)
+    compiled = torch.compile(net, backend=Backend())
+
+    def run(call):
+        def function(x):
+            h = x * 1
+            return torch.cat([h[:, :4] + call(h[:, 4:]), h[:, 4:]], 1)
+
+        return function
+
+    expected = run(net)(x)
+    actual = invtorch.invertible_checkpoint(run(lambda half: invtorch.reuse(compiled, half)), torch.clone, x)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), net.weight) for y in (actual, expected)))
+
+
+@ways
+def test_a_replay_that_is_not_compiled_names_the_compiler(compile):
+    model = compile(Model(InvertibleSequential, AdditiveCoupling, 2, nn.SiLU), backend=Backend())
+    loss = model(torch.randn(4, 16)).sum()
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=0), pytest.raises(invtorch.InversionError, match="Dynamo may have"):
+        loss.backward()
+
+
 def test_backward_inside_the_compiled_function():
     model, oracle, x = (
         Model(InvertibleSequential, AdditiveCoupling, 3),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import backward, private, reasons
-from .compiler import invoke
+from .compiler import call_compiled
 from .fingerprint import Fingerprint
 from .layout import Layout, is_plain
 from .reuse import ReuseCall, call_plainly, key_of
@@ -126,8 +126,8 @@ class Recording:
         versions = list(map(private.saved_version, counted))
         step.reuses.append(call)
         self.arguments.append(tensors)
-        if compiler := state.options.compiler:
-            fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
+        if (compiler := state.options.compiler) or call.snapshot.has_compiled_code:
+            fn, args, kwargs = call_compiled, (compiler, fn, args, kwargs), {}
         is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
         result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
         run.random_states, call.after = call.after if is_known else None, None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import accelerator
 from .calls import Call
-from .compiler import invoke
+from .compiler import call_compiled
 from .fingerprint import Fingerprint, fetch
 from .layout import Layout
 from .places import Contents
@@ -43,14 +43,16 @@ def reuse(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return fn(*args, **kwargs)
     if (call := state.call) is not None and call.on_reuse is not None:
         return call.on_reuse(fn, args, kwargs)
-    return invoke(state.options.compiler, fn, args, kwargs)
+    return call_compiled(compiler, fn, args, kwargs) if (compiler := state.options.compiler) else fn(*args, **kwargs)
 
 
 def call_plainly(step: Call, fn: Any, args: Any, kwargs: Any) -> Any:
     """Makes a `reuse` call that matches none. The `reuse` calls inside it belong to it."""
     on_reuse, step.on_reuse = step.on_reuse, None
     try:
-        return invoke(compiler, fn, args, kwargs) if (compiler := state.options.compiler) else fn(*args, **kwargs)
+        if (compiler := state.options.compiler) or (step.snapshot is not None and step.snapshot.has_compiled_code):
+            return call_compiled(compiler, fn, args, kwargs)
+        return fn(*args, **kwargs)
     finally:
         step.on_reuse = on_reuse
 
@@ -106,8 +108,8 @@ class ReuseCall(Call):
             args = (self.layouts[0].leaf(args[0]),)
         else:
             args, kwargs = with_leaves(args, kwargs, tensors, self.layouts)
-        if compiler := state.options.compiler:
-            fn, args, kwargs = invoke, (compiler, fn, args, kwargs), {}
+        if (compiler := state.options.compiler) or self.snapshot.has_compiled_code:  # type: ignore[union-attr]
+            fn, args, kwargs = call_compiled, (compiler, fn, args, kwargs), {}
         if may_rerun:
             fn, args = self._call_and_keep_outcome, (fn, *args)
         result = self.replay(fn, args, kwargs, self.has_grad, fill, [])

@@ -43,6 +43,11 @@ _STATE = (
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"The inverse of a scan has to make the calls of one function last first. {REUSE} {_STATE}"
 UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer, or `remove()` on a conversion, always works."
+COMPILED = (
+    "The layer has compiled code, and Dynamo may have run another graph than in forward, or none. "
+    "`TORCH_LOGS=recompiles` shows why. Compile with `dynamic=False`, raise `torch._dynamo.config.recompile_limit`, "
+    "and do not reset the compiler before backward. "
+)
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
 _NOT_DETERMINISTIC = (
