@@ -7,6 +7,7 @@ from helpers import gradients, is_freed, large, mlp, peak
 from torch import nn
 
 import invtorch
+import invtorch.convert
 from invtorch import InvertibleSequential
 from invtorch.nn import AdditiveCoupling, Glow
 
@@ -177,25 +178,62 @@ def test_a_subnetwork_without_operations_leaves_the_others_compiled():
     assert backend.runs == 4
 
 
-def test_compiled_code_may_change_a_slice_in_place():
+class Conditioned(nn.Linear):
+    def forward(self, x, c):
+        return super().forward(x).tanh() * (c[0] if type(c) is tuple else c).cos()
+
+
+class Residual(Conditioned):
+    def forward(self, x, c):
+        return x + super().forward(x, c)
+
+
+CONTEXTS = {
+    "parameter": lambda table: table,
+    "slice": lambda table: table.repeat(3, 1)[2:7],
+    "expanded": lambda table: table[2].expand(5, -1),
+    "in a tuple": lambda table: (table, None),
+}
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("is_converted", [False, True])
+@pytest.mark.parametrize("context", CONTEXTS.values(), ids=CONTEXTS)
+def test_a_replay_compiles_nothing_for_its_context(context, is_converted, is_whole):
+    backend, table, x = Backend(), nn.Parameter(torch.randn(5, 8)), torch.randn(5, 16)
+    net = (Residual if is_converted else Conditioned)(8, 8)
+    if is_converted:  # A lone block is the last of its stack, so it computes what the original does.
+        x = x[:, :8].clone()
+        expected = net(x, context(table))
+        invtorch.convert.residual(nn.ModuleList([net]))
+    else:
+        expected = torch.cat([x[:, :8] + net(x[:, 8:], context(table)), x[:, 8:]], 1)
+    if not is_whole:
+        net.compile(backend=backend, dynamic=True)
+    layer = net if is_converted else AdditiveCoupling(net)
+    actual = (torch.compile(layer, backend=backend, dynamic=True) if is_whole else layer)(x.clone(), c=context(table))
+    without_compiling(backend, actual.sum().backward)
+    wanted = torch.autograd.grad(expected.sum(), (net.weight, table))
+    torch.testing.assert_close((net.weight.grad, table.grad), wanted, rtol=1e-4, atol=1e-4)  # a conversion rounds
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_compiled_code_may_change_a_slice_in_place(by_keyword):
     class Doubling(nn.Linear):
         def forward(self, x):
             return super().forward(x.mul_(2))
 
-    net, x = Doubling(4, 4), torch.randn(3, 8)
+    net, x = Doubling(4, 4), torch.randn(3, 8, requires_grad=True)
     compiled = torch.compile(net, backend=Backend())
 
-    def run(call):
-        def function(x):
-            h = x * 1
-            return torch.cat([h[:, :4] + call(h[:, 4:]), h[:, 4:]], 1)
+    def function(x, call=lambda *args, **kwargs: invtorch.reuse(compiled, *args, **kwargs)):
+        h = x * 1
+        shift = call(x=h[:, 4:]) if by_keyword else call(h[:, 4:])
+        return torch.cat([h[:, :4] + shift, h[:, 4:]], 1)
 
-        return function
-
-    expected = run(net)(x)
-    actual = invtorch.invertible_checkpoint(run(lambda half: invtorch.reuse(compiled, half)), torch.clone, x)
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), net.weight) for y in (actual, expected)))
+    outputs = function(x, net), invtorch.invertible_checkpoint(function, torch.clone, x)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (net.weight, x)) for y in outputs))
 
 
 @ways

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import private
-from .layout import fills_storage, is_plain
+from .proxies import Proxies
 from .scope import state
 
 
@@ -34,26 +34,17 @@ def _subnetwork(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
 
 
 def call_compiled(compiler: Any, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Makes a `reuse` call under `compiler`. If that is None, `fn` holds compiled code of its own.
-
-    Dynamo picks a graph by the tensor that an argument is a view of, too, and a replay has no such tensor. So the
-    code gets a copy of each slice, in forward and in the replay alike.
-    """
-    given = [each.clone() if torch.is_grad_enabled() and _is_slice(each) else each for each in args]
-    copies = [(arg, copy, private.version(copy)) for arg, copy in zip(args, given, strict=True) if copy is not arg]
+    """Makes a `reuse` call under `compiler`. If that is None, `fn` holds compiled code of its own."""
+    proxies = Proxies()
+    if state.call is not None and torch.is_grad_enabled():
+        args, kwargs = proxies.for_arguments(args, kwargs)
     if compiler:
         before = private.set_compiler(compiler)
         try:
-            result = _subnetwork(fn, given, kwargs)
+            result = _subnetwork(fn, args, kwargs)
         finally:
             private.set_compiler(before)
     else:
-        result = fn(*given, **kwargs)
-    for arg, copy, version in copies:
-        if private.version(copy) != version:  # The code has changed its argument in place.
-            arg.copy_(copy)
+        result = fn(*args, **kwargs)
+    proxies.pass_on_changes()
     return result
-
-
-def _is_slice(arg: Any) -> bool:
-    return is_plain(arg) and (private.base(arg) is not None or not fills_storage(arg))

@@ -20,7 +20,7 @@ from .._grid import STEPS_PER_UNIT, put_back, snap
 from ._packing import pack, unpack
 
 
-def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, kwargs: Any) -> Any:
+def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, /, **kwargs: Any) -> Any:
     """`block` is here for the engine to find its state. It gets a copy of `x`, which it may change in place."""
     return forward(x.clone(), *args, **kwargs)
 
@@ -45,7 +45,7 @@ class MomentumStep(_engine.Bijection):
     def _update(self, x: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Any]:
         """`f`, and what the block returned."""
         wide, x = x.dtype, x.to(self.dtype)
-        result = _engine.reuse(_evaluate, self.layer, self.forward, x, args, kwargs)
+        result = _engine.reuse(_evaluate, self.layer, self.forward, x, args, **kwargs)
         y = hidden_state(result)
         if not (isinstance(y, Tensor) and y.shape == x.shape and y.is_floating_point()):
             found = f"{y.dtype} of shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
