@@ -45,7 +45,7 @@ IN_LOOP = f"The inverse of a scan has to make the calls of one function last fir
 UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer, or `remove()` on a conversion, always works."
 COMPILED = (
     "The layer has compiled code, and Dynamo may have run another graph than in forward, or none. "
-    "`TORCH_LOGS=recompiles` shows why. Compile with `dynamic=False`, raise `torch._dynamo.config.recompile_limit`, "
+    "`TORCH_LOGS=recompiles` shows why. Compile with `dynamic=False`, raise Dynamo's `recompile_limit`, "
     "and do not reset the compiler before backward. "
 )
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
