@@ -241,7 +241,11 @@ def test_a_replay_that_is_not_compiled_names_the_compiler(compile):
     model = compile(Model(InvertibleSequential, AdditiveCoupling, 2, nn.SiLU), backend=Backend())
     loss = model(torch.randn(4, 16)).sum()
     torch.compiler.reset()
-    with torch._dynamo.config.patch(recompile_limit=0), pytest.raises(invtorch.InversionError, match="Dynamo may have"):
+    with (
+        torch._dynamo.config.patch(recompile_limit=0),
+        torch.autograd.set_multithreading_enabled(False),  # which brings the limit to a replay on a device
+        pytest.raises(invtorch.InversionError, match=r"Dynamo may have.*set_multithreading_enabled\(False\)"),
+    ):
         loss.backward()
 
 

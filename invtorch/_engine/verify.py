@@ -46,7 +46,8 @@ UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer, or `remove()
 COMPILED = (
     "The layer has compiled code, and Dynamo may have run another graph than in forward, or none. "
     "`TORCH_LOGS=recompiles` shows why. Compile with `dynamic=False`, raise Dynamo's `recompile_limit`, "
-    "and do not reset the compiler before backward. "
+    "and do not reset the compiler before backward. A device's own thread may not see the new limit, so on one, "
+    "call backward under `torch.autograd.set_multithreading_enabled(False)`. "
 )
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
 _REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
