@@ -39,6 +39,34 @@ def stack(depth, count, subnet=lambda: mlp(4), chain=InvertibleSequential, **opt
     return chain(*(GroupCoupling(*(subnet() for _ in range(count)), **options) for _ in range(depth)))
 
 
+@pytest.mark.parametrize(("kind", "count"), [(AdditiveCoupling, 2), (GroupCoupling, 2), (GroupCoupling, 3)])
+@pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
+def test_single_channels_in_channels_last_get_the_gradients_of_the_masks_drawn(kind, count, chain):
+    """The masks follow the memory format, which a copy of one channel loses. So the oracle is given forward's."""
+    nets = [nn.Sequential(nn.Conv2d(1, 4, 1), nn.Dropout(), nn.Conv2d(4, 1, 1)).double() for _ in range(3 * count)]
+    layers, masks = [nets[start : start + count] for start in range(0, len(nets), count)], {}
+
+    def note_mask(dropout, args, output):
+        masks.setdefault(dropout, output != 0)
+
+    def plain(x):
+        for layer in layers:
+            groups = x.chunk(count, 1)
+            ys = [sum(groups[1:])]
+            for group, (first, dropout, last) in zip(groups, layer, strict=True):
+                ys.append(group + last(first(ys[-1]) * masks[dropout] * 2))
+            x = torch.cat(ys[1:], 1)
+        return x
+
+    for net in nets:
+        net[1].register_forward_hook(note_mask)
+    model = chain(*(kind(*layer) for layer in layers))
+    x = torch.randn(3, count, 5, 6).double().contiguous(memory_format=torch.channels_last)
+    with engine_runs():
+        actual = train(model, x, *model.parameters())
+    assert_close(actual, train(plain, x, *model.parameters()))
+
+
 @pytest.mark.parametrize("count", [2, 3, 5])
 @pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
 @pytest.mark.parametrize("options", [{}, {"exact": True}, {"keep_input": True}, {"invertible": False}], ids=str)
