@@ -48,7 +48,7 @@ LAYERS = {
         "Additive(<net><option>)",
         "Additive(<net>, <net><option>)",
         "Additive(*[<net>] * 2)",
-        "Additive(<net>, exact=True<option>)",  # In float64 its grid is far finer than `TOLERANCE`.
+        "Additive(<net>, exact=True<option>)",
         "Additive(<net>, <net>, exact=True<option>)",
         "Group(<net>, <net>, exact=<flag><option>)",  # of two groups, which makes it an additive coupling
         "Affine(<wide_net>, clamp=0.5<option>)",
@@ -286,6 +286,11 @@ class PlainLinear(Plain):
         return [nn.functional.linear(inputs[0], self.weight, self.bias)], total
 
 
+def on_grid(x):
+    """Rounded as `exact=True` does in float64. The gradient passes straight through."""
+    return x + ((x * 2**40).round() / 2**40 - x).detach()
+
+
 class PlainCoupling(Plain):
     """Affine if it has a `clamp`, and additive if not."""
 
@@ -298,6 +303,8 @@ class PlainCoupling(Plain):
                 log_scale = clamp * (raw / clamp).tanh()
                 streams[i] = (streams[i] - shift) / log_scale.exp() if reverse else streams[i] * log_scale.exp() + shift
                 total = total + log_scale.sum(1)
+            elif self.options.get("exact"):
+                streams[i] = on_grid(streams[i] - on_grid(shift) if reverse else streams[i] + on_grid(shift))
             else:
                 streams[i] = streams[i] - shift if reverse else streams[i] + shift
         return streams if len(inputs) == 2 else [torch.cat(streams, 1)], -total if reverse else total

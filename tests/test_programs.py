@@ -42,3 +42,17 @@ def test_a_leak_counts_unless_it_is_pytorchs_own():
     """
     child = run_python("-c", code)
     assert child.stdout.split() == ["False", "True"], child.stderr
+
+
+def test_the_oracle_rounds_exact_streams_to_their_grid():
+    """Otherwise a deep program would magnify half a step of the grid into a false alarm."""
+    code = """
+        import sys
+        sys.path.insert(0, "tests")
+        import programs
+        programs.configure()
+        setup = ["m = n = Additive(Net(2, 2), exact=True)", "k = m", "pass", "a = b = c = p = data(True)"]
+        print(*programs.check([*setup, "see((m(a * 1) * 1e12).sin())", "see((m.reversed()(a * 1) * 1e12).sin())"]))
+    """
+    child = run_python("-c", code)
+    assert child.stdout == "compared\n", child.stderr
