@@ -49,14 +49,8 @@ def test_single_channels_in_channels_last_get_the_gradients_of_the_masks_drawn(k
     def note_mask(dropout, args, output):
         masks.setdefault(dropout, output != 0)
 
-    def plain(x):
-        for layer in layers:
-            groups = x.chunk(count, 1)
-            ys = [sum(groups[1:])]
-            for group, (first, dropout, last) in zip(groups, layer, strict=True):
-                ys.append(group + last(first(ys[-1]) * masks[dropout] * 2))
-            x = torch.cat(ys[1:], 1)
-        return x
+    def apply_mask(dropout, args, output):
+        return args[0] * masks[dropout] * 2
 
     for net in nets:
         net[1].register_forward_hook(note_mask)
@@ -64,7 +58,10 @@ def test_single_channels_in_channels_last_get_the_gradients_of_the_masks_drawn(k
     x = torch.randn(3, count, 5, 6).double().contiguous(memory_format=torch.channels_last)
     with engine_runs():
         actual = train(model, x, *model.parameters())
-    assert_close(actual, train(plain, x, *model.parameters()))
+    for net in nets:
+        net[1].register_forward_hook(apply_mask)
+    groups = [GroupCoupling(*layer) for layer in layers]
+    assert_close(actual, train(lambda x: written_out(groups, x), x, *model.parameters()))
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
