@@ -63,7 +63,6 @@ class Pass(verify.Judge):
 
 
 _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autograd's number for them
-_passes_lock = threading.RLock()
 
 
 @private.never_compiled
@@ -107,14 +106,14 @@ def replay(step: Step, fill: bool, gradients: Any = None, current: Pass | None =
 
 
 def _current_pass() -> Pass:
-    number = private.backward_id()
-    with _passes_lock:
-        if (link := _passes.get(number)) is None or (current := link()) is None:
-            current = Pass(in_backward=number >= 0)
-            if current.in_backward:
-                _passes[number] = weakref.ref(current, functools.partial(_passes.pop, number))
-                private.after_backward(current.finish)  # which also keeps it alive
-    return current
+    """It takes no lock, since Ctrl-C could leave one held, and every other thread's backward would hang."""
+    if (number := private.backward_id()) < 0:
+        return Pass(in_backward=False)
+    if number not in _passes:  # If two devices' threads both get here, both go on with the first one's pass.
+        new = Pass(in_backward=True)
+        private.after_backward(new.finish)  # which also keeps it alive
+        _passes.setdefault(number, weakref.ref(new, functools.partial(_passes.pop, number)))
+    return _passes[number]()  # type: ignore[return-value]
 
 
 def later_steps(step: Step) -> list[Step]:
