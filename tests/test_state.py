@@ -99,6 +99,45 @@ def test_a_setting_changes_between_two_forwards_and_one_backward(form, change):
     assert_same(form, program, subnet=Tunable)
 
 
+class Switchboard(nn.Linear):
+    """Only names tell what it does. Every value is the same object."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.on, self.off = {"sin": True, "tanh": True}, {"cos": True}
+        self.doubles = True
+
+    def forward(self, x):
+        x = super().forward(x) * (1 + hasattr(self, "doubles"))
+        for name in self.on:
+            x = getattr(x, name)()
+        return x
+
+
+RENAMINGS = {
+    "a key": lambda each: each.on.update(atan=each.on.pop("tanh")),
+    "the order of keys": lambda each: each.on.update(sin=each.on.pop("sin")),
+    "a key moves to the next dict": lambda each: each.off.update(tanh=each.on.pop("tanh"), cos=each.off.pop("cos")),
+    "a key comes from the next dict": lambda each: each.on.update(cos=each.off.pop("cos")),
+    "an attribute": lambda each: vars(each).update(doubled=vars(each).pop("doubles")),
+}
+
+
+@all_forms
+@pytest.mark.parametrize("rename", RENAMINGS.values(), ids=RENAMINGS)
+def test_names_change_and_values_stay(form, rename):
+    def program(net):
+        first = loss(net(batch()))
+        for each in of_type(net, Switchboard):
+            rename(each)
+        second = loss(net(batch()))
+        net.eval()  # so that the second call's snapshot is put back too
+        (first + second).backward()
+        return net(batch())
+
+    assert_same(form, program, subnet=Switchboard)
+
+
 @all_forms
 @pytest.mark.parametrize("width", [8, 5000])
 def test_statistics_that_a_first_call_leaves_as_they_are(form, width):

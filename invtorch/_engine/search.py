@@ -45,6 +45,7 @@ class Search:
         # Most containers hold no tensor but parameters, so a replay can see the very objects that forward saw.
         self.dicts: list[dict[Any, Any]] = []
         self.lists: list[list[Any]] = []  # likewise
+        self.fixed_keys: set[int] = set()  # ids of `dicts` in which nothing is renamed: those of PyTorch's modules
         self.watched: list[Tensor] = []  # the parameters in those, and whatever a subclass adds
         self.places: list[tuple[Place, Any]] = []  # every other piece of state, with its value
         self.module_ids: set[int] = set()
@@ -104,6 +105,8 @@ class Search:
             if (kind := _kind_of(class_)) and self._note_class(module, kind).is_scripted:
                 continue
             attributes = module.__dict__
+            if kind is None:
+                self.fixed_keys.add(id(attributes))
             parameters, buffers, children, pre_hooks, hooks = private.registries_in(attributes)
             dicts += children, pre_hooks, hooks
             for parameter in parameters.values():

@@ -12,6 +12,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -101,7 +102,9 @@ class Snapshot(Search):
     def __init__(self, roots: Iterable[Any]) -> None:
         super().__init__()
         self.saved: list[dict[Any, Any]] = []  # a copy of each of the `dicts`
-        self._items: list[Any] = []  # all that they held, in a row
+        self._sizes: list[int] = []  # that they had
+        self._views: list[Iterable[Any]] = []  # of the values and the keys of those that held something
+        self._items: list[Any] = []  # all that these views showed, in a row
         self.saved_lists: list[list[Any]] = []
         self.stand_ins: dict[int, tuple[Tensor, Any]] = {}  # what a replay sees of other tensors, and their names
         self.copies: dict[int, _Copy] = {}  # both by the id of the original
@@ -122,7 +125,11 @@ class Snapshot(Search):
             self.visit(root)
         new = self.dicts[len(self.saved) :]
         self.saved += map(dict.copy, new)
-        self._items += gc.get_referents(*new)
+        self._sizes += map(len, new)
+        filled = list(filter(None, new))
+        views = [*map(dict.values, filled), *[each for each in filled if id(each) not in self.fixed_keys]]
+        self._views += views
+        self._items += chain.from_iterable(views)
         self.saved_lists += map(list.copy, self.lists[len(self.saved_lists) :])
 
     def freeze(self, tree: Any) -> Any:
@@ -251,9 +258,13 @@ class Snapshot(Search):
     # Backward
 
     def is_current(self) -> bool:
-        """Whether the containers still hold the very same objects. It does no Python work for each dict."""
-        items = gc.get_referents(*self.dicts)
-        if len(items) != len(self._items) or not all(map(is_, items, self._items)):
+        """Whether the containers still hold the very same objects. It does no Python work for each dict.
+
+        `gc.get_referents` would be a little quicker, but it skips keys, and on Python 3.13.1 all of a `__dict__`.
+        """
+        if list(map(len, self.dicts)) != self._sizes:
+            return False
+        if not all(map(is_, chain.from_iterable(self._views), self._items)):
             return False
         if self.lists and not all(map(_are_same, self.lists, self.saved_lists)):
             return False
