@@ -509,8 +509,21 @@ def test_a_parameter_is_replaced_by_an_equal_one(form):
     assert_same(form, program, subnet=nn.PReLU)
 
 
+def collect_incrementally():
+    """As Python 3.14.0 does. It gets to every object in the end, but announces no full collection."""
+    for _ in range(1000):
+        gc.collect(0)
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()
+    try:
+        gc.collect()
+    finally:
+        gc.callbacks += callbacks
+
+
+@pytest.mark.parametrize("collect", [gc.collect, collect_incrementally])
 @pytest.mark.parametrize("tie", ["hook", "parametrization"])
-def test_a_model_that_refers_to_itself_is_collected(tie):
+def test_a_model_that_refers_to_itself_is_collected(tie, collect):
     net = stack(Subclass)
     if tie == "hook":
         net[0].f[0].weight.register_hook(lambda grad, net=net: None)
@@ -519,5 +532,5 @@ def test_a_model_that_refers_to_itself_is_collected(tie):
     loss(net(batch())).backward()
     link = weakref.ref(net[0].f[0])
     del net
-    gc.collect()
+    collect()
     assert link() is None

@@ -34,6 +34,7 @@ _MUTABLE = list, dict, set
 # For buffers on an accelerator, where each comparison would be a wait. By their owner, then by name and mode.
 _is_constant = WeakIdKeyDictionary()
 _latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
+_collections = 0  # that the garbage collector has begun since the last full one
 
 
 def snapshot_of(module: nn.Module) -> Snapshot:
@@ -51,8 +52,14 @@ def snapshot_of(module: nn.Module) -> Snapshot:
 
 
 def _forget_modules(phase: str, info: dict[str, int]) -> None:
-    """A hook or another object can lead from a cached snapshot back to its model, which must still be collected."""
-    if phase == "start" and info["generation"] == 2:
+    """A hook or another object can lead from a cached snapshot back to its model, which must still be collected.
+
+    The collector of Python 3.14.0 works only in small steps, so a thousand of those count as a full collection.
+    """
+    global _collections
+    _collections += phase == "start"
+    if phase == "start" and (info["generation"] == 2 or _collections >= 1000):
+        _collections = 0
         forget_classes()
         for key, snapshot in list(_latest.items()):
             if (
