@@ -1,10 +1,13 @@
 """What users do to a freed input. A fault here is a segfault, so `test_freed.py` runs this in a child."""
 
 import copy
+import gc
 import io
 import itertools
 import pickle
 import sys
+import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import invtorch
+from invtorch._engine.settings import generators
 
 
 class PassThrough(torch.autograd.Function):
@@ -377,3 +381,34 @@ def test_threads_with_models_of_their_own(device):
             list(pool.map(work, [stack(Subclass), stack(invtorch.nn.AdditiveCoupling)]))
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.cpu_only
+def test_threads_take_turns_at_the_random_state_while_the_collector_runs():
+    """The collector runs at every allocation here, and lets the other thread in. A fault is a deadlock."""
+    ((get, put),) = generators(frozenset())
+    before, thresholds, kept, start = get(), gc.get_threshold(), [], threading.Barrier(2)
+
+    def on_collection(phase, info):
+        kept.extend(set() for _ in range(10))  # so that the next one is due at once
+        if (caller := sys._getframe().f_back) and caller.f_code is get.__code__:
+            time.sleep(1e-4)
+
+    def work(_):
+        states = []
+        start.wait()
+        for _ in range(100):
+            time.sleep(1e-5)  # or one thread would finish during the other's first collection
+            put(before)
+            states.append(get())
+        return states
+
+    gc.callbacks.append(on_collection)
+    gc.set_threshold(1, 10**6)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            found = list(pool.map(work, range(2)))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(on_collection)
+    assert found == [[before] * 100] * 2

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
+import sys
+import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +23,10 @@ Devices = frozenset[torch.device]  # other than the CPU
 
 call: Callable[[Callable[[], Any]], Any] = getattr(operator, "call", operator.methodcaller("__call__"))  # Python 3.10
 _latest: dict[Devices, weakref.ref[Settings]] = {}
+
+# Before Python 3.12, the garbage collector can run inside `get_state`, and let in a thread that then waits for the
+# generator's mutex without giving up the GIL. Later Pythons go without this lock, since Ctrl-C could leave it held.
+_generator_lock = threading.RLock() if sys.version_info < (3, 12) else None
 
 
 def roll_back(undo: Undo) -> None:
@@ -87,13 +93,22 @@ def current_settings(devices: Devices) -> Settings:
 
 def _as_bytes(get: Callable[[], Tensor], put: Callable[[Tensor], Any]) -> Switch:
     """A generator whose state is bytes, which compare far faster than a tensor does."""
-    array = ctypes.c_char * get().nbytes
+    with _generator_lock or nullcontext():
+        array = ctypes.c_char * get().nbytes
 
     def get_bytes() -> bytes:
-        state = get()
+        if _generator_lock is None:  # This runs for every call, where `nullcontext` would show.
+            state = get()
+        else:
+            with _generator_lock:
+                state = get()
         return array.from_address(state.data_ptr()).raw
 
-    return get_bytes, lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    def put_bytes(state: bytes) -> None:
+        with _generator_lock or nullcontext():
+            put(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    return get_bytes, put_bytes
 
 
 @functools.cache
