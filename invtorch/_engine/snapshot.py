@@ -8,6 +8,7 @@ Parameters and other tensors are only watched, and a change in place before back
 
 from __future__ import annotations
 
+import atexit
 import functools
 import gc
 import weakref
@@ -71,6 +72,7 @@ def _forget_modules(phase: str, info: dict[str, int]) -> None:
 
 
 gc.callbacks.append(_forget_modules)
+atexit.register(gc.callbacks.remove, _forget_modules)  # before Python clears the globals that it reads
 
 
 def snapshot_with(module: nn.Module | None, code: Sequence[Any], arguments: Sequence[Any]) -> Snapshot:
