@@ -1,6 +1,7 @@
 """Each private PyTorch name that the engine uses still does what the engine expects."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,6 +77,22 @@ def test_watching_module_calls_is_no_hook_of_the_users():
     finally:
         private.watch_module_calls(print, False)
     assert module(1) == 1 and seen == [module]
+
+
+def test_a_thread_may_cease_to_watch_while_another_goes_through_the_hooks():
+    """As a module call does, where the garbage collector can let in other threads."""
+    hooks = nn.modules.module._global_forward_pre_hooks
+    with ThreadPoolExecutor(1) as other:
+        other.submit(private.watch_module_calls, min, True).result()
+        private.watch_module_calls(max, True)
+        try:
+            pending = iter(hooks.items())
+            seen = [next(pending)]
+        finally:
+            other.submit(private.watch_module_calls, min, False).result()
+            private.watch_module_calls(max, False)
+    assert [hook for _, hook in (*seen, *pending)] == [min, max]
+    assert not hooks and ("items" in vars(hooks)) is private._IS_FREE_THREADED
 
 
 def test_the_modes():

@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
@@ -43,7 +44,7 @@ map_any_tree = _find("utils._pytree.tree_map_only", lambda kind, fn, tree: tree)
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS, _GLOBAL_BACKWARD_PRE_HOOKS, _GLOBAL_BACKWARD_HOOKS = (
-    _find(f"nn.modules.module._global_{name}", {})
+    _find(f"nn.modules.module._global_{name}", OrderedDict())
     for name in (
         "forward_pre_hooks",
         "forward_hooks",
@@ -53,6 +54,7 @@ _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS, _GLOBAL_BACKWARD_PR
     )
 )
 _MODULE_CALL = nn.Module.__call__
+_IS_FREE_THREADED = not getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 # The dicts in a module's `__dict__` that its forward pass reads
@@ -88,7 +90,7 @@ def is_bare_call(module: nn.Module) -> bool:
         return False
     if _GLOBAL_HOOKS or _GLOBAL_BACKWARD_HOOKS or _GLOBAL_BACKWARD_PRE_HOOKS:
         return False
-    if _GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS, default=-1) >= 0:
+    if _GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS.copy(), default=-1) >= 0:
         return False
     return type(module).__call__ is _MODULE_CALL and "forward" not in own and own.get(COMPILED_CALL) is None
 
@@ -102,11 +104,24 @@ def has_any_hook(namespaces: Iterable[dict[str, Any]], parameters: Iterable[Any]
 
 
 def watch_module_calls(hook: Callable[..., None], is_on: bool) -> None:
-    """Adds or removes a global forward pre-hook for this thread. Its key is negative, unlike that of a user's hook."""
+    """Adds or removes a global forward pre-hook for this thread. Its key is negative, unlike that of a user's hook.
+
+    A module call iterates over the hooks' `items`, and raises if another thread changes them meanwhile. The garbage
+    collector can let that thread in between two hooks. So while there are several, or no GIL, `items` gives a copy.
+    """
+    key = -threading.get_ident()
     if is_on:
-        _GLOBAL_PRE_HOOKS[-threading.get_ident()] = hook
+        if _GLOBAL_PRE_HOOKS or _IS_FREE_THREADED:
+            _GLOBAL_PRE_HOOKS.__dict__["items"] = _copy_of_pre_hooks
+        _GLOBAL_PRE_HOOKS[key] = hook
     else:
-        _GLOBAL_PRE_HOOKS.pop(-threading.get_ident(), None)
+        _GLOBAL_PRE_HOOKS.pop(key, None)
+        if not (_GLOBAL_PRE_HOOKS or _IS_FREE_THREADED):
+            _GLOBAL_PRE_HOOKS.__dict__.pop("items", None)
+
+
+def _copy_of_pre_hooks() -> Iterable[tuple[int, Any]]:
+    return _GLOBAL_PRE_HOOKS.copy().items()
 
 
 def is_compiled_class(kind: type) -> bool:
@@ -177,12 +192,13 @@ _count_dispatches, _dispatch_at, _pop_dispatch, _push_dispatch = _mode_stack(
 def _get_modes() -> tuple[Any, ...]:
     """The torch-function modes (the default device is one), the dispatch modes, and the global forward hooks."""
     functions, dispatches = _count_functions(), _count_dispatches()
-    if not (functions or dispatches or _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS) >= 0)):
+    has_hooks = _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS.copy(), default=-1) >= 0)
+    if not (functions or dispatches or has_hooks):
         return ()
     return (
         list(map(_function_at, range(functions))),
         list(map(_dispatch_at, range(dispatches))),
-        [{key: hook for key, hook in list(hooks.items()) if key >= 0} for hooks in _GLOBAL_FORWARD_HOOKS],
+        [{key: hook for key, hook in hooks.copy().items() if key >= 0} for hooks in _GLOBAL_FORWARD_HOOKS],
     )
 
 
@@ -197,7 +213,7 @@ def _set_modes(modes: tuple[Any, ...]) -> None:
     for mode in dispatches:
         _push_dispatch(mode)
     for registry, wanted in zip(_GLOBAL_FORWARD_HOOKS, hooks, strict=True):
-        for key in [key for key in list(registry) if key >= 0]:
+        for key in [key for key in registry.copy() if key >= 0]:
             del registry[key]
         registry.update(wanted)
 
