@@ -117,6 +117,31 @@ def test_the_threads_of_one_pass_replay_one_at_a_time(monkeypatch):
     assert overlaps == [1] * 4
 
 
+class Interrupted(nn.Dropout):
+    """In forward, another thread calls `draw` just before the mask is drawn, as one that prepares batches may."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def forward(self, x):
+        if not invtorch.replaying():
+            on_another_thread(self.draw)
+        return super().forward(x)
+
+
+def test_a_thread_that_draws_random_numbers_is_named_as_a_cause():
+    draw = functools.partial(torch.rand, 3, device=torch.get_default_device())
+    loss = couplings([mlp(4, Interrupted(draw)) for _ in range(2)])(torch.randn(6, 8)).sum()
+    with pytest.raises(InversionError, match=r"another thread draws .* `torch\.Generator` of its own"):
+        loss.backward()
+
+
+def test_a_thread_with_a_generator_of_its_own_does_no_harm():
+    generator = torch.Generator()
+    assert_parity([mlp(4, Interrupted(lambda: torch.rand(3, generator=generator))) for _ in range(2)])
+
+
 class Wrapped(nn.Sequential):
     def forward(self, x):  # Dynamo starts only at code outside PyTorch
         return super().forward(x)

@@ -38,7 +38,8 @@ REUSE = (
 _STATE = (
     "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
     "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, or a global, a context or a "
-    "cache that a subnetwork reads: pass the value by keyword, or change it after backward."
+    "cache that a subnetwork reads: pass the value by keyword, or change it after backward. If another thread draws "
+    "random numbers meanwhile, give it a `torch.Generator` of its own."
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"The inverse of a scan has to make the calls of one function last first. {REUSE} {_STATE}"
