@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import pickle
+import queue
 import sys
 import threading
 import time
@@ -381,6 +382,51 @@ def test_threads_with_models_of_their_own(device):
             list(pool.map(work, [stack(Subclass), stack(invtorch.nn.AdditiveCoupling)]))
     finally:
         sys.setswitchinterval(interval)
+
+
+class Slow(nn.Linear):
+    """Its replay says that it has begun, and then gives another thread time to begin one too."""
+
+    def __init__(self, log):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.log = log
+
+    def forward(self, x):
+        if invtorch.replaying():
+            self.log.put("begins")
+            time.sleep(0.02)
+            self.log.put("ends")
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("order", ["backward read", "read backward", "read read"])
+def test_a_thread_may_read_a_freed_input_while_another_replays_its_layers(order, batches):
+    log = queue.SimpleQueue()  # which a replay does not wind back
+    layers = nn.ModuleList(invtorch.nn.AdditiveCoupling(Slow(log), Slow(log)) for _ in range(2 * batches))
+
+    def model(couple, inputs):
+        """Each further batch passes a layer of its own, and then meets the others."""
+        a, b = couple(layers[0], *inputs[0])
+        for index, pair in enumerate(inputs[1:], 1):
+            a, b = couple(layers[2 * index - 1], couple(layers[2 * index], *pair)[0], b)
+        return loss(torch.cat(couple(layers[-1], a, b), 1))
+
+    values = [[half.clone() for half in batch(requires_grad=False).chunk(2, 1)] for _ in range(batches)]
+    by_hand = model(lambda layer, a, b: (a := a + layer.f(b), b + layer.g(a)), values)
+    expected = torch.autograd.grad(by_hand, layers[0].f.weight)
+    inputs = copy.deepcopy(values)
+    result = model(lambda layer, a, b: layer(a, b), inputs)
+    x = inputs[0][0]
+    assert is_freed(x)
+    jobs = {"read": lambda: x + 0, "backward": lambda: torch.autograd.grad(result, layers[0].f.weight)}
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(jobs[order.split()[0]])
+        events = [log.get(timeout=60)]
+        found = pool.submit(jobs[order.split()[1]]).result(), first.result()
+    torch.testing.assert_close(found, [expected if job == "backward" else values[0][0] for job in order.split()[::-1]])
+    events += [log.get() for _ in range(log.qsize())]
+    assert events == ["begins", "ends"] * (len(events) // 2)
 
 
 @pytest.mark.cpu_only

@@ -110,7 +110,7 @@ def test_the_threads_of_one_pass_replay_one_at_a_time(monkeypatch):
     inputs = [torch.randn(3, requires_grad=True) for _ in range(2)]
     outputs = [invertible_checkpoint(slowly, None, x, keep_input=True) for x in inputs]
     shared = backward.Pass(in_backward=False)
-    monkeypatch.setattr(backward, "_current_pass", lambda: shared)
+    monkeypatch.setattr(backward, "current_pass", lambda: shared)
     with ThreadPoolExecutor(2) as pool:
         saved = list(pool.map(unpack, outputs))
     torch.testing.assert_close(saved, [x.sinh() for x in inputs])

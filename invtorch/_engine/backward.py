@@ -18,7 +18,7 @@ from .inversion import rebuild
 from .mending import Mender
 from .rerun import fill_slots
 from .scope import state
-from .settings import Settings, Undo, enter, roll_back
+from .settings import Settings, Undo, enter, keep_backward_on_this_thread, roll_back
 from .step import Step
 from .stream import Stream
 from .tape import Diverged, Slot
@@ -47,13 +47,14 @@ class Pass(verify.Judge):
 
     def finish(self) -> None:
         if self.filled is not None:
-            self.filled.empty()
+            with self.filled.run.gauge.lock:
+                self.filled.empty()
             self.filled = None
         for link in self.reached.values():
             # A pass that stops inside a run leaves inputs for the next. One that the step hands on is the caller's
             # own tensor, which may be changed in the meantime.
             if (step := link()) is not None and step.inputs is not None:
-                with torch.inference_mode(False):
+                with step.run.gauge.lock, torch.inference_mode(False):
                     step.inputs = map_leaves(Tensor.clone, step.inputs)
         if self.checks or self.to_raise:
             self.judge(may_wait=True)
@@ -74,7 +75,7 @@ def unpack(step: Any, slot: Slot) -> Tensor:
     try:
         tensor, version = slot
     except ValueError:
-        with (current := _current_pass()).lock:  # or another thread might empty it again
+        with (current := current_pass()).lock, step.run.gauge.lock:  # or another thread might empty it again
             replay(step, fill=True, current=current)
             tensor, version = slot
     if private.saved_version(tensor) != version:
@@ -89,8 +90,8 @@ def replay(step: Step, fill: bool, gradients: Any = None, current: Pass | None =
     It also serves as a hook on the graph, which is why it takes `gradients`.
     """
     if current is None and ((link := _passes.get(private.backward_id())) is None or (current := link()) is None):
-        current = _current_pass()
-    with current.lock:
+        current = current_pass()
+    with current.lock, step.run.gauge.lock:  # always in this order
         if fill and step.is_filled:
             return
         if current.filled is not None and fill:
@@ -105,7 +106,7 @@ def replay(step: Step, fill: bool, gradients: Any = None, current: Pass | None =
             current.filled = step
 
 
-def _current_pass() -> Pass:
+def current_pass() -> Pass:
     """It takes no lock, since Ctrl-C could leave one held, and every other thread's backward would hang."""
     if (number := private.backward_id()) < 0:
         return Pass(in_backward=False)
@@ -141,6 +142,8 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
                 enter(torch.inference_mode(False), undo)
             if current.is_batched:  # Only the gradients are, and vmap would refuse a replay its random numbers.
                 enter(private.outside_transforms(), undo)
+            if not current.in_backward:  # A device's thread may be waiting for this read to end.
+                keep_backward_on_this_thread(undo)
             run.settings.apply(undo)
             current.settings = run.settings if fill and not undo else None
         state.options = run.options

@@ -102,7 +102,10 @@ class OpenRun:
                     stream.keep(reasons.GIVEN_TWICE)
                 taken[id(arg)] = stream
                 self.layouts[index] = Layout(arg)
-                gauge = gauge or stream.gauge
+                if gauge is None:
+                    gauge = stream.gauge
+                elif stream.gauge is not None and stream.gauge.lock is not gauge.lock:
+                    gauge.share_lock(stream.gauge)
                 if is_captured and is_plain(arg):
                     pin(arg)
                 if not stream.is_kept and (reason := self._why_keep(arg, bijection, options)):

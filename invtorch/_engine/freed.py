@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import accelerator, private, reasons
-from .backward import later_steps, replay
+from .backward import current_pass, later_steps, replay
 from .errors import InversionError
 from .layout import Emptied
 from .stream import Stream
@@ -108,11 +108,8 @@ class Vacancy:
     @private.never_compiled
     def rebuild(self) -> None:
         try:
-            if (stream := self.stream) is not None:
-                if self.queue is not None:
-                    accelerator.current_stream(self.data).wait_stream(self.queue)
-                replay(stream.rebuilder, fill=False)
-                stream.forget()  # the caller may now change the tensor, or drop it
+            if self.stream is not None:
+                self._replay()
             if self.judge is not None:  # A backward pass on a device leaves its verdict for its end.
                 self.judge.settle()
             if self.judge is not None and self.gauge in self.judge.failures:
@@ -127,6 +124,14 @@ class Vacancy:
                 "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "
                 "overflowed to inf or NaN. To read it after such a step, set `keep_input=True` on the layer."
             )
+
+    def _replay(self) -> None:
+        with (current := current_pass()).lock, self.gauge.lock:
+            if (stream := self.stream) is not None:  # Otherwise another thread has been quicker.
+                if self.queue is not None:
+                    accelerator.current_stream(self.data).wait_stream(self.queue)
+                replay(stream.rebuilder, fill=False, current=current)
+                stream.forget()  # the caller may now change the tensor, or drop it
 
     def depends_on(self, parameters: set[int]) -> bool:
         """Whether rebuilding the tensor reads one of the tensors with these identities."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -85,12 +87,24 @@ class Observer(Protocol):
 class Gauge:
     """The scale and the precision that a run's errors are measured against. Runs that feed each other share one."""
 
+    sharers: weakref.WeakSet[Gauge] | None = None  # all that have its lock, once there are several
+
     def __init__(self) -> None:
+        self.lock = threading.RLock()  # for replays of its runs, which a read on another thread may also ask for
         self.first_layer: Any = None
         self.dtypes: set[torch.dtype] = set()  # of its streams, of its activations and of autocast
         self.rounds_products = False  # as TF32 does
         self.fingerprints: list[Fingerprint] = []  # of the streams that `scale` has not counted yet
         self._scale = 0.0
+
+    def share_lock(self, other: Gauge) -> None:
+        """For a run that takes streams of both, so that a replay of either may need that run's."""
+        # The smaller group joins the larger, so that a long graph is not gone through at each of its steps.
+        guest, host = sorted((self, other), key=lambda gauge: len(gauge.sharers or ()))
+        host.sharers = host.sharers or weakref.WeakSet([host])
+        for each in guest.sharers or [guest]:
+            each.lock, each.sharers = host.lock, host.sharers
+            host.sharers.add(each)
 
     def scale(self) -> float:
         """The typical size of an element of the largest stream."""
