@@ -60,7 +60,8 @@ class Sample(fingerprint.Summary):
 
     __slots__ = ("patterns", "positions")
 
-    def __init__(self, tensors: Sequence[Tensor], positions: list[int]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], positions: list[int], is_kept: bool = True) -> None:
+        """One that `is_kept` until backward packs its numbers, which takes time and saves memory."""
         patterns: list[_Pattern | None] = []
         numbers: list[float] = []
         views: list[Tensor] = []
@@ -79,7 +80,8 @@ class Sample(fingerprint.Summary):
             else:
                 numbers += tensor.detach().as_strided((pattern.number,), (pattern.step,)).tolist()
             patterns.append(pattern)
-        self.positions, self.patterns, self.numbers, self.pending = positions, patterns, array("f", numbers), None
+        self.positions, self.patterns, self.pending = positions, patterns, None
+        self.numbers = array("f", numbers) if is_kept else numbers
         if views:
             if numbers or len({*map(_device, views)}) > 1:
                 views = self._leave_out_other_devices(views, [tensors[position] for position in positions])

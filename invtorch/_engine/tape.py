@@ -121,7 +121,7 @@ class Tape(_Linkable):
         for slot, tensor, (_, _, version) in zip(self.slots, tensors, signatures):  # noqa: B905
             slot[:] = tensor, version
         if (sample := self.sample) is not None:
-            again = Sample([*tensors, result], sample.positions)
+            again = Sample([*tensors, result], sample.positions, is_kept=False)
             is_alike = again.patterns == sample.patterns and again.pending is None
             self.doubt = None if is_alike and math.dist(sample.numbers, again.numbers) <= _NEGLIGIBLE else again
 
