@@ -53,6 +53,7 @@ _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS, _GLOBAL_BACKWARD_PR
         "backward_hooks",
     )
 )
+_PRE_HOOK_KEYS = dict.keys(_GLOBAL_PRE_HOOKS)  # Unlike an `OrderedDict`'s, no thread can interrupt their listing.
 _MODULE_CALL = nn.Module.__call__
 _IS_FREE_THREADED = not getattr(sys, "_is_gil_enabled", lambda: True)()
 
@@ -192,8 +193,7 @@ _count_dispatches, _dispatch_at, _pop_dispatch, _push_dispatch = _mode_stack(
 def _get_modes() -> tuple[Any, ...]:
     """The torch-function modes (the default device is one), the dispatch modes, and the global forward hooks."""
     functions, dispatches = _count_functions(), _count_dispatches()
-    has_hooks = _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS.copy(), default=-1) >= 0)
-    if not (functions or dispatches or has_hooks):
+    if not (functions or dispatches or _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max([-1, *_PRE_HOOK_KEYS]) >= 0)):
         return ()
     return (
         list(map(_function_at, range(functions))),
