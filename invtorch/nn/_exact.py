@@ -78,6 +78,7 @@ class ExactHalf(Half, Asking):
             raise self.wrong_shape(output, stream.shape, stream, other)
         deferral, self.deferral = self.deferral, None
         if deferral is None or not (type(stream) is type(output) is Tensor and stream.numel()):
+            self.is_unsure &= not stream.is_nested  # which is never dropped
             return self._update_any(stream, output, None), None
         if deferral.take_mark(stream) and self.is_unsure:
             updated = self._update_on_grid(stream, output, deferral)
