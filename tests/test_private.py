@@ -222,6 +222,18 @@ def test_without_autocast():
             assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
 
 
+@pytest.mark.parametrize("lengths", [None, [1, 2]])
+def test_the_name_of_a_ragged_size(lengths):
+    values = torch.randn(5, 2)
+    one, other = (
+        torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 2, 5]), lengths and torch.tensor(lengths))
+        for _ in range(2)
+    )
+    renamed = private.with_ragged_size(other, one.shape)
+    assert renamed.sin().shape == one.shape != other.sin().shape and torch.equal(renamed.values(), values)
+    assert private.with_ragged_size(other, values.shape) is private.with_ragged_size(other, ()) is other
+
+
 def test_versions_and_parameters():
     weight = nn.Parameter(torch.ones(2))
     assert private.version(torch.ones(1).add_(1)) == 1

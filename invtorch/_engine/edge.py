@@ -12,7 +12,7 @@ from torch import Tensor
 from . import accelerator, private, reasons
 from .fingerprint import Fingerprint
 from .freed import Freed, Vacancy, pin, why_not_free
-from .layout import Layout, fills_storage, is_plain, why_not_rebuild
+from .layout import Layout, SharedLayout, fills_storage, is_plain, stand_in_for, why_not_rebuild
 from .recording import Recording
 from .rerun import rerun
 from .run import Bijection, Run
@@ -98,10 +98,10 @@ class OpenRun:
         for index, arg in enumerate(args):
             if isinstance(arg, Tensor):
                 self.streams[index] = stream = taken.get(id(arg)) or take(arg, layer)
-                if id(arg) in taken:
-                    stream.keep(reasons.GIVEN_TWICE)
-                taken[id(arg)] = stream
                 self.layouts[index] = Layout(arg)
+                if id(arg) in taken:
+                    self._note_repeat(arg, stream)
+                taken[id(arg)] = stream
                 if gauge is None:
                     gauge = stream.gauge
                 elif stream.gauge is not None and stream.gauge.lock is not gauge.lock:
@@ -117,6 +117,11 @@ class OpenRun:
             self.first_offset = accelerator.random_offset(self.run.generators)
         if gauge is None:
             self.run.gauge.first_layer = layer
+
+    def _note_repeat(self, tensor: Tensor, stream: Stream) -> None:
+        stream.keep(reasons.GIVEN_TWICE)
+        shared = SharedLayout(tensor, stand_in_for(tensor))
+        self.layouts = [shared if arg is tensor else each for arg, each in zip(self.args, self.layouts, strict=True)]
 
     @staticmethod
     def _why_keep(tensor: Tensor, bijection: Bijection, options: Options) -> str | None:

@@ -89,3 +89,31 @@ class Layout:
                 with torch.no_grad():
                     return tensor.view_as(tensor)
         return tensor
+
+
+class SharedLayout(Layout):
+    """Of a tensor that a call reaches in more than one way, such as by two arguments, or as an input and as context.
+
+    In a replay all of them lead to one `stand_in`, since code may ask whether `query is key`, as attention does.
+    """
+
+    __slots__ = ("stand_in",)
+
+    def __init__(self, tensor: Tensor, stand_in: Tensor) -> None:
+        super().__init__(tensor)
+        self.stand_in = stand_in
+
+    def leaf(self, tensor: Tensor) -> Tensor:
+        return self.stand_in if self.stand_in.requires_grad is self.requires_grad else super().leaf(tensor)
+
+
+def stand_in_for(tensor: Tensor) -> Tensor:
+    """What a replay sees in place of `tensor`: the same memory and Python attributes, without the graph."""
+    return with_attributes(Layout(tensor).leaf(tensor), tensor)
+
+
+def with_attributes(alias: Tensor, tensor: Tensor) -> Tensor:
+    """`detach` leaves them behind, and with them the lengths in a `CausalBias`, for one."""
+    if attributes := tensor.__dict__:
+        alias.__dict__ = attributes | alias.__dict__
+    return alias

@@ -377,6 +377,22 @@ def is_parameter(tensor: Tensor) -> bool:
     return type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter
 
 
+def with_ragged_size(jagged: Any, shape: Sequence[Any]) -> Tensor:
+    """The same jagged tensor, whose ragged size has the name that it has in `shape`, if it has one there.
+
+    That name, such as `j1`, belongs to the very object that holds the offsets. A replay has another such object, and
+    backward refuses to combine two names.
+    """
+    with contextlib.suppress(AttributeError, IndexError):
+        names, meta = jagged.__tensor_flatten__()
+        parts = {name: getattr(jagged, name).detach() for name in names}
+        if isinstance(size := shape[jagged._ragged_idx], torch.SymInt):
+            sizes = _find("nested._internal.nested_tensor._tensor_symint_registry", {})  # loaded on first use
+            sizes[parts.get("_lengths", parts["_offsets"])] = size
+            return jagged.__tensor_unflatten__(parts, meta, None, None)
+    return jagged
+
+
 def allocations(profile: Any) -> list[int]:
     """The bytes of each allocation (and, negative, each release) that a profiler saw on the CPU, in order."""
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

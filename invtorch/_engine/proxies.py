@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import private
-from .layout import fills_storage, is_plain
+from .layout import fills_storage, is_plain, with_attributes
 
 
 class _Alias(torch.autograd.Function):
@@ -30,7 +30,8 @@ class Proxies:
     """The tensors that one call gets in place of its views and parameters."""
 
     def __init__(self) -> None:
-        self.made: list[tuple[Tensor, Tensor, int, Any]] = []  # original and proxy, with its version and its node
+        # The original and the proxy, with its version and its node, by the id of the original
+        self.made: dict[int, tuple[Tensor, Tensor, int, Any]] = {}
 
     def for_arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """A replay gets a positional tensor in new memory, but context, such as a large mask, stays where it is."""
@@ -40,6 +41,8 @@ class Proxies:
     def _proxy(self, value: Any, may_move: bool) -> Any:
         if type(value) is tuple:  # Lists and dicts stay as they are, since the code may add to them.
             return tuple(self._proxy(each, may_move=False) for each in value)
+        if id(value) in self.made:
+            return self.made[id(value)][1]
         is_parameter = type(value) is nn.Parameter
         if not (is_plain(value) or (is_parameter and is_plain(value.detach()))):
             return value
@@ -49,12 +52,12 @@ class Proxies:
             proxy = _Alias.apply(value)
         else:
             return value
-        self.made.append((value, proxy, private.version(proxy), proxy.grad_fn))
-        return proxy
+        self.made[id(value)] = value, proxy, private.version(proxy), proxy.grad_fn
+        return with_attributes(proxy, value)
 
     def pass_on_changes(self) -> None:
         """If the code has changed a proxy in place, it meant the original."""
-        for original, proxy, version, node in self.made:
+        for original, proxy, version, node in self.made.values():
             if private.version(proxy) != version:
                 with torch.set_grad_enabled(proxy.grad_fn is not node):
                     original.copy_(proxy)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import filterfalse
 from typing import Any
 
@@ -29,6 +29,8 @@ _TENSOR = frozenset({Tensor})
 
 class Recording:
     """Making one runs the function. Until `drop`, the graph then holds all that plain autograd's would."""
+
+    layout_of: Callable[[Tensor], Layout] = Layout  # for the arguments of `reuse` calls
 
     def __init__(self, bijection: Bijection, run: Run, args: Any, context: dict[str, Any], layouts: Any = None) -> None:
         self.step = step = Step(bijection.layer, [])
@@ -93,6 +95,11 @@ class Recording:
         if constants:
             step.snapshot = step.snapshot.unshared()
             step.constants = step.snapshot.freeze(constants)
+        if step.snapshot.stand_ins:
+            self.layout_of = step.snapshot.layout_of
+            for index, layout in enumerate(step.layouts):
+                if layout and id(self.args[index]) in step.snapshot.seen:
+                    step.layouts[index] = self.layout_of(self.args[index])  # type: ignore[index]
 
     def _generators(self, snapshot: Snapshot) -> Any:
         run = self.step.run
@@ -122,7 +129,7 @@ class Recording:
             call.settings = settings
         is_usual = bijection.replays_random and not run.devices
         call.generators = run.generators if is_usual else self._generators(call.snapshot)
-        call.layouts, counted = list(map(Layout, tensors)), list(filterfalse(Tensor.is_inference, tensors))
+        call.layouts, counted = list(map(self.layout_of, tensors)), list(filterfalse(Tensor.is_inference, tensors))
         versions = list(map(private.saved_version, counted))
         step.reuses.append(call)
         self.arguments.append(tensors)

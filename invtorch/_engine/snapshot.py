@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
-from .layout import Emptied, Layout, is_plain
+from .layout import Emptied, Layout, SharedLayout, is_plain, stand_in_for
 from .places import Contents, GeneratorState, write_dict
 from .resting import Resting
 from .search import Search, adds_nothing, forget_classes
@@ -145,10 +145,19 @@ class Snapshot(Search):
         """A copy of the containers in a tree of arguments, whose tensors are watched and hold no graph."""
 
         def frozen(tensor: Tensor) -> Tensor:
-            tensor.detach()  # brings back a freed tensor
-            return self._watch(tensor, Layout(tensor).leaf(tensor), "a context tensor")
+            if isinstance(tensor, Emptied):
+                tensor.detach()  # which brings it back
+            if self.seen.get(id(tensor)) is tensor:
+                return self.stand_ins[id(tensor)][0]
+            return self._watch(tensor, stand_in_for(tensor), "a context tensor")
 
         return map_leaves(frozen, tree, limit=LONG)
+
+    def layout_of(self, tensor: Tensor) -> Layout:
+        """Of an argument, which a replay gets the stand-in for if the snapshot has one."""
+        if self.seen.get(id(tensor)) is tensor:  # `stand_ins` can outlast a tensor, and its id can come again
+            return SharedLayout(tensor, self.stand_ins[id(tensor)][0])
+        return Layout(tensor)
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
@@ -179,7 +188,7 @@ class Snapshot(Search):
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
         if isinstance(tensor, Emptied) or (can_rebind and id(tensor) in self.copies):
             return tensor
-        if id(tensor) in self.stand_ins:
+        if self.seen.get(id(tensor)) is tensor:
             return self.stand_ins[id(tensor)][0]
         if nn.parameter.is_lazy(tensor):
             self.has_lazy_module = True
@@ -187,7 +196,7 @@ class Snapshot(Search):
         if isinstance(tensor, nn.Parameter):
             return self._watch(tensor, tensor, name)
         if tensor.requires_grad:  # the graph holds this snapshot, so this must not hold the graph
-            return self._watch(tensor, Layout(tensor).leaf(tensor), name)
+            return self._watch(tensor, stand_in_for(tensor), name)
         if can_rebind and is_plain(tensor) and _is_short_vector(tensor):
             self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), tensor)
         else:

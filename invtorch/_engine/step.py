@@ -94,10 +94,10 @@ class Step(Call):
             self.later.inputs = None
         for call in self.reuses:  # The graph holds these as well, through the hooks that pack their slots.
             call.slots, call.snapshot, call.outcome = [], None, None
-            call.random = call.memories = call.expected = ()
+            call.random = call.memories = call.expected = call.layouts = ()
             call.sample = None
         self.bijection = self.snapshot = self.after_call = self.constants = self.later = self.result = None
         self.slots, self.reuses = [], []
-        self.random = self.memories = self.views = self.sources = self.products = ()
+        self.random = self.memories = self.views = self.sources = self.products = self.layouts = ()
         self.held, self.dropped = {}, {}
         self.inverts, self.is_filled, self.is_released = False, True, True

@@ -127,4 +127,7 @@ class ReuseLog:
 
 
 def _form(tensor: Tensor) -> Any:
-    return tensor.requires_grad, tensor.dtype, tensor.is_contiguous() or tensor.stride()
+    try:
+        return tensor.requires_grad, tensor.dtype, tensor.is_contiguous() or tensor.stride()
+    except RuntimeError:  # a sparse or a nested tensor, which has no strides
+        return tensor.requires_grad, tensor.dtype, tensor.layout

@@ -117,7 +117,7 @@ class Tape(_Linkable):
         except RuntimeError:
             signatures = _signatures_of_nested(tensors)
         if signatures != self.signatures:
-            self._compare_signatures(signatures, tensors)
+            self._reconcile(signatures, tensors)
         for slot, tensor, (_, _, version) in zip(self.slots, tensors, signatures):  # noqa: B905
             slot[:] = tensor, version
         if (sample := self.sample) is not None:
@@ -125,13 +125,19 @@ class Tape(_Linkable):
             is_alike = again.patterns == sample.patterns and again.pending is None
             self.doubt = None if is_alike and math.dist(sample.numbers, again.numbers) <= _NEGLIGIBLE else again
 
-    def _compare_signatures(self, signatures: list[Any], tensors: list[Tensor]) -> None:
-        """Versions may differ, since a replay runs on rebuilt inputs and on copies, but a parameter's may not."""
+    def _reconcile(self, signatures: list[Any], tensors: list[Tensor]) -> None:
+        """Versions may differ, since a replay runs on rebuilt inputs and on copies, but a parameter's may not.
+
+        So may the name of a ragged size. Such a tensor is replaced in both lists.
+        """
         if len(signatures) != len(self.signatures):
             raise Diverged(f"{len(signatures)} tensors", len(self.signatures))
-        for tensor, now, then in zip(tensors, signatures, self.signatures, strict=True):
+        for position, (tensor, now, then) in enumerate(zip(tensors, signatures, self.signatures, strict=True)):
             if now == then:
                 continue
+            if tensor.layout is torch.jagged:
+                tensors[position] = private.with_ragged_size(tensor, then[0])
+                signatures[position] = now = signature(tensors[position])
             if now[:2] != then[:2]:
                 raise Diverged(now[:2], then[:2])
             if private.is_parameter(tensor):
@@ -144,8 +150,11 @@ class Tape(_Linkable):
 
 
 def _signatures_of_nested(tensors: list[Tensor]) -> list[Any]:
-    """A nested tensor has no shape, and raises if it is asked for one."""
-    return [(each.is_nested or each.shape, each.dtype, private.version(each)) for each in tensors]
+    """A strided nested tensor has no shape, and raises if it is asked for one."""
+    return [
+        (() if each.is_nested and each.layout is torch.strided else each.shape, each.dtype, private.version(each))
+        for each in tensors
+    ]
 
 
 def _leave_graph(slot: Slot) -> None:

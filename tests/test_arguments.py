@@ -1,0 +1,329 @@
+"""A replay's tensors are more than their values: which of them are one object, their attributes, their layout."""
+
+import functools
+import weakref
+
+import pytest
+import torch
+from blocks import Plain, Rerun, Subclass, all_forms, assert_same, batch, loss
+from helpers import engine_runs, mlp
+from torch import nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from invtorch import InversionError, InvertibleSequential, convert, disabled, invertible_checkpoint, reuse, scan
+from invtorch.nn import AdditiveCoupling
+
+not_simulated = pytest.mark.not_simulated("sparse and nested tensors")
+compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute of a Tensor")
+
+
+def gradients_of(program, make, *arguments):
+    torch.manual_seed(0)
+    module, x = make().double(), torch.randn(6, 2, 4, dtype=torch.float64, requires_grad=True)
+    loss(program(module, x, *arguments)).backward()
+    return x.grad, [each.grad for each in module.parameters()]
+
+
+# One tensor in several places
+
+
+def call_plainly(function, inverse, *args, keep_input=False, **context):
+    return function(*args, **context)
+
+
+def added(f):
+    """A function and its inverse, which add `f` of all other arguments to the first."""
+    return (
+        lambda x, *rest, **context: (x + f(*rest, **context)[0], *rest),
+        lambda y, *rest, **context: (y - f(*rest, **context)[0], *rest),
+    )
+
+
+REPEATS = {
+    "all three": lambda call, f, x, m: call(f, None, m, m, m, keep_input=True),
+    "two of three": lambda call, f, x, m: call(f, None, x, m, m, keep_input=True),
+    "two keywords": lambda call, f, x, m: call(f, None, x, key=m, value=m, keep_input=True),
+    "input and keywords": lambda call, f, x, m: call(f, None, m, key=m, value=m, keep_input=True),
+    "input and closure": lambda call, f, x, m: call(lambda query: f(query, m, m), None, m, keep_input=True),
+    "keyword and closure": lambda call, f, x, m: call(lambda x, key: f(x, key, m), None, x, key=m, keep_input=True),
+    "handed on": lambda call, f, x, m: call(*added(f), x, m, m, m),
+    "reused": lambda call, f, x, m: call(*added(functools.partial(reuse, f)), x, m, key=m, value=m),
+    "reused with a closure": lambda call, f, x, m: call(*added(lambda query: reuse(f, query, m, m)), x, m),
+}
+
+
+@pytest.mark.parametrize("needs_grad", [True, False])
+@pytest.mark.parametrize("name", REPEATS)
+def test_attention_sees_which_of_its_arguments_are_one_tensor(name, needs_grad):
+    def program(attention, x, call):
+        return REPEATS[name](call, attention, x.sin(), x.cos() if needs_grad else x.detach().cos())[0] * x
+
+    make = functools.partial(nn.MultiheadAttention, 4, 2)
+    with engine_runs():
+        actual = gradients_of(program, make, invertible_checkpoint)
+    torch.testing.assert_close(actual, gradients_of(program, make, call_plainly), rtol=1e-12, atol=1e-12)
+
+
+class CrossAttention(nn.MultiheadAttention):
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, x, key, value):
+        return super().forward(x.view(6, -1, 4), key, value)[0].view_as(x)
+
+
+@all_forms
+def test_one_memory_as_key_and_value(form, device):
+    def program(net):
+        x = y = batch()
+        memory = x[:5, None, :4].sin()
+        for layer in net:
+            y = layer(y * 1, key=memory, value=memory)
+        loss(y).backward()
+        return x.grad
+
+    assert_same(form, program, subnet=CrossAttention)
+
+
+class Comparing(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, key, value):
+        return super().forward(x * key if x is key else x + key).tanh() * (2 if key is value else 3)
+
+
+@compiles
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view_as(x), lambda x: torch.cat([x, x])[:6]])
+def test_a_stream_that_is_context_too(view, is_compiled):
+    def program(pair, x, is_plain):
+        f, g = pair
+        x = view(x.sin())
+        if is_plain:
+            y = x + f(x, x, x)
+            return y * (x + g(y, x, x))
+        f, g = (torch.compile(each, backend="eager") for each in pair) if is_compiled else pair
+        return torch.mul(*AdditiveCoupling(f, g)(x, x, key=x, value=x))
+
+    def make():
+        return nn.ModuleList([Comparing(), Comparing()])
+
+    torch.compiler.reset()
+    with engine_runs():
+        actual = gradients_of(program, make, False)
+    torch.testing.assert_close(actual, gradients_of(program, make, True), rtol=1e-12, atol=1e-12)
+
+
+def test_backward_lets_go_of_a_tensor_that_was_given_in_several_places():
+    f, x = Comparing(), torch.randn(6, 4, requires_grad=True).sin()
+    storage = weakref.ref(x.untyped_storage())
+    with engine_runs():
+        y, _ = invertible_checkpoint(*added(functools.partial(reuse, f)), x.cos(), x, key=x, value=x)
+        del x, _
+        assert storage() is not None
+        y.sum().backward()
+    assert storage() is None
+
+
+# Attributes
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, shift):
+        return super().forward(x + shift).tanh() * getattr(shift, "scale", 1)
+
+
+def with_scale(tensor):
+    tensor.scale = 0.5
+    return tensor
+
+
+class Causal(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, shift):
+        heads = super().forward(x).view(1, 1, 6, -1)
+        keys = torch.cat([heads, heads.sin()], 2)
+        return scaled_dot_product_attention(heads, keys, keys, shift).view_as(x)
+
+
+ATTRIBUTES = {
+    "constant": (Scaled, lambda x: with_scale(torch.ones(4))),
+    "activation": (Scaled, lambda x: with_scale(x.sum())),
+    "causal bias": (Causal, lambda x: causal_lower_right(6, 12)),
+}
+
+
+@all_forms
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_context_keeps_its_attributes(form, name):
+    subnet, make = ATTRIBUTES[name]
+
+    def program(net):
+        x = y = batch()
+        shift = make(x)
+        for layer in net:
+            y = layer(y * 1, shift=shift)
+        loss(y).backward()
+        return x.grad
+
+    assert_same(form, program, subnet=subnet)
+
+
+@compiles
+def test_compiled_code_sees_the_attributes_of_a_view():
+    def program(f, x, is_plain):
+        shift = with_scale(x[0])
+        if is_plain:
+            return x.sin() + f(x.cos(), shift)
+        return AdditiveCoupling(torch.compile(f, backend="eager"))(x.sin(), x.cos(), shift=shift)[0]
+
+    with engine_runs():
+        actual = gradients_of(program, Scaled, False)
+    torch.testing.assert_close(actual, gradients_of(program, Scaled, True), rtol=1e-12, atol=1e-12)
+
+
+class Propagating(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, shift):
+        return (shift @ super().forward(x).flatten(1)).view_as(x).tanh()
+
+
+def ring(layout):
+    return lambda x: torch.eye(6, dtype=x.dtype).roll(1, 0).to_sparse(layout=layout)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")
+@pytest.mark.parametrize(
+    ("subnet", "make"),
+    [
+        *ATTRIBUTES.values(),
+        *(pytest.param(Propagating, ring(each), marks=not_simulated) for each in (torch.sparse_coo, torch.sparse_csr)),
+    ],
+)
+def test_the_context_of_a_loop(subnet, make):
+    def turn(f, state, shift):
+        return state[1], state[0] + 0.1 * reuse(f, state[1], shift)
+
+    def program(f, x, is_plain):
+        state, shift = (x.sin(), x.cos()), make(x)
+        if is_plain:
+            for _ in range(8):
+                state = turn(f, state, shift)
+        else:
+            state, _ = scan(
+                lambda state, _, shift: (turn(f, state, shift), None),
+                lambda state, _, shift: (state[1] - 0.1 * reuse(f, state[0], shift), state[0]),
+                state,
+                steps=8,
+                shift=shift,
+            )
+        return torch.mul(*state)
+
+    with engine_runs():
+        actual = gradients_of(program, subnet, False)
+    torch.testing.assert_close(actual, gradients_of(program, subnet, True), rtol=1e-9, atol=1e-9)
+
+
+class Residual(nn.Module):
+    def __init__(self, f):
+        super().__init__()
+        self.f = f
+
+    def forward(self, x, *args):
+        return x + self.f(x, *args)
+
+
+@pytest.mark.parametrize(
+    ("subnet", "make"), [(Causal, lambda x: [causal_lower_right(6, 12)]), (CrossAttention, lambda x: [x.sin()] * 2)]
+)
+def test_the_arguments_of_converted_blocks(subnet, make):
+    def program(blocks, x):
+        convert.residual(blocks)
+        args = make(x)
+        for block in blocks:
+            x = block(x, *args)
+        return x
+
+    def make_blocks():
+        return nn.ModuleList(Residual(subnet()) for _ in range(3))
+
+    with engine_runs():
+        actual = gradients_of(program, make_blocks)
+    with disabled():
+        torch.testing.assert_close(actual, gradients_of(program, make_blocks), rtol=1e-12, atol=1e-12)
+
+
+# Jagged tensors
+
+
+class Jagged(nn.Module):
+    """Attention within each of three packed sequences."""
+
+    def __init__(self, source):
+        super().__init__()
+        self.f, self.source = mlp(4), source
+        self.register_buffer("offsets", torch.tensor([0, 1, 4, 6]))
+
+    def forward(self, x, offsets):
+        offsets = {"context": offsets, "buffer": self.offsets, "computed": offsets + 0}[self.source]
+        sequences = torch.nested.nested_tensor_from_jagged(x.contiguous(), offsets)
+        heads = self.f(sequences).unflatten(-1, (2, 2)).transpose(1, 2)
+        return scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(-2).values()
+
+
+@not_simulated
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("form", [AdditiveCoupling, Subclass, Rerun])
+@pytest.mark.parametrize("source", ["context", "buffer", "computed"])
+def test_a_subnetwork_makes_jagged_tensors(form, source):
+    def program(net):
+        x = y = batch()
+        offsets = torch.tensor([0, 2, 3, 6])
+        for layer in net:
+            y = layer(y * 1, offsets=offsets)
+        loss(y).backward()
+        return x.grad
+
+    assert_same(form, program, subnet=lambda: Jagged(source), depth=2)
+
+
+@not_simulated
+def test_a_replay_with_another_number_of_sequences_is_an_error():
+    splits = iter([[0, 2, 6], [0, 2, 4, 6]])
+
+    def function(x):
+        return torch.nested.nested_tensor_from_jagged(x, torch.tensor(next(splits))).sin().values()
+
+    y = invertible_checkpoint(function, None, batch(), keep_input=True)
+    with pytest.raises(InversionError, match="another path"):
+        y.sum().backward()
+
+
+@not_simulated
+@pytest.mark.parametrize("exact", [False, True])
+def test_jagged_streams(exact):
+    def program(pair, x, is_plain):
+        values = x.flatten(1)
+        if is_plain:
+            return Plain(*pair)(values)
+        streams = [each.contiguous() for each in values.chunk(2, 1)]
+        offsets = torch.tensor([0, 2, 3, 6])
+        streams = [torch.nested.nested_tensor_from_jagged(each, offsets) for each in streams]
+        outputs = InvertibleSequential(AdditiveCoupling(*pair, dim=-1, exact=exact))(*streams)
+        return torch.cat([each.values() for each in outputs], 1)
+
+    def make():
+        return nn.ModuleList([mlp(4), mlp(4)])
+
+    with engine_runs():
+        actual = gradients_of(program, make, False)
+    torch.testing.assert_close(actual, gradients_of(program, make, True), rtol=1e-9, atol=1e-9)
