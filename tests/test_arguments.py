@@ -327,3 +327,47 @@ def test_jagged_streams(exact):
     with engine_runs():
         actual = gradients_of(program, make, False)
     torch.testing.assert_close(actual, gradients_of(program, make, True), rtol=1e-9, atol=1e-9)
+
+
+# Other odd tensors
+
+
+@all_forms
+@pytest.mark.parametrize("is_revived", [False, True])
+def test_a_view_made_without_gradients(form, is_revived):
+    def program(net):
+        x = y = batch()
+        with torch.no_grad():
+            key = x[:, :4]
+        if is_revived:
+            key.requires_grad_()
+        for layer in net:
+            y = layer(y * 1, key=key)
+        loss(y).backward()
+        return x.grad, key.grad
+
+    assert_same(form, program, subnet=Gated)
+
+
+class Gated(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, key):
+        return super().forward(x) * key
+
+
+@all_forms
+def test_a_buffer_that_is_still_on_the_meta_device(form):
+    def subnet():
+        f = mlp(4)
+        f.register_buffer("unused", torch.empty(2, 2, device="meta"))
+        return f
+
+    def program(net):
+        loss(net(batch())).backward()
+        for module in net.modules():
+            if hasattr(module, "unused"):
+                del module.unused
+
+    assert_same(form, program, subnet=subnet)

@@ -91,7 +91,7 @@ def is_bare_call(module: nn.Module) -> bool:
         return False
     if _GLOBAL_HOOKS or _GLOBAL_BACKWARD_HOOKS or _GLOBAL_BACKWARD_PRE_HOOKS:
         return False
-    if _GLOBAL_PRE_HOOKS and max(_GLOBAL_PRE_HOOKS.copy(), default=-1) >= 0:
+    if _GLOBAL_PRE_HOOKS and max([-1, *_PRE_HOOK_KEYS]) >= 0:
         return False
     return type(module).__call__ is _MODULE_CALL and "forward" not in own and own.get(COMPILED_CALL) is None
 
@@ -369,7 +369,11 @@ def root(tensor: Any) -> Any:
 
 def is_cut_off(tensor: Tensor) -> bool:
     """Whether `tensor` is a view made under `no_grad`, which says it needs a gradient but has no edge for one."""
-    return tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad
+    if not (tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad):
+        return False
+    with torch.enable_grad():  # `requires_grad_` may have given it an edge since
+        node = tensor.clone().grad_fn
+    return node is None or node.next_functions[0][0] is None
 
 
 def is_parameter(tensor: Tensor) -> bool:

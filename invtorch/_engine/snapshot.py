@@ -367,7 +367,7 @@ def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
     if key not in verdicts:
         if accelerator.is_capturing():
             return False
-        verdicts[key] = torch.equal(buffer.tensor, buffer.values)
+        verdicts[key] = buffer.tensor.is_meta or torch.equal(buffer.tensor, buffer.values)
     return verdicts[key]
 
 
