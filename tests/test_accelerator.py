@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import queue
 import re
 import struct
 import threading
@@ -128,6 +129,20 @@ class Interrupted(nn.Dropout):
         if not invtorch.replaying():
             on_another_thread(self.draw)
         return super().forward(x)
+
+
+def test_the_read_of_a_freed_input_hands_no_work_to_a_devices_thread():
+    """That thread may be waiting for the read to end."""
+    seen = queue.SimpleQueue()  # which a replay does not wind back
+
+    def inverse(y):
+        seen.put(torch.autograd.is_multithreading_enabled())
+        return y.asinh()
+
+    x = torch.ones(3, requires_grad=True) * 1
+    y = invtorch.invertible_checkpoint(torch.sinh, inverse, x)
+    assert is_freed(x) and (x + 0).tolist() == pytest.approx([1, 1, 1]) and y.requires_grad
+    assert seen.get_nowait() is False and torch.autograd.is_multithreading_enabled()
 
 
 def test_a_thread_that_draws_random_numbers_is_named_as_a_cause():
