@@ -14,7 +14,7 @@ from . import accelerator
 from .calls import Call
 from .compiler import call_compiled
 from .fingerprint import Fingerprint, fetch
-from .layout import Layout, with_attributes
+from .layout import Layout
 from .places import Contents
 from .scope import state
 from .settings import Undo
@@ -88,7 +88,7 @@ def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: Sequence[Layout])
     if tensors is args:
         return tuple(map(Layout.leaf, layouts, args)), kwargs
     tensors = [each for each in args if isinstance(each, Tensor)] if tensors is None else tensors
-    leaves = {id(x): with_attributes(layout.leaf(x), x) for x, layout in zip(tensors, layouts, strict=True)}
+    leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, layouts, strict=True)}
     return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import private, reasons
 from .calls import append_saved, look_up_saved
-from .layout import Layout
+from .layout import Layout, with_attributes
 from .reuse import call_plainly, key_of, with_leaves
 from .scope import is_inside_step
 from .step import Step
@@ -64,6 +64,15 @@ class _Kind(NamedTuple):
     layouts: list[Layout]
 
 
+class _LayoutWithAttributes(Layout):
+    """A kind serves calls on many tensors, so it cannot have a stand-in for one of them, as a `SharedLayout` does."""
+
+    __slots__ = ()
+
+    def leaf(self, tensor: Tensor) -> Tensor:
+        return with_attributes(super().leaf(tensor), tensor)
+
+
 class ReuseLog:
     """Serves the `reuse` calls of a stretch. Since those are steady, it needs to note only the kind of each.
 
@@ -87,7 +96,8 @@ class ReuseLog:
                 if kind[:3] == wanted:
                     break
             else:
-                kinds[:] = (kind := _Kind(*wanted, list(map(Layout, tensors)))), *kinds[: 4 * LONGEST]
+                layouts = [_LayoutWithAttributes(each) if vars(each) else Layout(each) for each in tensors]
+                kinds[:] = (kind := _Kind(*wanted, layouts)), *kinds[: 4 * LONGEST]
             self.calls.append(kind)
         return call_plainly(step, fn, args, kwargs)
 
