@@ -32,7 +32,7 @@ def _with_fresh_leaves(tree: Any) -> Any:
         return type(tree)(map(_with_fresh_leaves, tree))
     if type(tree) is dict:
         return {key: _with_fresh_leaves(each) for key, each in tree.items()}
-    return _engine.map_leaves(fresh_leaf, tree)
+    return _engine.copy_tensors(fresh_leaf, tree)
 
 
 def _paths(model: Any, roots: list[tuple[Any, nn.Module]]) -> list[tuple[str, nn.Module]]:

@@ -7,12 +7,24 @@ import pytest
 import torch
 from blocks import Plain, Rerun, Subclass, all_forms, assert_same, batch, loss
 from helpers import engine_runs, mlp
+from hypothesis import settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from invtorch import InversionError, InvertibleSequential, convert, disabled, invertible_checkpoint, reuse, scan
+from invtorch import (
+    InversionError,
+    InvertibleSequential,
+    convert,
+    diagnose,
+    disabled,
+    invertible_checkpoint,
+    reuse,
+    scan,
+)
 from invtorch.nn import AdditiveCoupling
+from invtorch.testing import check_module
 
 not_simulated = pytest.mark.not_simulated("sparse and nested tensors")
 compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute of a Tensor")
@@ -45,11 +57,8 @@ REPEATS = {
     "two of three": lambda call, f, x, m: call(f, None, x, m, m, keep_input=True),
     "two keywords": lambda call, f, x, m: call(f, None, x, key=m, value=m, keep_input=True),
     "input and keywords": lambda call, f, x, m: call(f, None, m, key=m, value=m, keep_input=True),
-    "input and closure": lambda call, f, x, m: call(lambda query: f(query, m, m), None, m, keep_input=True),
-    "keyword and closure": lambda call, f, x, m: call(lambda x, key: f(x, key, m), None, x, key=m, keep_input=True),
     "handed on": lambda call, f, x, m: call(*added(f), x, m, m, m),
     "reused": lambda call, f, x, m: call(*added(functools.partial(reuse, f)), x, m, key=m, value=m),
-    "reused with a closure": lambda call, f, x, m: call(*added(lambda query: reuse(f, query, m, m)), x, m),
 }
 
 
@@ -60,6 +69,29 @@ def test_attention_sees_which_of_its_arguments_are_one_tensor(name, needs_grad):
         return REPEATS[name](call, attention, x.sin(), x.cos() if needs_grad else x.detach().cos())[0] * x
 
     make = functools.partial(nn.MultiheadAttention, 4, 2)
+    with engine_runs():
+        actual = gradients_of(program, make, invertible_checkpoint)
+    torch.testing.assert_close(actual, gradients_of(program, make, call_plainly), rtol=1e-12, atol=1e-12)
+
+
+def test_an_argument_that_is_also_held_is_named_as_a_cause():
+    attention, memory = nn.MultiheadAttention(4, 2), torch.randn(6, 2, 4)
+    y, _ = invertible_checkpoint(
+        lambda x, key: attention(x, key, memory), None, memory + 1, key=memory, keep_input=True
+    )
+    with pytest.raises(InversionError, match="pass it as an argument in both places"):
+        y.sum().backward()
+
+
+def test_a_parameter_that_is_passed_and_held_gets_no_hook_from_a_replay():
+    def program(f, x, call):
+        def function(x, weight):
+            weight.register_hook(lambda gradient: 2 * gradient)
+            return (x @ weight + f(x)).sin()
+
+        return call(function, None, x * 1, weight=f.weight, keep_input=True)
+
+    make = functools.partial(nn.Linear, 4, 4)
     with engine_runs():
         actual = gradients_of(program, make, invertible_checkpoint)
     torch.testing.assert_close(actual, gradients_of(program, make, call_plainly), rtol=1e-12, atol=1e-12)
@@ -114,6 +146,28 @@ def test_a_stream_that_is_context_too(view, is_compiled):
     with engine_runs():
         actual = gradients_of(program, make, False)
     torch.testing.assert_close(actual, gradients_of(program, make, True), rtol=1e-12, atol=1e-12)
+
+
+@compiles
+@pytest.mark.parametrize("makes_two_views", [False, True])
+def test_compiled_code_gets_one_view_three_times(makes_two_views):
+    def program(f, x, is_plain):
+        g = f if is_plain else torch.compile(f, backend="aot_eager")
+
+        def function(x):
+            a, b = x.chunk(2)
+            return torch.cat([a + reuse(g, b, b, value=b), b])
+
+        def inverse(y):
+            a, b = y.chunk(2)
+            return torch.cat([a - reuse(g, b, b, value=y[3:] if makes_two_views else b), b])
+
+        return function(x.sin()) if is_plain else invertible_checkpoint(function, inverse, x.sin())
+
+    torch.compiler.reset()
+    with engine_runs():
+        actual = gradients_of(program, Comparing, False)
+    torch.testing.assert_close(actual, gradients_of(program, Comparing, True), rtol=1e-12, atol=1e-12)
 
 
 def test_backward_lets_go_of_a_tensor_that_was_given_in_several_places():
@@ -187,6 +241,58 @@ def test_compiled_code_sees_the_attributes_of_a_view():
     with engine_runs():
         actual = gradients_of(program, Scaled, False)
     torch.testing.assert_close(actual, gradients_of(program, Scaled, True), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("way", ["positional", "made in the layer"])
+def test_a_causal_bias_that_is_not_context(way):
+    def program(f, x, call):
+        if way == "positional":
+            return call(f, None, x.sin(), causal_lower_right(6, 12), keep_input=True)
+        return call(*added(lambda x: [reuse(f, x, shift=causal_lower_right(6, 12))]), x.sin(), x.cos())[0]
+
+    with engine_runs():
+        actual = gradients_of(program, Causal, invertible_checkpoint)
+    torch.testing.assert_close(actual, gradients_of(program, Causal, call_plainly), rtol=1e-12, atol=1e-12)
+
+
+@all_forms
+def test_an_attribute_does_not_keep_the_graph_alive(form):
+    layer, shift = form(Scaled(), Scaled()).double(), with_scale(torch.ones(4))
+    shift.log = []
+    y = layer(batch().sin(), shift=shift)
+    shift.log.append(y.mean())
+    storage = weakref.ref(shift.untyped_storage())
+    del y, shift
+    assert storage() is None
+
+
+def test_an_attribute_that_a_replay_lacks_is_named_as_a_cause():
+    shift = torch.ones(8)
+    shift.gains = [2]
+    y = invertible_checkpoint(lambda x, shift: (x * shift.gains[0]).sin(), None, batch(), shift=shift, keep_input=True)
+    with pytest.raises(InversionError, match=r"'gains'.*copies of tensors.*pass its value by keyword"):
+        y.sum().backward()
+
+
+class Demanding(Scaled):
+    """It needs an attribute of its context, and one of its weight."""
+
+    def __init__(self):
+        super().__init__()
+        with_scale(self.weight)
+
+    def forward(self, x, shift):
+        return super().forward(x, shift) * shift.scale * self.weight.scale
+
+
+@pytest.mark.parametrize(
+    ("subnet", "make"), [(Demanding, lambda: with_scale(torch.ones(4))), (Causal, lambda: causal_lower_right(6, 12))]
+)
+def test_trial_runs_keep_attributes(subnet, make):
+    layer, x = AdditiveCoupling(subnet(), subnet()), torch.randn(6, 8)
+    assert layer.check_inverse(x, shift=make())
+    assert diagnose(layer, x, shift=make()).gradient_error < 1e-5
+    check_module(layer, st.just(x), context={"shift": make()}, settings=settings(max_examples=2))
 
 
 class Propagating(nn.Linear):
@@ -333,12 +439,13 @@ def test_jagged_streams(exact):
 
 
 @all_forms
+@pytest.mark.parametrize("kind", [torch.Tensor, type("Tagged", (torch.Tensor,), {})])
 @pytest.mark.parametrize("is_revived", [False, True])
-def test_a_view_made_without_gradients(form, is_revived):
+def test_a_view_made_without_gradients(form, is_revived, kind):
     def program(net):
         x = y = batch()
         with torch.no_grad():
-            key = x[:, :4]
+            key = x[:, :4].as_subclass(kind)
         if is_revived:
             key.requires_grad_()
         for layer in net:
@@ -354,7 +461,7 @@ class Gated(nn.Linear):
         super().__init__(4, 4)
 
     def forward(self, x, key):
-        return super().forward(x) * key
+        return (super().forward(x) * key).as_subclass(torch.Tensor)
 
 
 @all_forms

@@ -13,7 +13,7 @@ feed each other, and a lone call is a run of one. The code refers to these rules
 5. Recompute only what is missing. The inverse's `reuse` calls fill the slots that the same calls had in forward
    (`inversion`, `reuse`). The function runs again only if slots are still empty after that (`rerun`).
 6. A replay sees what forward saw, and leaves no trace (`calls`, `snapshot`, `search`, `settings`).
-   It runs the same compiled code too (`compiler`, `proxies`).
+   Its arguments are like forward's (`layout`, `attributes`), and so is its compiled code (`compiler`, `proxies`).
 7. Compare every replay with a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
 8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`trial`, `mending`,
    `witness`). A loop makes one step of several turns (`stretch`).
@@ -33,7 +33,7 @@ from .recorder import Recorder
 from .remembering import remember, replaying
 from .reuse import reuse
 from .run import Bijection
-from .sandbox import held_modules, held_tensors, sandbox, sandbox_of_called, sandbox_of_data
+from .sandbox import copy_tensors, held_modules, held_tensors, sandbox, sandbox_of_called, sandbox_of_data
 from .savings import Savings
 from .scope import disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
@@ -59,6 +59,7 @@ __all__ = [
     "backward_id",
     "checkpoint",
     "children",
+    "copy_tensors",
     "disabled",
     "held_modules",
     "held_tensors",

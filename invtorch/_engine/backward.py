@@ -188,7 +188,7 @@ def _explained(step: Step, error: Exception) -> InversionError:
         is_compiled = step.run.options.compiler or any(each.has_compiled_code for each in snapshots)
         return InversionError(
             f"{describe(step.layer)} took another path when it was replayed: it saved {error.args[0]} for backward, "
-            f"where forward saved {error.args[1]}. {verify.COMPILED if is_compiled else ''}{verify.UNTRACKED}"
+            f"where forward saved {error.args[1]}. {verify.COMPILED if is_compiled else ''}{verify.ANOTHER_PATH}"
         )
     log = step.bijection.log if step.bijection is not None else None
     has_reuses = bool(step.reuses if log is None else log.calls)

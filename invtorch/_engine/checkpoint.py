@@ -12,9 +12,8 @@ from .layout import Layout
 from .recorder import Recorder
 from .recording import Recording
 from .run import Bijection, Run
-from .sandbox import sandbox
+from .sandbox import copy_tensors, sandbox
 from .scope import is_recording, scope, state
-from .trees import map_leaves
 
 R = TypeVar("R")
 
@@ -89,7 +88,7 @@ def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, A
     roots = bijection.layer, bijection.function, bijection.inverse, args, context
     with sandbox(*roots), torch.inference_mode(False), torch.no_grad():
         for _ in range(2):  # a first call may initialise the layer
-            inputs, keywords = map_leaves(torch.clone, (args, context))
+            inputs, keywords = copy_tensors(torch.clone, (args, context))
             layouts = [Layout(each) if isinstance(each, Tensor) else None for each in inputs]
             recording = Recording(bijection, Run(state.options, inputs, None), inputs, keywords, layouts)
             if recording.step.not_replayable_because is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import accelerator, private, reasons
 from .fingerprint import Fingerprint
 from .freed import Freed, Vacancy, pin, why_not_free
-from .layout import Layout, SharedLayout, fills_storage, is_plain, stand_in_for, why_not_rebuild
+from .layout import Layout, SharedLayout, alias_of, fills_storage, is_plain, why_not_rebuild
 from .recording import Recording
 from .rerun import rerun
 from .run import Bijection, Run
@@ -120,7 +120,7 @@ class OpenRun:
 
     def _note_repeat(self, tensor: Tensor, stream: Stream) -> None:
         stream.keep(reasons.GIVEN_TWICE)
-        shared = SharedLayout(tensor, stand_in_for(tensor))
+        shared = SharedLayout(tensor, alias_of(tensor))
         self.layouts = [shared if arg is tensor else each for arg, each in zip(self.args, self.layouts, strict=True)]
 
     @staticmethod

@@ -4,7 +4,7 @@ import gc
 from itertools import compress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from . import private
 
@@ -77,6 +77,8 @@ def failed_replay(layer: Any, error: Exception, may_differentiate_reuse: bool) -
         "If the layer takes the gradient of what `reuse` returns, move `autograd.grad` into the function that it "
         "gives to `reuse`. "
     ) * may_differentiate_reuse
+    if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
+        suspect += "A replay gets copies of tensors, which lack that attribute, so pass its value by keyword. "
     message = (
         f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspect}If the inverse "
         "raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a cache "

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import private, reasons
+from .attributes import constants_of, with_attributes
 
 
 class Emptied(Tensor):
@@ -55,7 +56,7 @@ def why_not_rebuild(tensor: Any) -> str | None:
 class Layout:
     """What decides which kernels run on a tensor, and what autograd saves. `stride` is None if it has none."""
 
-    __slots__ = ("dtype", "is_cut_off", "requires_grad", "shape", "stride")
+    __slots__ = ("attributes", "dtype", "is_cut_off", "requires_grad", "shape", "stride")
 
     def __init__(self, tensor: Tensor) -> None:
         self.dtype, self.requires_grad = tensor.dtype, tensor.requires_grad
@@ -63,6 +64,8 @@ class Layout:
         self.stride = None
         if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested:
             self.shape, self.stride = tensor.shape, tensor.stride()
+        else:  # A subclass may need them.
+            self.attributes = constants_of(tensor) if tensor.__dict__ else {}
 
     def arrange(self, tensor: Tensor) -> Tensor:
         """The values of `tensor`, in this layout."""
@@ -80,40 +83,39 @@ class Layout:
 
     def leaf(self, tensor: Tensor) -> Tensor:
         """The values of `tensor` in this layout, to replay a call on. It needs a gradient if forward's tensor did."""
-        tensor = tensor.detach()
-        if tensor.dtype is not self.dtype or (self.stride is not None and tensor.stride() != self.stride):
-            tensor = self.arrange(tensor)
+        leaf = tensor.detach()
+        if self.stride is None:
+            leaf = self.arrange(leaf)
+            if self.attributes:  # Its own come first, since in a loop one layout serves many tensors.
+                vars(leaf).update(self.attributes | constants_of(tensor))
+        elif leaf.dtype is not self.dtype or leaf.stride() != self.stride:
+            leaf = self.arrange(leaf)
         if self.requires_grad:
-            tensor.requires_grad = True
+            leaf.requires_grad = True
             if self.is_cut_off:
                 with torch.no_grad():
-                    return tensor.view_as(tensor)
-        return tensor
+                    return leaf.view_as(leaf)
+        return leaf
 
 
 class SharedLayout(Layout):
-    """Of a tensor that a call reaches in more than one way, such as by two arguments, or as an input and as context.
+    """Of a tensor that a call gets by several arguments. A replay gets one `alias` for all of them.
 
-    In a replay all of them lead to one `stand_in`, since code may ask whether `query is key`, as attention does.
+    Code may ask whether two arguments are one object, as attention does with `query is key`.
     """
 
-    __slots__ = ("stand_in",)
+    __slots__ = ("alias",)
 
-    def __init__(self, tensor: Tensor, stand_in: Tensor) -> None:
+    def __init__(self, tensor: Tensor, alias: Tensor) -> None:
         super().__init__(tensor)
-        self.stand_in = stand_in
+        self.alias = alias
 
     def leaf(self, tensor: Tensor) -> Tensor:
-        return self.stand_in if self.stand_in.requires_grad is self.requires_grad else super().leaf(tensor)
+        if self.alias.requires_grad is not self.requires_grad:  # the code has switched it
+            self.alias = super().leaf(tensor)
+        return self.alias
 
 
-def stand_in_for(tensor: Tensor) -> Tensor:
-    """What a replay sees in place of `tensor`: the same memory and Python attributes, without the graph."""
+def alias_of(tensor: Tensor) -> Tensor:
+    """What a replay sees in place of `tensor`: the same memory and constant attributes, without the graph."""
     return with_attributes(Layout(tensor).leaf(tensor), tensor)
-
-
-def with_attributes(alias: Tensor, tensor: Tensor) -> Tensor:
-    """`detach` leaves them behind, and with them the lengths in a `CausalBias`, for one."""
-    if attributes := tensor.__dict__:
-        alias.__dict__ = attributes | alias.__dict__
-    return alias

@@ -371,7 +371,8 @@ def is_cut_off(tensor: Tensor) -> bool:
     """Whether `tensor` is a view made under `no_grad`, which says it needs a gradient but has no edge for one."""
     if not (tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad):
         return False
-    with torch.enable_grad():  # `requires_grad_` may have given it an edge since
+    # `requires_grad_` may have given it an edge since.
+    with torch.enable_grad(), (without_subclasses or contextlib.nullcontext)():
         node = tensor.clone().grad_fn
     return node is None or node.next_functions[0][0] is None
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from . import private
-from .layout import fills_storage, is_plain, with_attributes
+from .attributes import with_attributes
+from .layout import fills_storage, is_plain
 
 
 class _Alias(torch.autograd.Function):

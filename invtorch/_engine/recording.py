@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import backward, private, reasons
 from .compiler import call_compiled
 from .fingerprint import Fingerprint
-from .layout import Layout, is_plain
+from .layout import Layout, SharedLayout, is_plain
 from .reuse import ReuseCall, call_plainly, key_of
 from .run import Bijection, Run
 from .scope import is_inside_step, state
@@ -94,12 +94,19 @@ class Recording:
             step.generators = self._generators(step.snapshot)
         if constants:
             step.snapshot = step.snapshot.unshared()
-            step.constants = step.snapshot.freeze(constants)
-        if step.snapshot.stand_ins:
-            self.layout_of = step.snapshot.layout_of
-            for index, layout in enumerate(step.layouts):
-                if layout and id(self.args[index]) in step.snapshot.seen:
-                    step.layouts[index] = self.layout_of(self.args[index])  # type: ignore[index]
+            step.constants, aliases = step.snapshot.freeze(constants)
+            if not aliases.keys().isdisjoint(map(id, self.args)) or any(map(vars, aliases.values())):
+                self._share(aliases)
+
+    def _share(self, aliases: dict[int, Tensor]) -> None:
+        """A context tensor is an input too, or has attributes. So its alias has to serve wherever it is passed."""
+
+        def layout_of(tensor: Tensor) -> Layout:
+            return SharedLayout(tensor, aliases[id(tensor)]) if id(tensor) in aliases else Layout(tensor)
+
+        self.layout_of = layout_of
+        pairs = zip(self.args, self.step.layouts, strict=False)  # a step may have no layouts
+        self.step.layouts = [layout_of(arg) if id(arg) in aliases else layout for arg, layout in pairs]
 
     def _generators(self, snapshot: Snapshot) -> Any:
         run = self.step.run
@@ -134,6 +141,8 @@ class Recording:
         step.reuses.append(call)
         self.arguments.append(tensors)
         if (compiler := state.options.compiler) or call.snapshot.has_compiled_code:
+            if len(tensors) > 1 and not bijection.is_trusted:
+                call.note_repeats(tensors)
             fn, args, kwargs = call_compiled, (compiler, fn, args, kwargs), {}
         is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
         result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)

@@ -92,6 +92,12 @@ def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: Sequence[Layout])
     return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
 
 
+def _with_a_leaf_per_layout(args: Any, kwargs: Any, tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> Any:
+    made = {layout: layout.leaf(tensor) for tensor, layout in zip(tensors, layouts, strict=True)}
+    leaves = {id(tensor): made[layout] for tensor, layout in zip(tensors, layouts, strict=True)}
+    return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class ReuseCall(Call):
     layouts: Sequence[Layout] = ()  # of the tensors among its arguments
@@ -101,11 +107,19 @@ class ReuseCall(Call):
     has_effects: bool = True  # False if the rest of the function reads nothing that it can change
     is_filled: bool = False  # by the replay that is under way
     outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
+    has_repeats: bool = False  # whether compiled code got one tensor by several arguments, which then share a layout
+
+    def note_repeats(self, tensors: Sequence[Tensor]) -> None:
+        """Dynamo would compile another graph if the inverse passed two equal tensors where forward passed one."""
+        by_id = dict(zip(map(id, tensors), self.layouts, strict=True))
+        self.layouts, self.has_repeats = [by_id[id(each)] for each in tensors], len(by_id) < len(tensors)
 
     def repeat(self, fill: bool, may_rerun: bool, fn: Any, args: Any, kwargs: Any, tensors: Any = None) -> Any:
         """Makes the call again."""
         if len(args) == len(self.layouts) == 1 and isinstance(args[0], Tensor):
             args = (self.layouts[0].leaf(args[0]),)
+        elif self.has_repeats:
+            args, kwargs = _with_a_leaf_per_layout(args, kwargs, tensors, self.layouts)
         else:
             args, kwargs = with_leaves(args, kwargs, tensors, self.layouts)
         if (compiler := state.options.compiler) or self.snapshot.has_compiled_code:  # type: ignore[union-attr]

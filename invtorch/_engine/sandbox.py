@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from .attributes import with_attributes
 from .freed import Freed
 from .places import Contents
 from .search import DEPTH, Search
 from .settings import Undo, generators, roll_back
-from .trees import tensors_in
+from .trees import map_leaves, tensors_in
 
 
 class _Replacing(Search):
@@ -48,7 +49,7 @@ class _Replacing(Search):
             return tensor
         self.found.append((name, tensor, can_rebind))
         if can_rebind and id(tensor) not in self.replacements:
-            self.replacements[id(tensor)] = self.replace(tensor)
+            self.replacements[id(tensor)] = with_attributes(self.replace(tensor), tensor)
         return self.replacements[id(tensor)] if can_rebind else tensor
 
 
@@ -74,12 +75,18 @@ def held_tensors(*roots: Any) -> list[tuple[Any, Tensor, bool]]:
     return _Replacing(roots, lambda tensor: tensor).found
 
 
+def copy_tensors(copy_of: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Copies the arguments of a trial run. Each tensor's copy gets its constant attributes."""
+    return map_leaves(lambda tensor: with_attributes(copy_of(tensor), tensor), tree)
+
+
 def _duplicate(tensor: Tensor) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
-    if tensor.layout is not torch.strided:  # some sparse layouts have no deep copy
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
+    if tensor.layout is torch.strided:  # Some sparse layouts have no deep copy.
+        with contextlib.suppress(RuntimeError):  # Nor have some subclasses.
+            return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 @contextlib.contextmanager

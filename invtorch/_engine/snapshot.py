@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
-from .layout import Emptied, Layout, SharedLayout, is_plain, stand_in_for
+from .layout import Emptied, alias_of, is_plain
 from .places import Contents, GeneratorState, write_dict
 from .resting import Resting
 from .search import Search, adds_nothing, forget_classes
@@ -141,23 +141,18 @@ class Snapshot(Search):
         self._items += chain.from_iterable(views)
         self.saved_lists += map(list.copy, self.lists[len(self.saved_lists) :])
 
-    def freeze(self, tree: Any) -> Any:
-        """A copy of the containers in a tree of arguments, whose tensors are watched and hold no graph."""
+    def freeze(self, tree: Any) -> tuple[Any, dict[int, Tensor]]:
+        """A copy of a tree of arguments, with one watched alias for each tensor, and those aliases by its id."""
+        aliases: dict[int, Tensor] = {}
 
         def frozen(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, Emptied):
-                tensor.detach()  # which brings it back
-            if self.seen.get(id(tensor)) is tensor:
-                return self.stand_ins[id(tensor)][0]
-            return self._watch(tensor, stand_in_for(tensor), "a context tensor")
+            if id(tensor) not in aliases:
+                if isinstance(tensor, Emptied):
+                    tensor.detach()  # which brings it back
+                aliases[id(tensor)] = self._watch(tensor, alias_of(tensor), "a context tensor")
+            return aliases[id(tensor)]
 
-        return map_leaves(frozen, tree, limit=LONG)
-
-    def layout_of(self, tensor: Tensor) -> Layout:
-        """Of an argument, which a replay gets the stand-in for if the snapshot has one."""
-        if self.seen.get(id(tensor)) is tensor:  # `stand_ins` can outlast a tensor, and its id can come again
-            return SharedLayout(tensor, self.stand_ins[id(tensor)][0])
-        return Layout(tensor)
+        return map_leaves(frozen, tree, limit=LONG), aliases
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
@@ -188,7 +183,7 @@ class Snapshot(Search):
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
         if isinstance(tensor, Emptied) or (can_rebind and id(tensor) in self.copies):
             return tensor
-        if self.seen.get(id(tensor)) is tensor:
+        if id(tensor) in self.stand_ins:
             return self.stand_ins[id(tensor)][0]
         if nn.parameter.is_lazy(tensor):
             self.has_lazy_module = True
@@ -196,7 +191,7 @@ class Snapshot(Search):
         if isinstance(tensor, nn.Parameter):
             return self._watch(tensor, tensor, name)
         if tensor.requires_grad:  # the graph holds this snapshot, so this must not hold the graph
-            return self._watch(tensor, stand_in_for(tensor), name)
+            return self._watch(tensor, alias_of(tensor), name)
         if can_rebind and is_plain(tensor) and _is_short_vector(tensor):
             self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), tensor)
         else:

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from . import private, reasons
+from .attributes import with_attributes
 from .calls import append_saved, look_up_saved
-from .layout import Layout, with_attributes
+from .layout import Layout
 from .reuse import call_plainly, key_of, with_leaves
 from .scope import is_inside_step
 from .step import Step
@@ -62,15 +63,7 @@ class _Kind(NamedTuple):
     forms: list[Any]  # of the tensors among the arguments
     has_grad: bool
     layouts: list[Layout]
-
-
-class _LayoutWithAttributes(Layout):
-    """A kind serves calls on many tensors, so it cannot have a stand-in for one of them, as a `SharedLayout` does."""
-
-    __slots__ = ()
-
-    def leaf(self, tensor: Tensor) -> Tensor:
-        return with_attributes(super().leaf(tensor), tensor)
+    has_attributes: bool
 
 
 class ReuseLog:
@@ -96,8 +89,8 @@ class ReuseLog:
                 if kind[:3] == wanted:
                     break
             else:
-                layouts = [_LayoutWithAttributes(each) if vars(each) else Layout(each) for each in tensors]
-                kinds[:] = (kind := _Kind(*wanted, layouts)), *kinds[: 4 * LONGEST]
+                kind = _Kind(*wanted, list(map(Layout, tensors)), any(map(vars, tensors)))
+                kinds[:] = kind, *kinds[: 4 * LONGEST]
             self.calls.append(kind)
         return call_plainly(step, fn, args, kwargs)
 
@@ -110,6 +103,9 @@ class ReuseLog:
         else:
             return call_plainly(step, fn, args, kwargs)
         args, kwargs = with_leaves(args, kwargs, tensors, kind.layouts)
+        if kind.has_attributes:
+            for leaf, tensor in zip(key_of(fn, args, kwargs, {})[1], tensors, strict=True):
+                with_attributes(leaf, tensor)
         saved: list[Tensor] = []
         pack = functools.partial(append_saved, saved) if step.takes_gradients else saved.append
         had_grad = torch.is_grad_enabled()

@@ -45,7 +45,12 @@ _STATE = (
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"The inverse of a scan has to make the calls of one function last first. {REUSE} {_STATE}"
-UNTRACKED = f"{_STATE} {_ROUNDING} `checkpoint=False` on the layer, or `remove()` on a conversion, always works."
+_LAST_RESORT = "`checkpoint=False` on the layer, or `remove()` on a conversion, always works."
+UNTRACKED = f"{_STATE} {_ROUNDING} {_LAST_RESORT}"
+ANOTHER_PATH = (
+    f"{_STATE} If the layer gets a tensor as an argument and also holds it, attention no longer finds that "
+    f"`key is value`: pass it as an argument in both places. {_ROUNDING} {_LAST_RESORT}"
+)
 COMPILED = (
     "The layer has compiled code, and Dynamo may have run another graph than in forward, or none. "
     "`TORCH_LOGS=recompiles` shows why. Compile with `dynamic=False`, raise Dynamo's `recompile_limit`, "

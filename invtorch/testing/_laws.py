@@ -34,7 +34,7 @@ class Trial:
     rtol: float
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> Trial:
-        inputs, context = _engine.map_leaves(fn, (self.inputs, self.context))
+        inputs, context = _engine.copy_tensors(fn, (self.inputs, self.context))
         return dataclasses.replace(self, inputs=inputs, context=context)
 
     @contextlib.contextmanager

@@ -93,7 +93,7 @@ def arguments(
 
     def drawn(spec: Any) -> st.SearchStrategy[Any]:
         strategy = spec if isinstance(spec, st.SearchStrategy) else tensors(spec, dtype, min_value, max_value)
-        return strategy.map(lambda value: _engine.map_leaves(adopt, value))
+        return strategy.map(lambda value: _engine.copy_tensors(adopt, value))
 
     def is_drawn(spec: Any) -> bool:
         return isinstance(spec, st.SearchStrategy) or (_is_shape(spec) and None in spec)
