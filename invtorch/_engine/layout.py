@@ -118,4 +118,5 @@ class SharedLayout(Layout):
 
 def alias_of(tensor: Tensor) -> Tensor:
     """What a replay sees in place of `tensor`: the same memory and constant attributes, without the graph."""
-    return with_attributes(Layout(tensor).leaf(tensor), tensor)
+    alias = Layout(tensor).leaf(tensor) if tensor.requires_grad else tensor.detach()
+    return with_attributes(alias, tensor) if tensor.__dict__ else alias

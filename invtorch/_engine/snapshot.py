@@ -147,8 +147,6 @@ class Snapshot(Search):
 
         def frozen(tensor: Tensor) -> Tensor:
             if id(tensor) not in aliases:
-                if isinstance(tensor, Emptied):
-                    tensor.detach()  # which brings it back
                 aliases[id(tensor)] = self._watch(tensor, alias_of(tensor), "a context tensor")
             return aliases[id(tensor)]
 
