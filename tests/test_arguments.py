@@ -170,6 +170,27 @@ def test_compiled_code_gets_one_view_three_times(makes_two_views):
     torch.testing.assert_close(actual, gradients_of(program, Comparing, True), rtol=1e-12, atol=1e-12)
 
 
+class Levels(Comparing):
+    def forward(self, x, key, levels):
+        return super().forward(x, key, levels[-1]) * levels[0]
+
+
+@compiles
+@pytest.mark.parametrize("container", [list, tuple, lambda levels: {0: levels[0], -1: levels[1]}])
+def test_compiled_code_gets_a_view_by_keyword_and_in_a_container(container):
+    def program(f, x, is_plain):
+        key = x.tanh().view_as(x)
+        context = {"key": key, "levels": container([x.exp(), key])}
+        if is_plain:
+            return x.sin() + f(x.cos(), **context)
+        return AdditiveCoupling(torch.compile(f, backend="aot_eager"))(x.sin(), x.cos(), **context)[0]
+
+    torch.compiler.reset()
+    with engine_runs():
+        actual = gradients_of(program, Levels, False)
+    torch.testing.assert_close(actual, gradients_of(program, Levels, True), rtol=1e-12, atol=1e-12)
+
+
 def test_backward_lets_go_of_a_tensor_that_was_given_in_several_places():
     f, x = Comparing(), torch.randn(6, 4, requires_grad=True).sin()
     storage = weakref.ref(x.untyped_storage())
@@ -266,11 +287,29 @@ def test_an_attribute_does_not_keep_the_graph_alive(form):
     assert storage() is None
 
 
+class Caching(Scaled):
+    def forward(self, x, shift):
+        if getattr(shift, "width", None) != 4:
+            shift.table, shift.width = shift.cos(), 4
+        return super().forward(x, shift.table)
+
+
+@all_forms
+def test_a_cache_on_a_context_tensor_is_not_parted_from_its_key(form):
+    def program(net):
+        y, shift = batch(), torch.ones(4)
+        for layer in net:
+            y = layer(y * 1, shift=shift)
+        loss(y).backward()
+
+    assert_same(form, program, subnet=Caching)
+
+
 def test_an_attribute_that_a_replay_lacks_is_named_as_a_cause():
     shift = torch.ones(8)
     shift.gains = [2]
     y = invertible_checkpoint(lambda x, shift: (x * shift.gains[0]).sin(), None, batch(), shift=shift, keep_input=True)
-    with pytest.raises(InversionError, match=r"'gains'.*copies of tensors.*pass its value by keyword"):
+    with pytest.raises(InversionError, match=r"'gains'.*pass its value by keyword: a replay gets copies"):
         y.sum().backward()
 
 
@@ -337,6 +376,24 @@ def test_the_context_of_a_loop(subnet, make):
     with engine_runs():
         actual = gradients_of(program, subnet, False)
     torch.testing.assert_close(actual, gradients_of(program, subnet, True), rtol=1e-9, atol=1e-9)
+
+
+@not_simulated
+@pytest.mark.parametrize("has_label", [False, True])
+def test_two_reuse_calls_that_differ_only_in_a_sparse_tensor(has_label):
+    def program(f, x, call):
+        near, far = (torch.eye(6, dtype=x.dtype).roll(steps, 0).to_sparse() for steps in (1, 2))
+        if has_label:
+            near.label = "near"
+
+        def both(x, near, far):
+            return [reuse(f, x, near) * reuse(f, x, far).exp()]
+
+        return call(*added(both), x.sin(), x.cos(), near=near, far=far)[0]
+
+    with engine_runs():
+        actual = gradients_of(program, Propagating, invertible_checkpoint)
+    torch.testing.assert_close(actual, gradients_of(program, Propagating, call_plainly), rtol=1e-12, atol=1e-12)
 
 
 class Residual(nn.Module):

@@ -1,20 +1,24 @@
 """Python attributes of tensors, such as the lengths in a `CausalBias`, which `detach` and `clone` leave behind.
 
-A copy gets only the public ones that cannot change. A list or a tensor would be state that no snapshot restores, and
-could lead back to the graph, which would then never be freed.
+A copy gets them only if all are public constants. A list or a tensor would be state that no snapshot restores, and
+could lead back to the graph, which would then never be freed. To copy just some could part a cache from its key.
 """
 
 from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_CONSTANTS = int, float, str, Enum, torch.dtype, torch.device, type(None)
+_CONSTANTS = Number, str, Enum, torch.dtype, torch.device, type(None)
 
 
 def constants_of(tensor: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_") and _is_constant(value)}
+    attributes = vars(tensor).copy()
+    return (
+        {} if any(name.startswith("_") or not _is_constant(each) for name, each in attributes.items()) else attributes
+    )
 
 
 def _is_constant(value: Any) -> bool:
@@ -22,7 +26,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def with_attributes(copy: Tensor, original: Tensor) -> Tensor:
-    """Gives `copy` the constant attributes of `original`, and returns it."""
+    """Gives `copy` the attributes of `original`, if they are constants, and returns it."""
     if original.__dict__:
         vars(copy).update(constants_of(original))
     return copy

@@ -78,7 +78,7 @@ def failed_replay(layer: Any, error: Exception, may_differentiate_reuse: bool) -
         "gives to `reuse`. "
     ) * may_differentiate_reuse
     if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
-        suspect += "A replay gets copies of tensors, which lack that attribute, so pass its value by keyword. "
+        suspect += "If you set that attribute yourself, pass its value by keyword: a replay gets copies of tensors. "
     message = (
         f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspect}If the inverse "
         "raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a cache "

@@ -64,7 +64,7 @@ class Layout:
         self.stride = None
         if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested:
             self.shape, self.stride = tensor.shape, tensor.stride()
-        else:  # A subclass may need them.
+        else:  # A subclass may not work without its Python attributes.
             self.attributes = constants_of(tensor) if tensor.__dict__ else {}
 
     def arrange(self, tensor: Tensor) -> Tensor:
@@ -86,8 +86,8 @@ class Layout:
         leaf = tensor.detach()
         if self.stride is None:
             leaf = self.arrange(leaf)
-            if self.attributes:  # Its own come first, since in a loop one layout serves many tensors.
-                vars(leaf).update(self.attributes | constants_of(tensor))
+            if self.attributes:
+                vars(leaf).update(self.attributes)
         elif leaf.dtype is not self.dtype or leaf.stride() != self.stride:
             leaf = self.arrange(leaf)
         if self.requires_grad:
@@ -99,9 +99,9 @@ class Layout:
 
 
 class SharedLayout(Layout):
-    """Of a tensor that a call gets by several arguments. A replay gets one `alias` for all of them.
+    """Of a tensor for which a replay gets one `alias`, wherever it is passed, and not a new leaf in each place.
 
-    Code may ask whether two arguments are one object, as attention does with `query is key`.
+    Code may ask whether two arguments are one object, as attention does with `query is key`, or read an attribute.
     """
 
     __slots__ = ("alias",)

@@ -373,7 +373,8 @@ def is_cut_off(tensor: Tensor) -> bool:
         return False
     # `requires_grad_` may have given it an edge since.
     with torch.enable_grad(), (without_subclasses or contextlib.nullcontext)():
-        node = tensor.clone().grad_fn
+        can_view = tensor.layout is torch.strided and not tensor.is_nested
+        node = (tensor.view_as(tensor) if can_view else tensor.clone()).grad_fn
     return node is None or node.next_functions[0][0] is None
 
 

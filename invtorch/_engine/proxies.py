@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from . import private
 from .attributes import with_attributes
 from .layout import fills_storage, is_plain
+from .trees import LONG, map_leaves
 
 
 class _Alias(torch.autograd.Function):
@@ -33,11 +34,22 @@ class Proxies:
     def __init__(self) -> None:
         # The original and the proxy, with its version and its node, by the id of the original
         self.made: dict[int, tuple[Tensor, Tensor, int, Any]] = {}
+        self.listed: set[int] = set()  # ids of tensors that get no proxy, since a list or a dict has them too
 
     def for_arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """A replay gets a positional tensor in new memory, but context, such as a large mask, stays where it is."""
+        if kwargs or len(args) > 1:
+            self._note_listed((*args, *kwargs.values()))
         args = [self._proxy(each, may_move=True) for each in args]
         return args, {name: self._proxy(each, may_move=False) for name, each in kwargs.items()}
+
+    def _note_listed(self, values: tuple[Any, ...]) -> None:
+        """With a proxy in one place only, Dynamo would see two objects in forward, and one in a replay."""
+        for value in values:
+            if type(value) is tuple:
+                self._note_listed(value)
+            elif isinstance(value, (list, dict, tuple)):
+                map_leaves(lambda tensor: self.listed.add(id(tensor)), value, limit=LONG)
 
     def _proxy(self, value: Any, may_move: bool) -> Any:
         if type(value) is tuple:  # Lists and dicts stay as they are, since the code may add to them.
@@ -45,7 +57,7 @@ class Proxies:
         if id(value) in self.made:
             return self.made[id(value)][1]
         is_parameter = type(value) is nn.Parameter
-        if not (is_plain(value) or (is_parameter and is_plain(value.detach()))):
+        if id(value) in self.listed or not (is_plain(value) or (is_parameter and is_plain(value.detach()))):
             return value
         if may_move and not fills_storage(value):
             proxy = value.clone()

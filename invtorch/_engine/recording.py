@@ -14,7 +14,7 @@ from . import backward, private, reasons
 from .compiler import call_compiled
 from .fingerprint import Fingerprint
 from .layout import Layout, SharedLayout, is_plain
-from .reuse import ReuseCall, call_plainly, key_of
+from .reuse import Identity, ReuseCall, call_plainly, key_of
 from .run import Bijection, Run
 from .scope import is_inside_step, state
 from .search import has_inverse
@@ -99,7 +99,9 @@ class Recording:
                 self._share(aliases)
 
     def _share(self, aliases: dict[int, Tensor]) -> None:
-        """A context tensor is an input too, or has attributes. So its alias has to serve wherever it is passed."""
+        """If a context tensor is also an input, or has attributes, its alias has to serve wherever it is passed."""
+        inputs = set(map(id, self.args))
+        aliases = {key: alias for key, alias in aliases.items() if key in inputs or vars(alias)}
 
         def layout_of(tensor: Tensor) -> Layout:
             return SharedLayout(tensor, aliases[id(tensor)]) if id(tensor) in aliases else Layout(tensor)
@@ -181,13 +183,13 @@ class Recording:
             for call, tensors in zip(step.reuses, self.arguments, strict=True):
                 call.expected = list(map(self._expectation, tensors))
 
-    def _expectation(self, tensor: Tensor) -> Fingerprint | int | Tensor | None:
+    def _expectation(self, tensor: Tensor) -> Fingerprint | int | Tensor | Identity:
+        stand_ins = self.step.snapshot.stand_ins if self.step.snapshot else {}
         if not (is_plain(tensor) or type(tensor) is nn.Parameter) or tensor.layout is not torch.strided:
-            return None
+            return Identity(stand_ins.get(id(tensor), (None,))[0])
         for position, output in enumerate(self.outputs):
             if output is tensor:
                 return position
-        stand_ins = self.step.snapshot.stand_ins if self.step.snapshot else {}
         if type(tensor) is nn.Parameter or id(tensor) in stand_ins:
             return stand_ins.get(id(tensor), (tensor,))[0]
         return Fingerprint(tensor.detach())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -98,12 +98,18 @@ def _with_a_leaf_per_layout(args: Any, kwargs: Any, tensors: Sequence[Tensor], l
     return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
 
 
+class Identity(NamedTuple):
+    """All that is expected of an argument that has no fingerprint, such as a sparse one."""
+
+    tensor: Tensor | None  # what a replay sees of it, if it lasts
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class ReuseCall(Call):
     layouts: Sequence[Layout] = ()  # of the tensors among its arguments
     key: Any = None  # by which the inverse's call is matched
     # For each of those tensors: its fingerprint, its position among the step's outputs, or itself if it lasts
-    expected: Sequence[Fingerprint | int | Tensor | None] = ()
+    expected: Sequence[Fingerprint | int | Tensor | Identity] = ()
     has_effects: bool = True  # False if the rest of the function reads nothing that it can change
     is_filled: bool = False  # by the replay that is under way
     outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
@@ -139,7 +145,7 @@ class ReuseCall(Call):
         pairs = []
         for tensor, expected, layout in zip(tensors, self.expected, self.layouts, strict=False):
             expected = outputs[expected] if type(expected) is int else expected
-            if expected is not None and expected is not tensor:
+            if expected is not tensor and type(expected) is not Identity:
                 if not isinstance(expected, Fingerprint):
                     expected = Fingerprint(layout.arrange(expected.detach()))  # type: ignore[union-attr]
                 pairs.append((expected, Fingerprint(layout.arrange(tensor.detach()))))
@@ -171,10 +177,11 @@ def take_match(calls: list[ReuseCall], key: Any, tensors: Sequence[Tensor], outp
     if len(calls) == 1:
         return calls.pop() if calls[0].key == key else None
 
-    def distance(call: ReuseCall) -> float:
+    def distance(call: ReuseCall) -> tuple[float, int]:
         pairs = call.pairs(tensors, outputs)
         fetch(each for pair in pairs for each in pair)
-        return sum(expected.error(actual) for expected, actual in pairs)
+        others = [type(one) is Identity and one.tensor is not x for one, x in zip(call.expected, tensors, strict=False)]
+        return sum(expected.error(actual) for expected, actual in pairs), sum(others)  # which breaks a tie
 
     if not (candidates := [call for call in reversed(calls) if call.key == key]):
         return None

@@ -63,7 +63,6 @@ class _Kind(NamedTuple):
     forms: list[Any]  # of the tensors among the arguments
     has_grad: bool
     layouts: list[Layout]
-    has_attributes: bool
 
 
 class ReuseLog:
@@ -89,8 +88,7 @@ class ReuseLog:
                 if kind[:3] == wanted:
                     break
             else:
-                kind = _Kind(*wanted, list(map(Layout, tensors)), any(map(vars, tensors)))
-                kinds[:] = kind, *kinds[: 4 * LONGEST]
+                kinds[:] = (kind := _Kind(*wanted, list(map(Layout, tensors)))), *kinds[: 4 * LONGEST]
             self.calls.append(kind)
         return call_plainly(step, fn, args, kwargs)
 
@@ -103,7 +101,7 @@ class ReuseLog:
         else:
             return call_plainly(step, fn, args, kwargs)
         args, kwargs = with_leaves(args, kwargs, tensors, kind.layouts)
-        if kind.has_attributes:
+        if any(map(vars, tensors)):
             for leaf, tensor in zip(key_of(fn, args, kwargs, {})[1], tensors, strict=True):
                 with_attributes(leaf, tensor)
         saved: list[Tensor] = []
