@@ -107,6 +107,8 @@ class Recording:
             return SharedLayout(tensor, aliases[id(tensor)]) if id(tensor) in aliases else Layout(tensor)
 
         self.layout_of = layout_of
+        if self.bijection.pace is not None:
+            self.bijection.pace.has_attributes = True
         pairs = zip(self.args, self.step.layouts, strict=False)  # a step may have no layouts
         self.step.layouts = [layout_of(arg) if id(arg) in aliases else layout for arg, layout in pairs]
 

@@ -37,6 +37,7 @@ class Pace:
         self.snapshot: Any = None  # that of a steady step, which holds for the stretches after it
         self.generators: Any = ()
         self.kinds: list[_Kind] = []  # of the `reuse` calls so far, which the logs share
+        self.has_attributes = False  # whether a tensor that those may get has Python attributes
 
     def group(self) -> int:
         """For how many turns to plan at once: a whole number of stretches."""
@@ -89,6 +90,7 @@ class ReuseLog:
                     break
             else:
                 kinds[:] = (kind := _Kind(*wanted, list(map(Layout, tensors)))), *kinds[: 4 * LONGEST]
+                self.pace.has_attributes |= any(map(vars, tensors))
             self.calls.append(kind)
         return call_plainly(step, fn, args, kwargs)
 
@@ -101,7 +103,7 @@ class ReuseLog:
         else:
             return call_plainly(step, fn, args, kwargs)
         args, kwargs = with_leaves(args, kwargs, tensors, kind.layouts)
-        if any(map(vars, tensors)):
+        if self.pace.has_attributes:
             for leaf, tensor in zip(key_of(fn, args, kwargs, {})[1], tensors, strict=True):
                 with_attributes(leaf, tensor)
         saved: list[Tensor] = []
