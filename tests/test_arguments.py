@@ -37,6 +37,13 @@ def gradients_of(program, make, *arguments):
     return x.grad, [each.grad for each in module.parameters()]
 
 
+def assert_like_plain(program, make, ours, plain, tolerance=1e-12):
+    """`program` takes `ours` as its last argument to use the engine, and `plain` for plain autograd."""
+    with engine_runs():
+        actual = gradients_of(program, make, ours)
+    torch.testing.assert_close(actual, gradients_of(program, make, plain), rtol=tolerance, atol=tolerance)
+
+
 # One tensor in several places
 
 
@@ -69,9 +76,7 @@ def test_attention_sees_which_of_its_arguments_are_one_tensor(name, needs_grad):
         return REPEATS[name](call, attention, x.sin(), x.cos() if needs_grad else x.detach().cos())[0] * x
 
     make = functools.partial(nn.MultiheadAttention, 4, 2)
-    with engine_runs():
-        actual = gradients_of(program, make, invertible_checkpoint)
-    torch.testing.assert_close(actual, gradients_of(program, make, call_plainly), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, make, ours=invertible_checkpoint, plain=call_plainly)
 
 
 def test_an_argument_that_is_also_held_is_named_as_a_cause():
@@ -92,9 +97,7 @@ def test_a_parameter_that_is_passed_and_held_gets_no_hook_from_a_replay():
         return call(function, None, x * 1, weight=f.weight, keep_input=True)
 
     make = functools.partial(nn.Linear, 4, 4)
-    with engine_runs():
-        actual = gradients_of(program, make, invertible_checkpoint)
-    torch.testing.assert_close(actual, gradients_of(program, make, call_plainly), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, make, ours=invertible_checkpoint, plain=call_plainly)
 
 
 class CrossAttention(nn.MultiheadAttention):
@@ -143,9 +146,7 @@ def test_a_stream_that_is_context_too(view, is_compiled):
         return nn.ModuleList([Comparing(), Comparing()])
 
     torch.compiler.reset()
-    with engine_runs():
-        actual = gradients_of(program, make, False)
-    torch.testing.assert_close(actual, gradients_of(program, make, True), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, make, ours=False, plain=True)
 
 
 @compiles
@@ -165,9 +166,7 @@ def test_compiled_code_gets_one_view_three_times(makes_two_views):
         return function(x.sin()) if is_plain else invertible_checkpoint(function, inverse, x.sin())
 
     torch.compiler.reset()
-    with engine_runs():
-        actual = gradients_of(program, Comparing, False)
-    torch.testing.assert_close(actual, gradients_of(program, Comparing, True), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, Comparing, ours=False, plain=True)
 
 
 class Levels(Comparing):
@@ -186,9 +185,7 @@ def test_compiled_code_gets_a_view_by_keyword_and_in_a_container(container):
         return AdditiveCoupling(torch.compile(f, backend="aot_eager"))(x.sin(), x.cos(), **context)[0]
 
     torch.compiler.reset()
-    with engine_runs():
-        actual = gradients_of(program, Levels, False)
-    torch.testing.assert_close(actual, gradients_of(program, Levels, True), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, Levels, ours=False, plain=True)
 
 
 def test_backward_lets_go_of_a_tensor_that_was_given_in_several_places():
@@ -259,9 +256,7 @@ def test_compiled_code_sees_the_attributes_of_a_view():
             return x.sin() + f(x.cos(), shift)
         return AdditiveCoupling(torch.compile(f, backend="eager"))(x.sin(), x.cos(), shift=shift)[0]
 
-    with engine_runs():
-        actual = gradients_of(program, Scaled, False)
-    torch.testing.assert_close(actual, gradients_of(program, Scaled, True), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, Scaled, ours=False, plain=True)
 
 
 @pytest.mark.parametrize("way", ["positional", "made in the layer"])
@@ -271,9 +266,7 @@ def test_a_causal_bias_that_is_not_context(way):
             return call(f, None, x.sin(), causal_lower_right(6, 12), keep_input=True)
         return call(*added(lambda x: [reuse(f, x, shift=causal_lower_right(6, 12))]), x.sin(), x.cos())[0]
 
-    with engine_runs():
-        actual = gradients_of(program, Causal, invertible_checkpoint)
-    torch.testing.assert_close(actual, gradients_of(program, Causal, call_plainly), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, Causal, ours=invertible_checkpoint, plain=call_plainly)
 
 
 @all_forms
@@ -373,9 +366,7 @@ def test_the_context_of_a_loop(subnet, make):
             )
         return torch.mul(*state)
 
-    with engine_runs():
-        actual = gradients_of(program, subnet, False)
-    torch.testing.assert_close(actual, gradients_of(program, subnet, True), rtol=1e-9, atol=1e-9)
+    assert_like_plain(program, subnet, ours=False, plain=True, tolerance=1e-9)
 
 
 @not_simulated
@@ -391,9 +382,7 @@ def test_two_reuse_calls_that_differ_only_in_a_sparse_tensor(has_label):
 
         return call(*added(both), x.sin(), x.cos(), near=near, far=far)[0]
 
-    with engine_runs():
-        actual = gradients_of(program, Propagating, invertible_checkpoint)
-    torch.testing.assert_close(actual, gradients_of(program, Propagating, call_plainly), rtol=1e-12, atol=1e-12)
+    assert_like_plain(program, Propagating, ours=invertible_checkpoint, plain=call_plainly)
 
 
 class Residual(nn.Module):
@@ -487,9 +476,7 @@ def test_jagged_streams(exact):
     def make():
         return nn.ModuleList([mlp(4), mlp(4)])
 
-    with engine_runs():
-        actual = gradients_of(program, make, False)
-    torch.testing.assert_close(actual, gradients_of(program, make, True), rtol=1e-9, atol=1e-9)
+    assert_like_plain(program, make, ours=False, plain=True, tolerance=1e-9)
 
 
 # Other odd tensors

@@ -16,9 +16,8 @@ _CONSTANTS = Number, str, Enum, torch.dtype, torch.device, type(None)
 
 def constants_of(tensor: Tensor) -> dict[str, Any]:
     attributes = vars(tensor).copy()
-    return (
-        {} if any(name.startswith("_") or not _is_constant(each) for name, each in attributes.items()) else attributes
-    )
+    can_copy = all(not name.startswith("_") and _is_constant(each) for name, each in attributes.items())
+    return attributes if can_copy else {}
 
 
 def _is_constant(value: Any) -> bool:
