@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .backward import unpack
 from .calls import Call, RandomStates
@@ -38,6 +38,7 @@ def replaying() -> bool:
 
 class _Memory(NamedTuple):
     key: Any
+    module: nn.Module | None  # whose code that is
     result: Any
     random: RandomStates  # the generators that the function drew from, as it left them
 
@@ -46,8 +47,8 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Calls `fn` in forward and keeps the result. A replay gets that result, without the call.
 
     It is for small decisions that need no gradient and that a replay might make differently: an expert's indices,
-    a hash, a draw from Python's `random`. Calls of one function get their results back in forward's order, within
-    each `reuse` call. Outside an invertible layer it is a plain call.
+    a hash, a draw from Python's `random`. Calls of one function or module get their results back in forward's order,
+    within each `reuse` call. Outside an invertible layer it is a plain call.
 
     >>> import random, invtorch
     >>> gain = lambda: remember(random.uniform, 1, 2)
@@ -61,12 +62,12 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return outside_graph(remember, fn, *args, **kwargs)
     if not is_inside_step():
         return fn(*args, **kwargs)
-    call, key = state.call, _key_of(fn)
+    call, (key, module) = state.call, _identify(fn)
     if replaying():
-        index = next((index for index, memory in enumerate(call.to_recall) if memory.key == key), None)
-        if index is None:  # only the inverse makes this call
+        found = [index for index, memory in enumerate(call.to_recall) if memory.key == key]
+        if not found:  # only the inverse makes this call
             return fn(*args, **kwargs)
-        memory = call.to_recall.pop(index)
+        memory = call.to_recall.pop(min(found, key=lambda index: call.to_recall[index].module is not module))
         for (_, put), after in memory.random:
             put(after)
         return map_leaves(_copy, memory.result)
@@ -78,15 +79,17 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     finally:
         own.keep_slots()
     random = [(generator, generator[0]()) for generator, _ in own.random]
-    call.memories = [*call.memories, _Memory(key, map_leaves(_copy, result), random)]
+    call.memories = [*call.memories, _Memory(key, module, map_leaves(_copy, result), random)]
     return result
 
 
-def _key_of(fn: Any) -> Any:
+def _identify(fn: Any) -> tuple[Any, nn.Module | None]:
     """A lambda, a partial or a method of an activation is a new object in each replay, but its code is not."""
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
+    key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
+    owner = getattr(fn, "__self__", fn)
+    return key, owner if isinstance(owner, nn.Module) else None
 
 
 def _copy(tensor: Tensor) -> Tensor:
