@@ -148,6 +148,8 @@ class _Stretch(_engine.Bijection):
                     "If there is nothing to record, return `(state, None)`."
                 )
             state, y = result
+            if self.log is not None:
+                self.log.keys_of_turn.clear()
             leaves = loop.state.leaves(state)
             loop.y = loop.y or Outline(y, "`y`")
             ys.append([each if each is None else _copy(each) for each in loop.y.leaves(y)])

@@ -429,6 +429,31 @@ def test_a_scan_waits_once_for_each_stretch(damping, waits):
         assert torch.equal(actual, wave.gradient("scan"))  # late checks mend the same stretches
 
 
+def verlet(f, x, steps, **options):
+    """Each step calls `f` twice."""
+
+    def leap(state, rate):
+        q, p = state
+        p = p + rate * reuse(f, q)
+        q = q + rate * p
+        return q, p + rate * reuse(f, q)
+
+    return invtorch.scan(
+        lambda s, _: (leap(s, 0.01), None), lambda s, _: leap(s, -0.01), (x, -x), steps=steps, **options
+    )
+
+
+def test_two_calls_of_one_function_add_one_wait_for_each_stretch(waits):
+    def count(stretches):
+        waits.clear()
+        verlet(f, x, 1 + 20 * stretches)[0][0].sum().backward()
+        return len(waits)
+
+    f, x = mlp(4), torch.randn(6, 4)
+    with engine_runs():
+        assert count(5) - count(2) == 3 * 2
+
+
 def damped_loop(net, run, keep, steps):
     """A loop that changes state or draws random numbers in every step. The loss also reads from inside the steps."""
     net, inner = copy.deepcopy(net), []

@@ -75,7 +75,10 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
             return call_plainly(step, fn, args, kwargs)
         if pairs is not None:
             pairs.extend(call.pairs(tensors, outputs))
-        result = call.repeat(fill, may_rerun, fn, args, kwargs, tensors)
+        if call.is_ambiguous:
+            result = call.repeat(False, False, fn, args, kwargs, tensors)
+        else:
+            result = call.repeat(fill, may_rerun, fn, args, kwargs, tensors)
         parts = [result] if type(result) is Tensor else tensors_in(result)
         made.append((call, parts, private.versions(parts)))
         return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)

@@ -9,6 +9,7 @@ from typing import Any
 
 from . import verify
 from .fingerprint import Fingerprint
+from .pairing import Pairing
 from .reuse import call_plainly, key_of
 from .scope import is_inside_step
 from .settings import Undo
@@ -58,9 +59,15 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
         outcome, call.outcome = call.outcome, None
         return outcome.take(undo)
 
-    log = bijection.log
-    step.on_reuse = on_reuse if log is None else functools.partial(log.recall, step, itertools.count())
+    if (log := bijection.log) is None:
+        step.on_reuse = on_reuse
+    else:
+        step.on_reuse = functools.partial(log.recall, step, itertools.count(), pairing := Pairing())
     result = step.replay(bijection.function, args, context, step.has_grad, fill, undo)
+    if log is not None and pairing.pairs and not pairing.holds(step.run.options.tolerance or verify.STREAM_LIMIT):
+        del result
+        step.empty()  # which drops the inverse's results too, so now the function makes every call itself
+        return rerun(step, inputs, fill)
     if next(calls, None) is not None:
         raise Diverged("nothing", "the tensors of one more `reuse` call")
     return result[0] if bijection.has_side_output else result

@@ -113,6 +113,7 @@ class ReuseCall(Call):
     has_effects: bool = True  # False if the rest of the function reads nothing that it can change
     is_filled: bool = False  # by the replay that is under way
     outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
+    is_ambiguous: bool = False  # The inverse may mistake it for another call, so the function has to fill its slots.
     has_repeats: bool = False  # whether compiled code got one tensor by several arguments, which then share a layout
 
     def note_repeats(self, tensors: Sequence[Tensor]) -> None:
@@ -187,6 +188,9 @@ def take_match(calls: list[ReuseCall], key: Any, tensors: Sequence[Tensor], outp
         return None
     if len(candidates) > 1:
         accelerator.refuse_capture("A layer with two `reuse` calls of one function", "Split it in two")
-    match = min(candidates, key=distance) if len(candidates) > 1 else candidates[0]
-    calls.remove(match)
-    return match
+        least = min(distances := list(map(distance, candidates)))
+        candidates = [call for call, each in zip(candidates, distances, strict=True) if each == least]
+        for call in candidates:
+            call.is_ambiguous |= len(candidates) > 1
+    calls.remove(candidates[0])
+    return candidates[0]

@@ -16,7 +16,8 @@ from torch import Tensor
 from . import private, reasons
 from .attributes import with_attributes
 from .calls import append_saved, look_up_saved
-from .layout import Layout
+from .layout import Layout, is_plain
+from .pairing import Pairing
 from .reuse import call_plainly, key_of, with_leaves
 from .scope import is_inside_step
 from .step import Step
@@ -58,6 +59,14 @@ class Pace:
             self.snapshot, self.generators = step.snapshot, step.generators
             self.snapshot.is_shared, self.turns = True, self.fitting
 
+    def add_kind(self, wanted: tuple[Any, list[Any], bool], tensors: Sequence[Tensor]) -> _Kind:
+        kind = _Kind(*wanted, list(map(Layout, tensors)))
+        for layout in kind.layouts:  # They will serve other tensors too, each of which has its own attributes.
+            layout.attributes = {}
+        self.has_attributes |= any(map(vars, tensors)) or not all(map(is_plain, tensors))
+        self.kinds = [kind, *self.kinds[: 4 * LONGEST]]
+        return kind
+
 
 class _Kind(NamedTuple):
     key: Any
@@ -71,26 +80,32 @@ class ReuseLog:
 
     What they save lies in the step's own slots. The inverse's calls, which come last first, keep what they save and
     return, and the function's second run takes that in place of making them again.
+
+    *Twins* are calls of one kind in one turn. The inverse may make those in any order, and if it only sums their
+    results, no check would notice that they were mixed up. So the second run compares their arguments.
     """
 
-    __slots__ = ("calls", "pace")
+    __slots__ = ("calls", "has_twins", "keys_of_turn", "pace")
 
     def __init__(self, pace: Pace) -> None:
         self.pace = pace
         self.calls: list[_Kind] = []
+        self.keys_of_turn: list[Any] = []  # the loop clears it after each turn
+        self.has_twins = False
 
     def note(self, step: Step, fn: Any, args: Any, kwargs: Any) -> Any:
         """In forward."""
         if is_inside_step():
             key, tensors = key_of(fn, args, kwargs, {})
             wanted = key, list(map(_form, tensors)), torch.is_grad_enabled()
-            kinds = self.pace.kinds
-            for kind in kinds:
+            for kind in self.pace.kinds:
                 if kind[:3] == wanted:
                     break
             else:
-                kinds[:] = (kind := _Kind(*wanted, list(map(Layout, tensors)))), *kinds[: 4 * LONGEST]
-                self.pace.has_attributes |= any(map(vars, tensors))
+                kind = self.pace.add_kind(wanted, tensors)
+            if key in self.keys_of_turn:
+                self.has_twins = True
+            self.keys_of_turn.append(key)
             self.calls.append(kind)
         return call_plainly(step, fn, args, kwargs)
 
@@ -102,31 +117,35 @@ class ReuseLog:
                 break
         else:
             return call_plainly(step, fn, args, kwargs)
+        given = (args, kwargs) if self.has_twins else None
         args, kwargs = with_leaves(args, kwargs, tensors, kind.layouts)
         if self.pace.has_attributes:
             for leaf, tensor in zip(key_of(fn, args, kwargs, {})[1], tensors, strict=True):
                 with_attributes(leaf, tensor)
         saved: list[Tensor] = []
         pack = functools.partial(append_saved, saved) if step.takes_gradients else saved.append
-        had_grad = torch.is_grad_enabled()
+        had_grad, saver = torch.is_grad_enabled(), step.saver
         try:
+            step.saver = saved  # by which an invertible layer in `fn` knows that it is inside a step
             private.push_saving_hooks(pack, functools.partial(look_up_saved, saved, step.layer))
             private.set_grad_enabled(kind.has_grad)
             result = call_plainly(step, fn, args, kwargs)
             parts = tensors_in(result)
-            step.outcomes[position] = result, saved.copy(), parts, private.versions(parts)
+            step.outcomes[position] = result, saved.copy(), parts, private.versions(parts), given
         finally:
+            step.saver = saver
             private.pop_saving_hooks()
             private.set_grad_enabled(had_grad)
             # The graph holds this list, so no tensor in it may hold the graph.
             saved[:] = map(Tensor.detach, saved) if step.takes_gradients else ()
         return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)
 
-    def recall(self, step: Step, positions: Any, fn: Any, args: Any, kwargs: Any) -> Any:
+    def recall(self, step: Step, positions: Any, pairing: Pairing, fn: Any, args: Any, kwargs: Any) -> Any:
         """In the function's second run. `positions` counts its calls."""
         if step.outcomes and is_inside_step() and (outcome := step.outcomes.pop(next(positions), None)):
-            result, saved, parts, versions = outcome
-            if private.versions(parts) == versions:  # The inverse may have changed them.
+            result, saved, parts, versions, given = outcome
+            is_intact = private.versions(parts) == versions  # The inverse may have changed them.
+            if is_intact and (given is None or pairing.may_be_same((args, kwargs), given)):
                 step.saver += saved
                 return result
         return call_plainly(step, fn, args, kwargs)

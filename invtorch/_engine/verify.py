@@ -44,7 +44,7 @@ _STATE = (
     "random numbers meanwhile, give it a `torch.Generator` of its own."
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
-IN_LOOP = f"The inverse of a scan has to make the calls of one function last first. {REUSE} {_STATE}"
+IN_LOOP = f"{REUSE} {_STATE}"
 _LAST_RESORT = "`checkpoint=False` on the layer, or `remove()` on a conversion, always works."
 UNTRACKED = f"{_STATE} {_ROUNDING} {_LAST_RESORT}"
 ANOTHER_PATH = (
