@@ -39,6 +39,10 @@ def permuted(f, x, order):
     return f(x[order])
 
 
+def softened(x, mask):
+    return (x + mask).sigmoid()
+
+
 def jagged(f, x):
     return reuse(f, torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 30, ROWS]))).values()
 
@@ -55,6 +59,8 @@ def rolled(steps):
 TERMS = {
     "dense": lambda f, b, u, near, first: reuse(f, b if first else u),
     "complex": lambda f, b, u, near, first: reuse(torch.mul, b, (1j if first else 2 + 1j) * u).real,
+    "16 bits": lambda f, b, u, near, first: reuse(torch.mul, b, (u if first else u.cos()).bfloat16()),
+    "masked": lambda f, b, u, near, first: reuse(softened, b, torch.where(u[:1] > first, -torch.inf, u)),
     "same": lambda f, b, u, near, first: reuse(f, b),
     "indices": lambda f, b, u, near, first: reuse(permuted, f, b, torch.tensor(rolled(first))),
     "long list": lambda f, b, u, near, first: reuse(permuted, f, b, rolled(first)),

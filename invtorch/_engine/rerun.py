@@ -64,7 +64,7 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
     else:
         step.on_reuse = functools.partial(log.recall, step, itertools.count(), pairing := Pairing())
     result = step.replay(bijection.function, args, context, step.has_grad, fill, undo)
-    if log is not None and pairing.pairs and not pairing.holds(step.run.options.tolerance or verify.STREAM_LIMIT):
+    if log is not None and pairing.norms and not pairing.holds(step.run.options.tolerance or verify.STREAM_LIMIT):
         del result
         step.empty()  # which drops the inverse's results too, so now the function makes every call itself
         return rerun(step, inputs, fill)
