@@ -261,6 +261,24 @@ def test_a_change_after_every_block_is_reported():
         assert_converted_gives(expected, lambda x: in_turn(blocks, x), model, x)
 
 
+def test_blocks_that_save_nothing_are_reported_once_from_their_second_call():
+    class Clipping(Block):
+        def forward(self, x):
+            with torch.no_grad():
+                next(self.parameters()).clamp_(-9, 9)
+            return super().forward(x)
+
+    model, x = stack(kind=Clipping), data()
+    expected = outcome(lambda x: momentum(model, x), model, x)
+    convert.residual(model)
+    with engine_runs(fallback=True):
+        outcome(model, model, x)
+        with pytest.warns(InversionWarning, match="Clipping is converted.*changed a parameter") as caught:
+            outcome(model, model, x)
+        torch.testing.assert_close(outcome(model, model, x), expected)
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_hooks_fire_once_and_see_hidden_states_that_stay_valid_and_get_gradients(dtype):
     model, x, states, seen = stack(dtype=dtype), data(dtype), [], []

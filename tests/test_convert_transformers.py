@@ -11,7 +11,7 @@ from helpers import ROOT, engine_runs, large, peak, relative_error
 from torch import nn
 
 import invtorch
-from invtorch import InversionError, convert
+from invtorch import InversionError, InversionWarning, convert
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_:FutureWarning")
@@ -103,6 +103,29 @@ def test_adapters_may_be_added_after_the_conversion():
         actual = outcome(model, batch)
     handle.remove()
     assert relative_error(actual[1:], outcome(with_momentum(model), batch)[1:]) < 1e-5
+
+
+def experts_with_lora():
+    peft = pytest.importorskip("peft")
+    sizes = {**SIZES, **TEXT, "num_key_value_heads": 2, "intermediate_size": 32}
+    config = transformers.MixtralConfig(**sizes, num_local_experts=3, experts_implementation="eager")
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    lora = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    return peft.get_peft_model(transformers.MixtralForCausalLM(config), lora).double().train()
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_lora_on_experts_saves_memory_with_the_setting_that_the_warning_names(monkeypatch):
+    model, batch = experts_with_lora(), batch_for("llama")
+    expected = outcome(with_momentum(model), batch)[1:]
+    convert.residual(blocks_of(model))
+    with engine_runs(fallback=True):
+        outcome(model, batch)
+        with pytest.warns(InversionWarning, match=r"torch.__future__.set_swap_module_params_on_conversion\(True\)"):
+            assert relative_error(outcome(model, batch)[1:], expected) < 1e-5
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    with engine_runs():
+        assert relative_error(outcome(model, batch)[1:], expected) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

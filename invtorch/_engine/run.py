@@ -30,6 +30,7 @@ class Bijection:
     uses_run_scale = True  # An error counts against the largest stream of the run, and not against its own tensor.
     is_on_trial = False  # The engine sets this while it tries the inverse.
 
+    left_plain_because: str | None = None  # The engine sets this if it cannot replay the call.
     code: Sequence[Any] = ()  # the user's functions, if `function` and `inverse` only wrap them
     pace: Any = None  # for a part of a loop: its `Pace`
     log: Any = None  # and, if it has several turns, its `ReuseLog`

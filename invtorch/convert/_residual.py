@@ -10,6 +10,7 @@ import functools
 import inspect
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -81,6 +82,8 @@ class Block:
             step, self.stack.streams_of(hidden, self, recorder.is_recording), {"args": args, "kwargs": kwargs}
         )
         recorder.end_run()
+        if step.left_plain_because:
+            self.stack.note_plain_call(block, step.left_plain_because)
         hidden = total.to(hidden_state(result).dtype, copy=True)  # the model may keep it, or change it in place
         if not self.is_last:
             self.stack.set_aside(hidden, total.detach(), lag)
@@ -96,6 +99,7 @@ class Stack:
         self.bits = bits
         self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
         self.cut_before: Block | None = None  # the latest block, if it could not go on from another's streams
+        self.plain_calls: Counter[int] = Counter()  # that saved no memory, by the block's id
         self.knows_scale = False  # whether a first input has been held against the grid
 
     def __reduce__(self) -> Any:
@@ -128,6 +132,19 @@ class Stack:
         if key not in self.waiting:
             key = next((key for key, (link, _, _) in self.waiting.copy().items() if _is_alias(hidden, link())), key)
         return self.waiting.pop(key)[1:] if key in self.waiting else None
+
+    def note_plain_call(self, block: nn.Module, reason: str) -> None:
+        """A block's first such call may only have initialised it. One warning serves the whole stack."""
+        if reason is _engine.reasons.NO_GRADIENT or max(self.plain_calls.values(), default=0) > 1:
+            return
+        self.plain_calls[id(block)] += 1
+        if self.plain_calls[id(block)] > 1:
+            warnings.warn(
+                f"{type(block).__name__} is converted, but has twice kept all its activations, since {reason}. "
+                f"{_engine.reasons.FIXES[reason]} Otherwise call `remove()` on the handle, and use checkpointing.",
+                _engine.InversionWarning,
+                stacklevel=2,
+            )
 
     def _note_cut(self, hidden: Tensor, block: Block) -> None:
         """A cut keeps the streams before it. That is harmless now and then, but not after every block."""
@@ -225,7 +242,8 @@ def _refuse_checkpointing(block: nn.Module) -> None:
         raise _engine.InversionError(
             f"{type(block).__name__} is checkpointed by the model, but a converted block recomputes itself, and the "
             "two do not combine. Switch the model's checkpointing off. In transformers, call "
-            "`model.gradient_checkpointing_disable()`, and give `Trainer` `gradient_checkpointing=False`."
+            "`model.gradient_checkpointing_disable()`, and give `Trainer` `gradient_checkpointing=False`. TRL's "
+            "trainers and PEFT's `prepare_model_for_kbit_training` switch it on by default."
         )
 
 
