@@ -35,8 +35,8 @@ def scan(
         state: A tensor or a tree of them, whose structure and shapes stay the same. The caller's is kept.
         xs: A tensor or a tree of them, taken along dimension 0. Without it, `x` is None.
         steps: The length, if there is no `xs`.
-        tolerance: The error that a rebuilt state may have, relative to the largest state of the loop. With None,
-            drift is only reported.
+        tolerance: The error that each tensor of a rebuilt state may have, relative to its largest size in the
+            loop. With None, drift is only reported.
         context: Given to both directions. Tensors in it receive gradients.
 
     >>> rate = torch.tensor(0.5, requires_grad=True)

@@ -43,6 +43,11 @@ def softened(x, mask):
     return (x + mask).sigmoid()
 
 
+def selected(x, scores):
+    """How many elements it saves depends on `scores`."""
+    return x * x[scores > 0].sin().mean()
+
+
 def jagged(f, x):
     return reuse(f, torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 30, ROWS]))).values()
 
@@ -62,6 +67,7 @@ TERMS = {
     "16 bits": lambda f, b, u, near, first: reuse(torch.mul, b, (u if first else u.cos()).bfloat16()),
     "masked": lambda f, b, u, near, first: reuse(softened, b, torch.where(u[:1] > first, -torch.inf, u)),
     "same": lambda f, b, u, near, first: reuse(f, b),
+    "selecting": lambda f, b, u, near, first: reuse(selected, b, u if first else -u),
     "indices": lambda f, b, u, near, first: reuse(permuted, f, b, torch.tensor(rolled(first))),
     "long list": lambda f, b, u, near, first: reuse(permuted, f, b, rolled(first)),
     "subclass": lambda f, b, u, near, first: subclass(f, b if first else u),
@@ -216,6 +222,16 @@ def test_in_a_loop_each_tensor_keeps_its_own_attributes(which):
 def test_reuse_of_an_invertible_layer(run):
     layer = AdditiveCoupling(mlp(2), mlp(2)).double()
     assert_like_plain(run, layer, lambda b, u: reuse(layer, b))
+
+
+def test_a_layer_whose_inverse_works_in_place_on_what_it_gave_to_reuse():
+    def undo(b, u):
+        result = reuse(f, own := b.clone())
+        own.zero_()
+        return result
+
+    f = small()
+    assert_like_plain(as_layers, f, lambda b, u: reuse(f, b), undo, turns=3)
 
 
 class Gain(nn.Module):

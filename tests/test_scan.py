@@ -16,6 +16,7 @@ from torch import nn
 import invtorch
 from benchmarks.wave import Wave, count_evaluations, python_bytes
 from invtorch import InversionError, InversionWarning, reuse, scan
+from invtorch._engine import stretch
 from invtorch._meter import peak_bytes
 
 
@@ -277,6 +278,67 @@ def test_remember():
 
 def test_an_inverse_that_changes_the_result_of_reuse_in_place():
     compare(forth, lambda state, x, weight: (reuse(force, state[0], weight).neg_().add_(state[1]), state[0]))
+
+
+def test_an_inverse_that_changes_an_argument_of_reuse_in_place_afterwards():
+    def push(state, x, weight):
+        q = state[0] + state[1] / 1000
+        p = state[1] + reuse(force, q, weight)
+        return (q + p / 1000, p), p
+
+    def pull(state, x, weight):
+        q = state[0] - state[1] / 1000
+        p = state[1] - reuse(force, q, weight)
+        return q.sub_(p / 1000), p
+
+    compare(push, pull)
+
+
+def test_a_state_that_changes_and_changes_back_in_another_stretch(monkeypatch):
+    def step(state, x, weight):
+        nonlocal gain
+        gain = 3 if x == 3 else 1 if x == 14 else gain
+        return forth(state, x, weight)[0], (gain * state[1]).sin() * gain
+
+    gain = 1
+    monkeypatch.setattr(stretch, "_ROOM", 2000)  # for stretches of a few turns
+    monkeypatch.setattr(stretch, "_ROOM_ON_ACCELERATOR", 2000)
+    compare(step, back, fallback=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*of no use")
+@pytest.mark.parametrize("cut", [0, 25, 41])
+def test_truncated_backpropagation_through_an_inverse_that_drifts(cut):
+    def step(state, x):
+        w, v = (each.detach() if x == cut else each for each in state)
+        v = v / 4 - (w * rate).sin()
+        return (w + v / 10, v), x
+
+    def undo(state, x):
+        w = state[0] - state[1] / 10
+        return w, (state[1] + (w * rate).sin()) * 4
+
+    rate, start = torch.rand(5, dtype=torch.float64, requires_grad=True), torch.randn(2, 5, dtype=torch.float64)
+    with engine_runs():
+        actual = torch.autograd.grad(scan(step, undo, tuple(start), torch.arange(80), tolerance=1e-9)[0][0].sum(), rate)
+    torch.testing.assert_close(actual, torch.autograd.grad(loop(step, start, torch.arange(80))[0][0].sum(), rate))
+
+
+def test_a_large_part_of_the_state_does_not_excuse_drift_in_a_small_one():
+    def step(state, x):
+        q, p, time = state
+        p = 0.9 * p - stiffness * q / 10 + x
+        return (q + p / 10, p, time + 1), q
+
+    def undo(state, x):
+        q, p, time = state
+        return q - p / 10, (p + stiffness * (q - p / 10) / 10 - x) / 0.9, time - 1
+
+    stiffness, xs = torch.ones(16, requires_grad=True), 1e-4 * torch.randn(300, 16)
+    start = torch.zeros(16), torch.zeros(16), torch.zeros(())
+    with engine_runs():
+        actual = torch.autograd.grad(scan(step, undo, start, xs)[1].square().sum(), stiffness)
+    assert relative_error(actual, torch.autograd.grad(loop(step, start, xs)[1].square().sum(), stiffness)) < 1e-4
 
 
 def broken(state, x, weight):

@@ -67,7 +67,7 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
 
     given = outputs if step.later is not None else tensors_in(outputs)
     versions = private.versions(given)
-    made: list[tuple[ReuseCall, list[Tensor], list[int]]] = []  # each call, with its results and their versions
+    made: list[tuple[ReuseCall, list[Tensor], list[int]]] = []  # each call, with its tensors and their versions
 
     def on_reuse(fn: Any, args: Any, kwargs: Any) -> Any:
         key, tensors = key_of(fn, args, kwargs, context)
@@ -79,7 +79,7 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
             result = call.repeat(False, False, fn, args, kwargs, tensors)
         else:
             result = call.repeat(fill, may_rerun, fn, args, kwargs, tensors)
-        parts = [result] if type(result) is Tensor else tensors_in(result)
+        parts = [result, *tensors] if type(result) is Tensor else [*tensors_in(result), *tensors]
         made.append((call, parts, private.versions(parts)))
         return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)
 
@@ -101,7 +101,7 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
             "positional arguments. Return one for each, and pass what is not to be rebuilt by keyword."
         )
     for call, parts, before in made:
-        if private.versions(parts) != before:  # The inverse worked on the result in place, so it is made once more.
+        if private.versions(parts) != before:  # The inverse went on in place, so the call is made once more.
             call.is_filled, call.outcome = False, None
     return results
 

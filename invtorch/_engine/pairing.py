@@ -43,6 +43,8 @@ class Pairing:
 
     def holds(self, limit: float) -> bool:
         """Whether each pair of tensors is within `limit`, against its own size."""
+        if not self.norms:
+            return True
         device = next((each.device for each in self.norms if not each.is_cpu), "cpu")
         with private.without_autocast():
             norms = torch.stack([each.to(device) for each in self.norms]).cpu().tolist()

@@ -35,6 +35,7 @@ class Recorder:
         """With `even_without_grad`, a step drops its inputs although backward will never ask for them."""
         self.is_recording, self.even_without_grad = is_recording, even_without_grad
         self.open: OpenRun | None = None
+        self.firsts: Any = None  # under a tolerance: the first step of the latest run, and the `firsts` before that
         self.kept: list[Stream] = []  # held here until the next run can find them
 
     def step(self, bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
@@ -101,6 +102,16 @@ class Recorder:
             open_run.end(is_stale)
             open_run.drop_inputs()
             self.kept += [stream for stream in open_run.outputs if stream.is_kept]
+            if open_run.options.tolerance is not None:
+                self._keep_steps_alive(open_run)
+
+    def _keep_steps_alive(self, open_run: OpenRun) -> None:
+        """Mending starts from the first step. The graph would not hold that if a later one detaches its input."""
+        has_several = self.firsts is not None or open_run.first is not open_run.last.step
+        self.firsts = open_run.first, self.firsts
+        for output in tensors_in(open_run.last.result) if has_several else ():
+            if output.grad_fn is not None and id(output) not in open_run.taken:
+                output.grad_fn.metadata["invtorch"] = self.firsts  # type: ignore[index]
 
     def abandon(self) -> None:
         """Ends the run after an exception, and leaves the caller's tensors alone."""

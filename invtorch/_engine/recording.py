@@ -85,7 +85,7 @@ class Recording:
             constants = [None if isinstance(arg, Tensor) else arg for arg in self.args], context
         if bijection.is_stateless:
             step.snapshot = Snapshot(())
-        elif bijection.pace is not None and bijection.log is not None:
+        elif bijection.pace is not None and bijection.log is not None and not bijection.pace.has_faltered:
             step.snapshot, step.generators = bijection.pace.snapshot, bijection.pace.generators
         else:
             layer = step.layer if has_inverse(step.layer) else None

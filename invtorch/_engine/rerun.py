@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,9 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
     others, context = step.fresh_constants() if step.constants else ((), {})
     args = [layout.leaf(inputs[index]) if layout else others[index] for index, layout in enumerate(step.layouts)]
     bijection, calls = step.bijection, iter(step.reuses)
+    if bijection.log is not None:
+        outputs = _rerun_stretch(step, args, context, fill)
+        return rerun(step, inputs, fill) if outputs is None else outputs
     undo: Undo = []
 
     def on_reuse(fn: Any, args: Any, kwargs: Any) -> Any:
@@ -59,18 +63,26 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
         outcome, call.outcome = call.outcome, None
         return outcome.take(undo)
 
-    if (log := bijection.log) is None:
-        step.on_reuse = on_reuse
-    else:
-        step.on_reuse = functools.partial(log.recall, step, itertools.count(), pairing := Pairing())
+    step.on_reuse = on_reuse
     result = step.replay(bijection.function, args, context, step.has_grad, fill, undo)
-    if log is not None and pairing.norms and not pairing.holds(step.run.options.tolerance or verify.STREAM_LIMIT):
-        del result
-        step.empty()  # which drops the inverse's results too, so now the function makes every call itself
-        return rerun(step, inputs, fill)
     if next(calls, None) is not None:
         raise Diverged("nothing", "the tensors of one more `reuse` call")
     return result[0] if bijection.has_side_output else result
+
+
+def _rerun_stretch(step: Step, args: Any, context: dict[str, Any], fill: bool) -> Any:
+    """If it was given the results of other calls, it drops all that the inverse has left, and returns None."""
+    pairing, limit = Pairing(), min(step.run.options.tolerance or math.inf, verify.STREAM_LIMIT)
+    step.on_reuse = functools.partial(step.bijection.log.recall, step, itertools.count(), pairing)
+    try:
+        outputs, _ = step.replay(step.bijection.function, args, context, step.has_grad, fill, [])
+        if pairing.holds(limit):
+            return outputs
+    except Exception:
+        if pairing.holds(limit):
+            raise
+    step.empty()
+    return None
 
 
 def _check_outputs(step: Step, result: Any, judge: verify.Judge) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from . import private, reasons
 from .attributes import with_attributes
 from .calls import append_saved, look_up_saved
+from .fingerprint import Fingerprint, fetch
 from .layout import Layout, is_plain
 from .pairing import Pairing
 from .reuse import call_plainly, key_of, with_leaves
@@ -38,6 +39,8 @@ class Pace:
         self.snapshot: Any = None  # that of a steady step, which holds for the stretches after it
         self.generators: Any = ()
         self.kinds: list[_Kind] = []  # of the `reuse` calls so far, which the logs share
+        self.states: list[dict[int, Fingerprint]] = []  # of the steps' inputs, until `scales` has counted them
+        self.scales: dict[int, float] = {}
         self.has_attributes = False  # whether a tensor that those may get has Python attributes
 
     def group(self) -> int:
@@ -46,6 +49,7 @@ class Pace:
 
     def observe(self, step: Step, inputs: Sequence[Tensor]) -> None:
         calls = step, *step.reuses
+        self.states.append(step.expected)  # which is about to be filled
         if not self.fitting:
             tensors = [*inputs, *(slot[0] for call in calls for slot in call.slots if slot)]
             size = sum(each.numel() * each.itemsize for each in tensors)
@@ -58,6 +62,14 @@ class Pace:
         elif step.bijection.log is None and not self.has_faltered:
             self.snapshot, self.generators = step.snapshot, step.generators
             self.snapshot.is_shared, self.turns = True, self.fitting
+
+    def scale_of(self, position: int) -> float:
+        """The largest size that this part of the state has in the loop."""
+        fetch(each for state in self.states for each in state.values())
+        while self.states:
+            for at, each in self.states.pop().items():
+                self.scales[at] = max(self.scales.get(at, 0), 0 if each.overflowed else each.magnitude())
+        return self.scales.get(position, 0)
 
     def add_kind(self, wanted: tuple[Any, list[Any], bool], tensors: Sequence[Tensor]) -> _Kind:
         kind = _Kind(*wanted, list(map(Layout, tensors)))
@@ -130,7 +142,7 @@ class ReuseLog:
             private.push_saving_hooks(pack, functools.partial(look_up_saved, saved, step.layer))
             private.set_grad_enabled(kind.has_grad)
             result = call_plainly(step, fn, args, kwargs)
-            parts = tensors_in(result)
+            parts = tensors_in(result) + saved
             step.outcomes[position] = result, saved.copy(), parts, private.versions(parts), given
         finally:
             step.saver = saver

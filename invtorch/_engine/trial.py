@@ -64,9 +64,17 @@ class Trial(verify.Judge):
         if isinstance(check.expected, Sample):
             error, limit = check.expected.error(check.actual), verify.activation_limit(check.gauge, self.tolerance)
         else:
-            scale = check.gauge.scale() if self.step.bijection.uses_run_scale else 0
-            error, limit = check.expected.error(check.actual, scale), self.tolerance
+            error, limit = check.expected.error(check.actual, self._scale(check)), self.tolerance
         if error > limit:
             raise Drifted(f"{check.what} had a relative error of {error:.3g}")
         if check.options.observer is not None:
             super().decide(check)
+
+    def _scale(self, check: verify.Check) -> float:
+        """Each part of a loop's state has its own, since a clock or a pressure may dwarf the others."""
+        step, pace = self.step, self.step.bijection.pace
+        if pace is not None:
+            for index, expected in step.expected.items():
+                if expected is check.expected and (scale := pace.scale_of(index)):
+                    return scale
+        return check.gauge.scale() if step.bijection.uses_run_scale else 0
