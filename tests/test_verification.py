@@ -166,6 +166,25 @@ def test_an_input_of_zeros_is_no_false_alarm():
     assert x.abs().max() < 1e-6
 
 
+class Masked(InvertibleModule):
+    """Its inverse is a thousandth off, and it hands a mask on."""
+
+    def function(self, x, mask):
+        return 2 * x, mask
+
+    def inverse(self, y, mask):
+        return y / 2.002, mask
+
+
+@pytest.mark.parametrize("chain", [InvertibleSequential, lambda *layers: lambda *args: layers[1](*layers[0](*args))])
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_a_large_mask_that_is_handed_on_excuses_no_error(chain, is_learned):
+    x, mask = torch.randn(4, 8, requires_grad=True), torch.full((4, 8), -1e9, requires_grad=is_learned)
+    y, _ = chain(Masked(), Masked())(x * 1, mask * 1)
+    with pytest.warns(InversionWarning, match="input 0"):
+        y.sum().backward()
+
+
 def test_reuse_on_other_values_is_an_error():
     def inverse(y):
         reuse(torch.tanh, y)

@@ -159,6 +159,8 @@ class OpenRun:
         for index, stream in self.streams.items():
             if not stream.is_kept and options.check:
                 self.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
+                if index not in handed_on or step.bijection.is_trusted:  # A mask that is passed along sets no scale.
+                    self.run.gauge.fingerprints.append(self.expected[index])
                 if reason := self._overflow_risk(self.args[index], self.expected[index]):
                     stream.keep(reason)
             if options.observer is not None and stream.kept_because:
@@ -188,7 +190,6 @@ class OpenRun:
         """It is kept with the stream, since one run's output is the next one's input."""
         if stream.fingerprint is None or (with_bits and not stream.fingerprint.is_exact):
             stream.fingerprint = Fingerprint(stream.value, with_bits)  # type: ignore[arg-type]
-            self.run.gauge.fingerprints.append(stream.fingerprint)
             self.run.gauge.dtypes |= {tensor.dtype}
         return stream.fingerprint
 
@@ -216,6 +217,8 @@ class OpenRun:
                     stream.is_kept = any(private.root(each) is base for each in kept)
             is_checked = run.options.check and why_not_rebuild(tensor) is None
             ends.append(self._fingerprint(tensor, stream, self.last.bijection.checks_bits) if is_checked else None)
+            if is_checked and stream not in inputs:
+                run.gauge.fingerprints.append(ends[-1])  # type: ignore[arg-type]
             stream.gauge = run.gauge
             stream.maker = None if run.options.tolerance is None else (weakref.ref(last), len(outputs))
             publish(tensor, stream)
