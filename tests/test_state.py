@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import random
+import tracemalloc
 import types
 import weakref
 from unittest import mock
@@ -34,6 +35,8 @@ HOLDERS = {
     "list": (lambda v: [v], lambda h: h[-1], lambda h, v: h.__setitem__(-1, v)),
     "long list": (lambda v: [0] * 500 + [v], lambda h: h[-1], lambda h, v: h.__setitem__(-1, v)),
     "growing list": (lambda v: [v], lambda h: h[-1], list.append),
+    "long, growing list": (lambda v: [0] * 62 + [v], lambda h: h[-1], list.append),
+    "long queue": (lambda v: [0] * 99 + [v], lambda h: h[-1], lambda h, v: (h.pop(0), h.append(v))),
     "deque": (lambda v: collections.deque([v], 2), lambda h: h[-1], collections.deque.append),
     "dict": (lambda v: {"v": v}, lambda h: h["v"], lambda h, v: h.update(v=v)),
     "list in a dict": (lambda v: {"v": [v]}, lambda h: h["v"][-1], lambda h, v: h["v"].append(v)),
@@ -152,6 +155,127 @@ def test_statistics_that_a_first_call_leaves_as_they_are(form, width):
 
 
 @pytest.mark.cpu_only  # an accelerator also holds each step's checks
+class Aligned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        return (x - self.norm.running_mean).sin() + self.norm(x)
+
+
+def hooked_norm():
+    norm = nn.BatchNorm1d(4)
+    norm.register_forward_pre_hook(lambda norm, args: (args[0] * norm.running_var.sqrt()).sin())
+    return norm
+
+
+@all_forms
+@pytest.mark.parametrize("subnet", [Aligned, hooked_norm])
+def test_other_code_reads_the_statistics_of_batch_norm(form, subnet):
+    assert_same(form, lambda net: (loss(net(batch())) + loss(net(batch()))).backward(), subnet=subnet)
+
+
+class Dilated(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.steps = {1, 3, 9, 27}
+        self.steps.update(range(100))
+        self.steps -= set(range(100)) - {1, 3, 9, 27}  # so a new set of these has another order
+
+    def forward(self, x):
+        return sum((super(Dilated, self).forward(x) * step).sin() / step for step in self.steps).sin().sin().sin().sin()
+
+
+@all_forms
+def test_a_set_keeps_its_order(form):
+    assert list(steps := Dilated().steps) != list(set(list(steps)))
+    assert_same(form, lambda net: loss(net(batch())).backward(), subnet=Dilated)
+
+
+class Simulation(nn.Module):
+    """It has no `inverse`, so only the parts that its methods name are searched."""
+
+    def __init__(self):
+        super().__init__()
+        self.rate, self.log = nn.Parameter(torch.rand(4)), []
+
+    def step(self, h, x=None):
+        if not hasattr(self, "offset"):
+            self.offset = torch.ones(4)
+        self.count = self.count + 1 if hasattr(self, "count") else 1
+        return h + self.rate.sin() + self.offset, (h * self.count).sin()
+
+    def logged_step(self, h, x=None):
+        self.log.append(None)
+        return h + self.rate.sin() + self.offset, (h * len(self.log)).sin()
+
+    def back(self, h, x=None):
+        return h - self.rate.sin() - self.offset
+
+
+def in_a_loop(step, back, h):
+    return invtorch.scan(step, back, h, steps=70)[1]
+
+
+def by_calls(call):
+    def run(step, back, h):
+        ys = []
+        for _ in range(70):
+            h, y = call(step, back, h)
+            ys.append(y)
+        return torch.stack(ys)
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["step", "logged_step"])
+@pytest.mark.parametrize("run", [in_a_loop, by_calls(invertible_checkpoint)])
+def test_methods_that_add_attributes_or_append_to_a_list(run, name):
+    def outcome(run):
+        torch.manual_seed(0)
+        model = Simulation().double()
+        if name == "logged_step":
+            model.offset = 1
+        run(getattr(model, name), model.back, torch.ones(4, dtype=torch.float64) * model.rate).sum().backward()
+        return model.rate.grad, len(model.log), getattr(model, "count", 0)
+
+    with engine_runs():
+        actual = outcome(run)
+    torch.testing.assert_close(actual, outcome(by_calls(lambda step, back, h: step(h))))
+
+
+def test_a_log_takes_no_more_memory_for_each_call_as_it_grows():
+    def kept_bytes(length):
+        model = Simulation()
+        model.offset, model.log = 1, [None] * length
+        tracemalloc.start()
+        try:
+            ys = in_a_loop(model.logged_step, model.back, model.rate * 1)
+            return tracemalloc.get_traced_memory()[0], ys
+        finally:
+            tracemalloc.stop()
+
+    kept_bytes(100)
+    assert kept_bytes(10_000)[0] - kept_bytes(100)[0] < 4 * 8 * 10_000
+
+
+@pytest.mark.parametrize("invertible", [True, False])
+def test_a_choice_from_python_that_the_function_stores_for_its_inverse(invertible):
+    class Shuffle(InvertibleModule):
+        def function(self, x):
+            self.order = torch.tensor(random.sample(range(8), 8))
+            return x.sinh()[:, self.order]
+
+        def inverse(self, y):
+            return y[:, self.order.argsort()].asinh()
+
+    layer, x, weights = Shuffle(invertible), batch(), batch(requires_grad=False)
+    with engine_runs():
+        (layer(x * 1) * weights).sum().backward()
+    torch.testing.assert_close(x.grad, x.cosh() * weights[:, layer.order.argsort()])
+
+
 def test_batch_norm_keeps_no_copies():
     def peak_at(depth):
         net = InvertibleSequential(*(AdditiveCoupling(mlp(256, nn.BatchNorm1d(512))) for _ in range(depth)))

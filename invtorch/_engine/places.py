@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
+from operator import is_
 from types import CellType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -81,9 +83,38 @@ class Contents:
             write_dict(container, value)
         elif isinstance(container, list):
             list.__setitem__(container, slice(None), value)
-        else:
+        elif len(container) != len(value) or not all(map(is_, container, value)):  # or a set might change its order
             container.clear()
             (container.update if isinstance(container, set) else container.extend)(value)
+
+
+class _Items(list[Any]):
+    """Unlike a plain list, it can be held weakly."""
+
+
+_copies: weakref.WeakValueDictionary[int, _Items] = weakref.WeakValueDictionary()  # by the id of the list
+
+
+class Prefix(NamedTuple):
+    items: _Items
+    length: int
+
+
+class Log:
+    """A long list. While it only grows, its values share one copy, so that they take no memory each."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def read(self) -> Prefix:
+        copy = _copies.get(id(self.items))
+        if copy is None or not all(map(is_, copy, self.items)):
+            copy = _copies[id(self.items)] = _Items()
+        copy += self.items[len(copy) :]
+        return Prefix(copy, len(self.items))
+
+    def write(self, value: Prefix) -> None:
+        self.items[:] = value.items[: value.length]
 
 
 def write_dict(container: dict[Any, Any], contents: dict[Any, Any]) -> None:

@@ -70,8 +70,8 @@ class Recording:
         if not bijection.is_stateless:
             run.random_states = step.after if is_usual else None
         step.after = None
-        if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
-            step.after_call = snapshot.invertibles_after_call()
+        if (snapshot := step.snapshot) and (step.changed_state or snapshot.copies):
+            step.after_call = snapshot.after_call() if snapshot.invertibles or snapshot.absent else None
         if versions is not None and private.versions(self.tensors) != versions:
             step.not_replayable_because = reasons.CHANGED_ARGUMENT
         if bijection.pace is not None:
@@ -167,6 +167,8 @@ class Recording:
             step.layouts = list(map(Layout, self.args))
         if step.slots and step.bijection.log is None:  # a stretch always runs again
             lasting = {*step.snapshot.copies, *step.snapshot.stand_ins} if step.snapshot else ()
+            if step.after_call is not None:
+                lasting = {*lasting, *step.after_call.copies, *step.after_call.stand_ins}
             step.exempt_slots(lasting, [*self.args, *self.outputs] if step.inverts else self.args)
         if step.reuses and not step.bijection.is_trusted and step.inverts:
             self.note_reuse_arguments()

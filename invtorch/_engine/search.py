@@ -19,11 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from . import private
-from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Place, ScriptCode
+from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Log, Place, ScriptCode
 from .trees import LONG
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
 _SEQUENCES = frozenset({list, set, deque})
+_LIST_CHANGES = frozenset({"append", "clear", "extend", "insert", "pop", "remove"})
+_STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 DEPTH = 3  # of containers and plain objects. Beyond that lie data sets and trainers.
 
 
@@ -36,8 +38,10 @@ class Search:
     has_user_code = False  # which may call modules that the search cannot see
     has_compiled_code = False
     has_hooks = False
+    names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
     has_objects = False  # other than scalars, tensors and submodules, which may lead back to the model
     function_lists: Sequence[list[Any]] = ()  # lists that only functions hold, which a replay may append to
+    absent: Sequence[Entry] = ()  # attributes that a function may set, and that are not there yet
     recurrents: Sequence[weakref.ref[Any]] = ()  # PyTorch's recurrent layers
     invertibles: Sequence[weakref.ref[nn.Module]] = ()  # the modules that have an `inverse`
 
@@ -60,6 +64,10 @@ class Search:
     def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         contents = {name: each if each is None else self.buffer(each, name, module) for name, each in buffers.items()}
         self.places.append((Contents(buffers), contents))
+
+    def may_read_statistics(self, module: nn.Module) -> bool:
+        """Whether other code than its own may read the buffers of `module`: its hooks, or a module found before it."""
+        return self.names_statistics or any(private.registries_in(vars(module))[3:])
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         """A module's parameters, if one of them is not just an `nn.Parameter`."""
@@ -153,6 +161,7 @@ class Search:
         """Notes what is special about the class of `module`."""
         self.has_user_code |= kind.is_users
         self.has_compiled_code |= kind.is_compiled
+        self.names_statistics |= kind.names_statistics
         if kind.has_inverse:
             self.invertibles = [*self.invertibles, weakref.ref(module)]
         if kind.is_recurrent:
@@ -172,6 +181,9 @@ class Search:
             self.visit(child)
 
     def _contents(self, container: Any, name: Any, depth: int) -> None:
+        if type(container) is list and len(container) > LONG:
+            self.has_objects = True
+            return self.places.append((log := Log(container), log.read()))
         contents = Contents(container).read()
         visited = None
         if len(contents) <= LONG:
@@ -180,7 +192,7 @@ class Search:
                 if type(item) not in SCALARS:
                     contents[key] = self.visit(item, key if type(key) is str else name, depth - 1)
                     visited.append(item)
-        self._note_container(container, contents, visited)
+        return self._note_container(container, contents, visited)
 
     # Functions
 
@@ -221,7 +233,8 @@ class Search:
             variables.append((Entry(namespace, name), name, namespace[name]))
         if variables:
             values = *self.arguments, *[value for _, _, value in variables]
-            self._follow(variables, _Mentions(names, {each for each in values if type(each) in (int, str)}), DEPTH)
+            indices = {each for each in values if type(each) in (int, str)}
+            self._follow(variables, _Mentions(names, _operands_in(function.__code__, "STORE_ATTR"), indices), DEPTH)
 
     def _follow(self, parts: list[tuple[Place | None, Any, Any]], mentions: _Mentions, depth: int) -> None:
         """Of each value, it visits the parts that the code mentions, or the whole if it mentions none."""
@@ -234,6 +247,8 @@ class Search:
                 if inner or type(value) in _SEQUENCES:
                     self.seen[id(value), mentions.names] = value
                 if inner:
+                    if mentions.stored or not mentions.names.isdisjoint(_LIST_CHANGES):
+                        self._note_changes(value, mentions)
                     self._follow(inner, mentions, depth if isinstance(value, nn.Module) else depth - 1)
                 elif type(value) in _SEQUENCES:
                     self.visit(tuple(value) if len(value) <= LONG else (), name, depth)
@@ -244,6 +259,17 @@ class Search:
             if place is not None:
                 self.places.append((place, value))
 
+    def _note_changes(self, owner: Any, mentions: _Mentions) -> None:
+        """Of an object that is searched only in part: the lists that the code may change, and attributes it may add."""
+        if type(owner) is ModuleType or type(attributes := getattr(owner, "__dict__", None)) is not dict:
+            return
+        for name in mentions.stored if mentions.names.isdisjoint(_LIST_CHANGES) else mentions.names:
+            if type(attributes.get(name)) in _SEQUENCES:
+                self.visit(attributes[name], name, DEPTH - 1)
+        for name in mentions.stored - attributes.keys():
+            self.absent = [*self.absent, place := Entry(attributes, name)]
+            self.places.append((place, ABSENT))
+
 
 def _has_tensor(items: Any) -> bool:
     """Among `items`, or in tuples among them."""
@@ -252,6 +278,7 @@ def _has_tensor(items: Any) -> bool:
 
 class _Mentions(NamedTuple):
     names: frozenset[str]  # the globals and attributes in a function's code
+    stored: frozenset[str]  # the attributes that it assigns to
     indices: set[Any]  # the integers and strings among its variables and arguments
 
 
@@ -297,16 +324,16 @@ def _names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*[_names_in(each) for each in code.co_consts if type(each) is CodeType])
 
 
-@functools.lru_cache(maxsize=1024)
-def _globals_in(code: CodeType) -> frozenset[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    return frozenset(own).union(*[_globals_in(each) for each in code.co_consts if type(each) is CodeType])
+@functools.lru_cache(maxsize=2048)
+def _operands_in(code: CodeType, instruction: str) -> frozenset[str]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == instruction]
+    return frozenset(own).union(*[_operands_in(each, instruction) for each in code.co_consts if type(each) is CodeType])
 
 
 def _state_globals(function: FunctionType) -> list[str]:
     """The globals that `function` names, apart from imported code."""
     namespace = function.__globals__
-    names = _globals_in(function.__code__)
+    names = _operands_in(function.__code__, "LOAD_GLOBAL")
     return [name for name in names if name in namespace and not _is_imported(namespace[name], namespace)]
 
 
@@ -366,6 +393,7 @@ class _Kind(NamedTuple):
     is_scripted: bool
     is_recurrent: bool
     has_inverse: bool
+    names_statistics: bool
 
 
 @functools.lru_cache(maxsize=1024)
@@ -373,5 +401,9 @@ def _kind_of(kind: Any) -> _Kind | None:
     """None for PyTorch's ordinary modules."""
     is_users = not all(_is_library(base.__module__) for base in kind.__mro__[:-1])
     is_scripted, is_recurrent = issubclass(kind, torch.jit.ScriptModule), issubclass(kind, nn.RNNBase)
-    found = _Kind(is_users, private.is_compiled_class(kind), is_scripted, is_recurrent, hasattr(kind, "inverse"))
+    is_compiled, has_inverse = private.is_compiled_class(kind), hasattr(kind, "inverse")
+    bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
+    codes = [each.__code__ for base in bases for each in vars(base).values() if type(each) is FunctionType]
+    names_statistics = not all(_STATISTICS.isdisjoint(_names_in(code)) for code in codes)
+    found = _Kind(is_users, is_compiled, is_scripted, is_recurrent, has_inverse, names_statistics)
     return found if any(found) else None

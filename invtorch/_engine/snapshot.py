@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
 from .layout import Emptied, alias_of, is_plain
-from .places import Contents, GeneratorState, write_dict
+from .places import Contents, GeneratorState, Prefix, write_dict
 from .resting import Resting
 from .search import Search, adds_nothing, forget_classes
 from .settings import Undo
@@ -161,7 +161,7 @@ class Snapshot(Search):
             self.places.append((Contents(parameters), contents))
 
     def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
-        if module.training and _is_normalisation(module):
+        if module.training and _is_normalisation(module) and not self.may_read_statistics(module):
             self.statistics = [*self.statistics, buffers]
             return self.dicts.append(buffers)
         if (resting := Resting.of(module, buffers)) is None:
@@ -245,18 +245,21 @@ class Snapshot(Search):
     def _is_same(self, now: Any, old: Any) -> bool:
         if now is old or (id(now) in self.stand_ins and self.stand_ins[id(now)][0] is old):
             return True
+        if type(now) is type(old) is Prefix:
+            return now.items is old.items and now.length == old.length
         if type(now) is not type(old) or type(now) not in (tuple, list, dict) or len(now) != len(old):
             return False
         now, old = (now.values(), old.values()) if type(now) is dict else (now, old)
         return all(map(is_ if len(now) > LONG else self._is_same, now, old))
 
-    def invertibles_after_call(self) -> Snapshot:
-        """The modules that have an `inverse`, as they are after the call. That may read what the call stored."""
+    def after_call(self) -> Snapshot:
+        """What the inverse may read of all that the call stored: new attributes, and modules that have an `inverse`."""
         left = Snapshot(())
         left.seen = dict.fromkeys(self.module_ids)  # so that the search does not go on to the other modules
         for link in self.invertibles:
             if (module := link()) is not None:
                 left.module(module)
+        left.places += [(place, left.visit(place.read(), place.key)) for place in self.absent]
         left.add(())
         left.close()
         return left
