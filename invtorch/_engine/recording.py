@@ -14,10 +14,10 @@ from . import backward, private, reasons
 from .compiler import call_compiled
 from .fingerprint import Fingerprint
 from .layout import Layout, SharedLayout, is_plain
+from .mentions import has_inverse
 from .reuse import Identity, ReuseCall, call_plainly, key_of
 from .run import Bijection, Run
 from .scope import is_inside_step, state
-from .search import has_inverse
 from .settings import current_settings, generators
 from .snapshot import Snapshot, snapshot_of, snapshot_with
 from .step import Step

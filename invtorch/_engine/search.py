@@ -7,22 +7,31 @@ block. A module that the search misses is added when it is called (see `calls`).
 
 from __future__ import annotations
 
-import dis
 import functools
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from . import private
+from .mentions import (
+    SCALARS,
+    Mentions,
+    class_members,
+    is_library,
+    mentioned_parts,
+    names_in,
+    needs_only_self,
+    operands_in,
+    state_globals,
+)
 from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Log, Place, ScriptCode
 from .trees import LONG
 
-SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
 _SEQUENCES = frozenset({list, set, deque})
 _LIST_CHANGES = frozenset({"append", "clear", "extend", "insert", "pop", "remove"})
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
@@ -197,7 +206,7 @@ class Search:
     # Functions
 
     def function(self, function: Any) -> None:
-        if type(function) is MethodType and id(function.__self__) in self.seen and _needs_only_self(function.__func__):
+        if type(function) is MethodType and id(function.__self__) in self.seen and needs_only_self(function.__func__):
             return
         variables: list[tuple[Place | None, str, Any]] = []
         while type(function) is not FunctionType or hasattr(function, "__wrapped__"):
@@ -212,7 +221,7 @@ class Search:
                 function = function.__wrapped__  # type: ignore[attr-defined]
             else:
                 break
-        if type(function) is not FunctionType or _is_library(function.__module__):
+        if type(function) is not FunctionType or is_library(function.__module__):
             for _, name, value in variables:
                 self.visit(value, name, can_rebind=False)
             if type(function) is not FunctionType:
@@ -223,25 +232,25 @@ class Search:
 
     def _variables(self, function: FunctionType, variables: list[tuple[Place | None, str, Any]]) -> None:
         self.has_user_code = True
-        names, namespace = _names_in(function.__code__), function.__globals__
+        names, namespace = names_in(function.__code__), function.__globals__
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             variables.append((None, "a default argument", default))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if (value := Cell(cell).read()) is not ABSENT:
                 variables.append((Cell(cell), name, value))
-        for name in _state_globals(function):
+        for name in state_globals(function):
             variables.append((Entry(namespace, name), name, namespace[name]))
         if variables:
             values = *self.arguments, *[value for _, _, value in variables]
             indices = {each for each in values if type(each) in (int, str)}
-            self._follow(variables, _Mentions(names, _operands_in(function.__code__, "STORE_ATTR"), indices), DEPTH)
+            self._follow(variables, Mentions(names, operands_in(function.__code__, "STORE_ATTR"), indices), DEPTH)
 
-    def _follow(self, parts: list[tuple[Place | None, Any, Any]], mentions: _Mentions, depth: int) -> None:
+    def _follow(self, parts: list[tuple[Place | None, Any, Any]], mentions: Mentions, depth: int) -> None:
         """Of each value, it visits the parts that the code mentions, or the whole if it mentions none."""
         for place, name, value in parts:
             if id(value) not in self.seen and (id(value), mentions.names) not in self.seen and value is not ABSENT:
                 is_split = depth and (self.follows_names or type(value) is ModuleType)
-                inner = _mentioned_parts(value, mentions) if is_split else []
+                inner = mentioned_parts(value, mentions) if is_split else []
                 if type(value) is list:
                     self.function_lists = [*self.function_lists, value]
                 if inner or type(value) in _SEQUENCES:
@@ -259,7 +268,7 @@ class Search:
             if place is not None:
                 self.places.append((place, value))
 
-    def _note_changes(self, owner: Any, mentions: _Mentions) -> None:
+    def _note_changes(self, owner: Any, mentions: Mentions) -> None:
         """Of an object that is searched only in part: the lists that the code may change, and attributes it may add."""
         if type(owner) is ModuleType or type(attributes := getattr(owner, "__dict__", None)) is not dict:
             return
@@ -276,114 +285,14 @@ def _has_tensor(items: Any) -> bool:
     return any(isinstance(item, Tensor) or (isinstance(item, tuple) and _has_tensor(item[:LONG])) for item in items)
 
 
-class _Mentions(NamedTuple):
-    names: frozenset[str]  # the globals and attributes in a function's code
-    stored: frozenset[str]  # the attributes that it assigns to
-    indices: set[Any]  # the integers and strings among its variables and arguments
-
-
-def _mentioned_parts(value: Any, mentions: _Mentions) -> list[tuple[Place | None, Any, Any]]:
-    """The place, the name and the value of each. Finding them runs none of the user's code."""
-    if type(value) in SCALARS or isinstance(value, (Tensor, type, FunctionType, MethodType, torch.jit.ScriptModule)):
-        return []
-    if has_inverse(value):  # the two directions of a layer may use any of it
-        return []
-    if isinstance(value, (list, tuple, nn.Sequential, nn.ModuleList)):
-        positions = [each for each in mentions.indices if type(each) is int and -len(value) <= each < len(value)]
-        return [(None, "an item", value[each]) for each in positions]
-    if isinstance(value, dict):
-        return [(Entry(value, key), key, value[key]) for key in mentions.indices & value.keys()]
-    attributes = getattr(value, "__dict__", None)
-    if type(attributes) is not dict:
-        return []
-    parts: list[tuple[Place | None, Any, Any]] = []
-    for namespace in (attributes, *(private.registries_in(attributes)[:3] if isinstance(value, nn.Module) else ())):
-        for name in namespace.keys() & (mentions.names | mentions.indices):
-            if not (type(value) is ModuleType and _is_imported(namespace[name], None)):
-                parts.append((Entry(namespace, name), name, namespace[name]))
-    class_: Any = type(value)
-    for name, member in _class_members(class_, mentions.names):
-        method = member.fget if isinstance(member, property) else member
-        if type(method) is FunctionType:
-            parts.append((None, name, MethodType(method, value)))
-        elif name not in attributes:  # a default, which may be overridden before backward
-            parts.append((Entry(attributes, name), name, ABSENT))
-    return parts
-
-
-@functools.lru_cache(maxsize=1024)
-def _class_members(kind: Any, names: frozenset[str]) -> list[tuple[str, Any]]:
-    """It leaves out those of `nn.Module`, whose names (`to`, `float`) code mostly uses on tensors."""
-    bases = [base for base in reversed(kind.__mro__) if base not in (object, nn.Module, ModuleType)]
-    members = {name: member for base in bases for name, member in vars(base).items()}
-    return [(name, members[name]) for name in names & members.keys()]
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    return frozenset(code.co_names).union(*[_names_in(each) for each in code.co_consts if type(each) is CodeType])
-
-
-@functools.lru_cache(maxsize=2048)
-def _operands_in(code: CodeType, instruction: str) -> frozenset[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == instruction]
-    return frozenset(own).union(*[_operands_in(each, instruction) for each in code.co_consts if type(each) is CodeType])
-
-
-def _state_globals(function: FunctionType) -> list[str]:
-    """The globals that `function` names, apart from imported code."""
-    namespace = function.__globals__
-    names = _operands_in(function.__code__, "LOAD_GLOBAL")
-    return [name for name in names if name in namespace and not _is_imported(namespace[name], namespace)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _needs_only_self(method: Any) -> bool:
-    """True for most methods. A class is not apt to change, so the answer is cached."""
-    if type(method) is not FunctionType or hasattr(method, "__wrapped__"):
-        return False
-    if _is_library(method.__module__):
-        return True
-    defaults = *(method.__defaults__ or ()), *(method.__kwdefaults__ or {}).values()
-    is_closure = method.__code__.co_freevars not in ((), ("__class__",))
-    return SCALARS.issuperset(map(type, defaults)) and not is_closure and not _state_globals(method)
-
-
-def adds_nothing(value: Any, module: nn.Module | None) -> bool:
-    """Whether a search from `value` would find nothing more than one from `module`."""
-    if type(value) is MethodType:
-        return value.__self__ is module and _needs_only_self(value.__func__)
-    if type(value) is FunctionType:
-        return _is_library(value.__module__) and not hasattr(value, "__wrapped__")
-    return type(value) in SCALARS or value is module
-
-
-def has_inverse(value: Any) -> bool:
-    return isinstance(value, nn.Module) and hasattr(type(value), "inverse")
-
-
-def _is_library(module_name: str | None) -> bool:
-    """Code of PyTorch's and ours depends on nothing but its arguments and its `self`."""
-    return f"{module_name}.".startswith(("torch.", "invtorch."))
-
-
 def _is_bookkeeping(kind: type) -> bool:
     """FSDP's hooks lead to its record of where the training step stands, which a replay must see as it is by then."""
     return f"{kind.__module__}".startswith("torch.distributed.")
 
 
-def _is_imported(value: Any, namespace: dict[str, Any] | None) -> bool:
-    """Whether a global is code from elsewhere, which holds no state of the model's."""
-    if type(value) is ModuleType:
-        return _is_library(value.__name__)
-    if type(value) in (FunctionType, MethodType):
-        return getattr(value, "__globals__", None) is not namespace
-    return isinstance(value, (type, BuiltinFunctionType))
-
-
 def forget_classes() -> None:
     """A class can hold one of its own instances, as that of a parametrized module does."""
-    for cache in (_class_members, _needs_only_self, _kind_of):
+    for cache in (class_members, needs_only_self, _kind_of):
         cache.cache_clear()
 
 
@@ -399,11 +308,11 @@ class _Kind(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _kind_of(kind: Any) -> _Kind | None:
     """None for PyTorch's ordinary modules."""
-    is_users = not all(_is_library(base.__module__) for base in kind.__mro__[:-1])
+    is_users = not all(is_library(base.__module__) for base in kind.__mro__[:-1])
     is_scripted, is_recurrent = issubclass(kind, torch.jit.ScriptModule), issubclass(kind, nn.RNNBase)
     is_compiled, has_inverse = private.is_compiled_class(kind), hasattr(kind, "inverse")
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
     codes = [each.__code__ for base in bases for each in vars(base).values() if type(each) is FunctionType]
-    names_statistics = not all(_STATISTICS.isdisjoint(_names_in(code)) for code in codes)
+    names_statistics = not all(_STATISTICS.isdisjoint(names_in(code)) for code in codes)
     found = _Kind(is_users, is_compiled, is_scripted, is_recurrent, has_inverse, names_statistics)
     return found if any(found) else None

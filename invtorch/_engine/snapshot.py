@@ -24,9 +24,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
 from .layout import Emptied, alias_of, is_plain
+from .mentions import adds_nothing
 from .places import Contents, GeneratorState, Prefix, write_dict
 from .resting import Resting
-from .search import Search, adds_nothing, forget_classes
+from .search import Search, forget_classes
 from .settings import Undo
 from .trees import LONG, map_leaves
 

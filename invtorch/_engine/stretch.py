@@ -93,8 +93,8 @@ class ReuseLog:
     What they save lies in the step's own slots. The inverse's calls, which come last first, keep what they save and
     return, and the function's second run takes that in place of making them again.
 
-    *Twins* are calls of one kind in one turn. The inverse may make those in any order, and if it only sums their
-    results, no check would notice that they were mixed up. So the second run compares their arguments.
+    *Twins* are calls in one turn that have the same key. The inverse may make those in any order, and if it only sums
+    their results, no check would notice that they were mixed up. So the second run compares their arguments.
     """
 
     __slots__ = ("calls", "has_twins", "keys_of_turn", "pace")
@@ -142,7 +142,7 @@ class ReuseLog:
             private.push_saving_hooks(pack, functools.partial(look_up_saved, saved, step.layer))
             private.set_grad_enabled(kind.has_grad)
             result = call_plainly(step, fn, args, kwargs)
-            parts = tensors_in(result) + saved
+            parts = [result, *saved] if type(result) is Tensor else tensors_in(result) + saved
             step.outcomes[position] = result, saved.copy(), parts, private.versions(parts), given
         finally:
             step.saver = saver
