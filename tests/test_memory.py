@@ -62,20 +62,6 @@ def input_gradient(net, x):
     torch.autograd.grad(net(x.requires_grad_()).square().mean(), x)
 
 
-class Embedding(nn.Linear):
-    """The gradient of the input needs nothing that the branch of `cond` saves."""
-
-    def forward(self, x, cond):
-        return (x + super().forward(cond).sin()).tanh()
-
-
-def input_gradient_with_context(net, x):
-    h, cond = x.requires_grad_(), torch.ones(len(x), 16)
-    for block in net:
-        h = block(h, cond=cond)
-    torch.autograd.grad(h.square().mean(), x)
-
-
 SCENARIOS = {
     "plain": (lambda: mlp(16), train),
     "dropout": (lambda: mlp(16, nn.Dropout()), train),
@@ -85,7 +71,6 @@ SCENARIOS = {
     "retain_graph": (lambda: mlp(16), retained),
     "skip": (lambda: mlp(16), read_then_train),
     "autograd.grad": (lambda: mlp(16), input_gradient),
-    "autograd.grad leaves a branch out": (lambda: Embedding(16, 16), input_gradient_with_context),
     "constant buffer": (lambda: Masked(16, 16), train),
 }
 

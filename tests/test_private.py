@@ -137,15 +137,6 @@ def test_the_state_of_backward(retain):
     assert seen == [(True, retain), 1] and private.backward_id() == -1
 
 
-def test_whether_backward_runs_every_node():
-    x, seen = torch.ones((), requires_grad=True), []
-    for backward in torch.Tensor.backward, lambda y: y.backward(inputs=[x]), lambda y: torch.autograd.grad(y, x):
-        y = x * 2
-        y.register_hook(lambda _: seen.append(private.runs_every_node()))
-        backward(y * 2)
-    assert seen == [True, False, False]
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_never_compiled():
     seen = []

@@ -30,15 +30,14 @@ _NEED_NO_EXPLAINING = InversionError, InversionWarning, torch.OutOfMemoryError, 
 class Pass(verify.Judge):
     """One backward pass, or one read of a freed tensor outside any. Each device runs its share on its own thread."""
 
-    filled: Step | None = None  # the step whose slots are full, unless the pass `is_last`
+    filled: Step | None = None  # the step whose slots are full, while the graph is retained
     mender: Mender | None = None
     settings: Settings | None = None  # those of a run, if they equal this pass's own and so need no applying
 
     def __init__(self, in_backward: bool) -> None:
         super().__init__()
         self.in_backward, self.lock = in_backward, threading.RLock()
-        # Whether the graph frees each slot. A node that is left out would keep its own, and another pass may run it.
-        self.is_last = in_backward and not private.graph_is_retained() and private.runs_every_node()
+        self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
         self.is_batched = in_backward and private.is_batched()
         self.reached: dict[int, weakref.ref[Step]] = {}  # the step that was replayed most recently, by its run's id
 

@@ -148,8 +148,6 @@ def uncompiled(module: Any) -> Any:
 
 backward_id: Callable[[], int] = _need("_C._current_graph_task_id")  # -1 outside backward
 graph_is_retained: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
-# False under `autograd.grad` and `backward(inputs=...)`, which leave out the nodes that they have no use for
-runs_every_node: Callable[[], bool] = _find("autograd._is_checkpoint_valid", lambda: True)
 after_backward: Callable[[Callable[[], None]], None] = _need("autograd.Variable._execution_engine.queue_callback")
 push_saving_hooks = _need("_C._autograd._push_saved_tensors_default_hooks")  # `saved_tensors_hooks`, at half the cost
 pop_saving_hooks = _need("_C._autograd._pop_saved_tensors_default_hooks")
