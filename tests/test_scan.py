@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import ROOT, engine_runs, gradients, mlp, relative_error
+from helpers import ROOT, Counted, engine_runs, gradients, mlp, relative_error
 from torch import nn
 
 import invtorch
@@ -339,6 +339,18 @@ def test_a_large_part_of_the_state_does_not_excuse_drift_in_a_small_one():
     with engine_runs():
         actual = torch.autograd.grad(scan(step, undo, start, xs)[1].square().sum(), stiffness)
     assert relative_error(actual, torch.autograd.grad(loop(step, start, xs)[1].square().sum(), stiffness)) < 1e-4
+
+
+def test_the_last_state_counts_for_the_size_of_each_part():
+    def step(state, x):
+        return (state[0], state[1] + x * reuse(f, weight)), x
+
+    f, weight, xs = Counted(nn.Tanh()), torch.randn(5, requires_grad=True), 2.0 ** torch.arange(-17, 1)
+    with engine_runs():
+        last, _ = scan(step, lambda state, x: (state[0], state[1] - x * reuse(f, weight)), (7, torch.zeros(5)), xs)
+        last[1].sum().backward()
+    torch.testing.assert_close(weight.grad, xs.sum() * weight.cosh() ** -2)
+    assert f.calls == 2 * len(xs)
 
 
 def broken(state, x, weight):

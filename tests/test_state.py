@@ -164,6 +164,20 @@ class Aligned(nn.Module):
         return (x - self.norm.running_mean).sin() + self.norm(x)
 
 
+class AlignedByProperty(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+
+    @property
+    @torch.no_grad()
+    def mean(self):
+        return self.norm.running_mean.clone()
+
+    def forward(self, x):
+        return (x - self.mean).sin() + self.norm(x)
+
+
 def hooked_norm():
     norm = nn.BatchNorm1d(4)
     norm.register_forward_pre_hook(lambda norm, args: (args[0] * norm.running_var.sqrt()).sin())
@@ -171,7 +185,7 @@ def hooked_norm():
 
 
 @all_forms
-@pytest.mark.parametrize("subnet", [Aligned, hooked_norm])
+@pytest.mark.parametrize("subnet", [Aligned, AlignedByProperty, hooked_norm])
 def test_other_code_reads_the_statistics_of_batch_norm(form, subnet):
     assert_same(form, lambda net: (loss(net(batch())) + loss(net(batch()))).backward(), subnet=subnet)
 
@@ -202,62 +216,77 @@ class Simulation(nn.Module):
 
     def step(self, h, x=None):
         if not hasattr(self, "offset"):
-            self.offset = torch.ones(4)
+            self.offset = random.random()
         self.count = self.count + 1 if hasattr(self, "count") else 1
         return h + self.rate.sin() + self.offset, (h * self.count).sin()
 
     def logged_step(self, h, x=None):
         self.log.append(None)
-        return h + self.rate.sin() + self.offset, (h * len(self.log)).sin()
+        return h + self.rate.sin() + self.offset, h.sin()
 
     def back(self, h, x=None):
         return h - self.rate.sin() - self.offset
 
+    def lossy_step(self, h, x):
+        if not replaying():
+            self.log.append(h[0].item())
+        return torch.cat([h[1:] + self.rate[1:], h[:1] * 0]), h.sin()
 
-def in_a_loop(step, back, h):
-    return invtorch.scan(step, back, h, steps=70)[1]
-
-
-def by_calls(call):
-    def run(step, back, h):
-        ys = []
-        for _ in range(70):
-            h, y = call(step, back, h)
-            ys.append(y)
-        return torch.stack(ys)
-
-    return run
+    def lossy_back(self, h, x):
+        return torch.cat([h.new_tensor([self.log[x]]), h[:-1] - self.rate[1:]])
 
 
-@pytest.mark.parametrize("name", ["step", "logged_step"])
-@pytest.mark.parametrize("run", [in_a_loop, by_calls(invertible_checkpoint)])
-def test_methods_that_add_attributes_or_append_to_a_list(run, name):
+def plain_loop(step, back, h, xs, tolerance):
+    ys = []
+    for x in xs:
+        h, y = step(h, x)
+        ys.append(y)
+    return h, torch.stack(ys)
+
+
+@pytest.mark.parametrize(("step", "back"), [("step", "back"), ("logged_step", "back"), ("lossy_step", "lossy_back")])
+def test_a_loop_over_methods_that_add_attributes_or_append_to_a_list(step, back):
     def outcome(run):
         torch.manual_seed(0)
+        random.seed(0)
         model = Simulation().double()
-        if name == "logged_step":
+        if step != "step":
             model.offset = 1
-        run(getattr(model, name), model.back, torch.ones(4, dtype=torch.float64) * model.rate).sum().backward()
-        return model.rate.grad, len(model.log), getattr(model, "count", 0)
+        ys = run(getattr(model, step), getattr(model, back), model.rate * 1, torch.arange(50), tolerance=None)[1]
+        ys.sum().backward()
+        return model.rate.grad, len(model.log), getattr(model, "count", 0), random.random()
 
-    with engine_runs():
-        actual = outcome(run)
-    torch.testing.assert_close(actual, outcome(by_calls(lambda step, back, h: step(h))))
+    with engine_runs(fallback=step == "step") as log:  # a turn that adds an attribute is plain autograd
+        actual = outcome(invtorch.scan)
+    assert log.refilled and len(log.fallbacks) <= 1
+    torch.testing.assert_close(actual, outcome(plain_loop))
 
 
-def test_a_log_takes_no_more_memory_for_each_call_as_it_grows():
+class Logging(InvertibleModule):
+    def function(self, x):
+        self.log.append(None)
+        return x.sinh()
+
+    def inverse(self, y):
+        return y.asinh()
+
+
+def test_a_long_log_is_not_copied_for_each_call():
     def kept_bytes(length):
-        model = Simulation()
-        model.offset, model.log = 1, [None] * length
+        layer = Logging()
+        layer.log = [None] * length
         tracemalloc.start()
         try:
-            ys = in_a_loop(model.logged_step, model.back, model.rate * 1)
-            return tracemalloc.get_traced_memory()[0], ys
+            y = InvertibleSequential(*[layer] * 50)(batch() / 100)
+            return tracemalloc.get_traced_memory()[0]
         finally:
             tracemalloc.stop()
+            y.sum().backward()
+            assert len(layer.log) == length + 50
 
-    kept_bytes(100)
-    assert kept_bytes(10_000)[0] - kept_bytes(100)[0] < 4 * 8 * 10_000
+    with engine_runs():
+        kept_bytes(100)
+    assert kept_bytes(10_000) - kept_bytes(100) < 4 * 8 * 10_000  # four copies
 
 
 @pytest.mark.parametrize("invertible", [True, False])

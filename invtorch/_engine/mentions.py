@@ -64,6 +64,15 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*[names_in(each) for each in code.co_consts if type(each) is CodeType])
 
 
+def names_in_member(member: Any) -> frozenset[str]:
+    """Those in the code of a method or a property, inside its decorators. Other members of a class have none."""
+    if isinstance(member, property):
+        return names_in_member(member.fget)
+    if isinstance(member, (FunctionType, staticmethod, classmethod)) and hasattr(member, "__wrapped__"):
+        return names_in_member(member.__wrapped__)
+    return names_in(member.__code__) if type(member) is FunctionType else frozenset()
+
+
 @functools.lru_cache(maxsize=2048)
 def operands_in(code: CodeType, instruction: str) -> frozenset[str]:
     own = [each.argval for each in dis.get_instructions(code) if each.opname == instruction]

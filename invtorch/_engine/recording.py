@@ -70,8 +70,8 @@ class Recording:
         if not bijection.is_stateless:
             run.random_states = step.after if is_usual else None
         step.after = None
-        if (snapshot := step.snapshot) and (step.changed_state or snapshot.copies):
-            step.after_call = snapshot.after_call() if snapshot.invertibles or snapshot.absent else None
+        if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
+            step.after_call = snapshot.invertibles_after_call()
         if versions is not None and private.versions(self.tensors) != versions:
             step.not_replayable_because = reasons.CHANGED_ARGUMENT
         if bijection.pace is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,7 +71,8 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
 
 def _rerun_stretch(step: Step, args: Any, context: dict[str, Any], fill: bool) -> Any:
     """If it was given the results of other calls, it drops all that the inverse has left, and returns None."""
-    pairing, limit = Pairing(), min(step.run.options.tolerance or math.inf, verify.STREAM_LIMIT)
+    most = verify.REDUCED_STREAM_LIMIT if step.run.gauge.has_16_bits() else verify.STREAM_LIMIT
+    pairing, limit = Pairing(), min(step.run.options.tolerance or verify.STREAM_LIMIT, most)
     step.on_reuse = functools.partial(step.bijection.log.recall, step, itertools.count(), pairing)
     try:
         outputs, _ = step.replay(step.bijection.function, args, context, step.has_grad, fill, [])

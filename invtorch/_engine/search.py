@@ -25,6 +25,7 @@ from .mentions import (
     is_library,
     mentioned_parts,
     names_in,
+    names_in_member,
     needs_only_self,
     operands_in,
     state_globals,
@@ -33,7 +34,6 @@ from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Lo
 from .trees import LONG
 
 _SEQUENCES = frozenset({list, set, deque})
-_LIST_CHANGES = frozenset({"append", "clear", "extend", "insert", "pop", "remove"})
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 DEPTH = 3  # of containers and plain objects. Beyond that lie data sets and trainers.
 
@@ -49,7 +49,8 @@ class Search:
     has_hooks = False
     names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
     has_objects = False  # other than scalars, tensors and submodules, which may lead back to the model
-    function_lists: Sequence[list[Any]] = ()  # lists that only functions hold, which a replay may append to
+    # Lists that functions name, and whether a module holds each. They are not wound back, for an inverse may read them.
+    function_lists: Sequence[tuple[list[Any], bool]] = ()
     absent: Sequence[Entry] = ()  # attributes that a function may set, and that are not there yet
     recurrents: Sequence[weakref.ref[Any]] = ()  # PyTorch's recurrent layers
     invertibles: Sequence[weakref.ref[nn.Module]] = ()  # the modules that have an `inverse`
@@ -245,20 +246,23 @@ class Search:
             indices = {each for each in values if type(each) in (int, str)}
             self._follow(variables, Mentions(names, operands_in(function.__code__, "STORE_ATTR"), indices), DEPTH)
 
-    def _follow(self, parts: list[tuple[Place | None, Any, Any]], mentions: Mentions, depth: int) -> None:
+    def _follow(
+        self, parts: list[tuple[Place | None, Any, Any]], mentions: Mentions, depth: int, owner: Any = None
+    ) -> None:
         """Of each value, it visits the parts that the code mentions, or the whole if it mentions none."""
         for place, name, value in parts:
             if id(value) not in self.seen and (id(value), mentions.names) not in self.seen and value is not ABSENT:
                 is_split = depth and (self.follows_names or type(value) is ModuleType)
                 inner = mentioned_parts(value, mentions) if is_split else []
                 if type(value) is list:
-                    self.function_lists = [*self.function_lists, value]
+                    self.function_lists = [*self.function_lists, (value, isinstance(owner, nn.Module))]
                 if inner or type(value) in _SEQUENCES:
                     self.seen[id(value), mentions.names] = value
                 if inner:
-                    if mentions.stored or not mentions.names.isdisjoint(_LIST_CHANGES):
-                        self._note_changes(value, mentions)
-                    self._follow(inner, mentions, depth if isinstance(value, nn.Module) else depth - 1)
+                    if mentions.stored and type(attributes := getattr(value, "__dict__", None)) is dict:
+                        absent = mentions.stored - attributes.keys()
+                        self.absent = [*self.absent, *(Entry(attributes, each) for each in absent)]
+                    self._follow(inner, mentions, depth if isinstance(value, nn.Module) else depth - 1, value)
                 elif type(value) in _SEQUENCES:
                     self.visit(tuple(value) if len(value) <= LONG else (), name, depth)
                 else:
@@ -267,17 +271,6 @@ class Search:
                 value = self.visit(value, name, depth, can_rebind=place is not None)
             if place is not None:
                 self.places.append((place, value))
-
-    def _note_changes(self, owner: Any, mentions: Mentions) -> None:
-        """Of an object that is searched only in part: the lists that the code may change, and attributes it may add."""
-        if type(owner) is ModuleType or type(attributes := getattr(owner, "__dict__", None)) is not dict:
-            return
-        for name in mentions.stored if mentions.names.isdisjoint(_LIST_CHANGES) else mentions.names:
-            if type(attributes.get(name)) in _SEQUENCES:
-                self.visit(attributes[name], name, DEPTH - 1)
-        for name in mentions.stored - attributes.keys():
-            self.absent = [*self.absent, place := Entry(attributes, name)]
-            self.places.append((place, ABSENT))
 
 
 def _has_tensor(items: Any) -> bool:
@@ -312,7 +305,6 @@ def _kind_of(kind: Any) -> _Kind | None:
     is_scripted, is_recurrent = issubclass(kind, torch.jit.ScriptModule), issubclass(kind, nn.RNNBase)
     is_compiled, has_inverse = private.is_compiled_class(kind), hasattr(kind, "inverse")
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
-    codes = [each.__code__ for base in bases for each in vars(base).values() if type(each) is FunctionType]
-    names_statistics = not all(_STATISTICS.isdisjoint(names_in(code)) for code in codes)
+    names_statistics = any(_STATISTICS & names_in_member(each) for base in bases for each in vars(base).values())
     found = _Kind(is_users, is_compiled, is_scripted, is_recurrent, has_inverse, names_statistics)
     return found if any(found) else None

@@ -25,7 +25,7 @@ from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
 from .layout import Emptied, alias_of, is_plain
 from .mentions import adds_nothing
-from .places import Contents, GeneratorState, Prefix, write_dict
+from .places import ABSENT, Contents, GeneratorState, Prefix, write_dict
 from .resting import Resting
 from .search import Search, forget_classes
 from .settings import Undo
@@ -253,14 +253,17 @@ class Snapshot(Search):
         now, old = (now.values(), old.values()) if type(now) is dict else (now, old)
         return all(map(is_ if len(now) > LONG else self._is_same, now, old))
 
-    def after_call(self) -> Snapshot:
-        """What the inverse may read of all that the call stored: new attributes, and modules that have an `inverse`."""
+    def has_new_attribute(self) -> bool:
+        """Whether a function has added one to an object that is searched only in part, so that nothing tracks it."""
+        return any(place.read() is not ABSENT for place in self.absent)
+
+    def invertibles_after_call(self) -> Snapshot:
+        """The modules that have an `inverse`, as they are after the call. That may read what the call stored."""
         left = Snapshot(())
         left.seen = dict.fromkeys(self.module_ids)  # so that the search does not go on to the other modules
         for link in self.invertibles:
             if (module := link()) is not None:
                 left.module(module)
-        left.places += [(place, left.visit(place.read(), place.key)) for place in self.absent]
         left.add(())
         left.close()
         return left
@@ -306,8 +309,8 @@ class Snapshot(Search):
                     place.write(
                         _with_clones(value, clones) if type(place) is Contents else clones.get(id(value), value)
                     )
-        for items in self.function_lists:
-            undo.append((functools.partial(_remove_activations, items), len(items)))
+        for items, is_modules in self.function_lists:
+            undo.append((functools.partial(_remove_appended, items, is_modules), len(items)))
 
     def _write(self, contents: tuple[list[dict[Any, Any]], list[list[Any]]]) -> None:
         if contents[0] is not self.saved or not self.is_current():
@@ -376,6 +379,7 @@ def _with_clones(contents: Any, clones: dict[int, Tensor]) -> Any:
     return dict(zip(contents, replaced, strict=True)) if isinstance(contents, dict) else list(replaced)
 
 
-def _remove_activations(items: list[Any], length: int) -> None:
-    """What a replay appends to a function's list stays there, except tensors that are part of the replay's graph."""
-    items[length:] = [item for item in items[length:] if not (isinstance(item, Tensor) and item.grad_fn is not None)]
+def _remove_appended(items: list[Any], is_modules: bool, length: int) -> None:
+    """What a replay appends stays, unless the list is a module's or the item is part of the replay's graph."""
+    appended = [] if is_modules else items[length:]
+    items[length:] = [item for item in appended if not (isinstance(item, Tensor) and item.grad_fn is not None)]

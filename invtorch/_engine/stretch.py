@@ -21,6 +21,7 @@ from .layout import Layout, is_plain
 from .pairing import Pairing
 from .reuse import call_plainly, key_of, with_leaves
 from .scope import is_inside_step
+from .snapshot import Snapshot
 from .step import Step
 from .trees import map_leaves, tensors_in
 
@@ -55,8 +56,11 @@ class Pace:
             size = sum(each.numel() * each.itemsize for each in tensors)
             room = _ROOM if step.run.is_on_cpu else _ROOM_ON_ACCELERATOR
             self.fitting = min(max(room // max(size, 1), 1), LONGEST)
-        if any(call.random or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls):
-            if step.bijection.log is not None:
+        snapshots = [call.snapshot for call in calls if call.snapshot]
+        is_untracked = any(map(Snapshot.has_new_attribute, snapshots))  # The next turn's snapshot will have it.
+        has_drawn = any(call.random or call.memories for call in calls)
+        if is_untracked or has_drawn or any(map(Snapshot.has_changed, snapshots)):
+            if is_untracked or step.bijection.log is not None:
                 step.not_replayable_because = reasons.UNSTEADY
             self.has_faltered, self.turns = self.has_faltered or step.bijection.log is not None, 1
         elif step.bijection.log is None and not self.has_faltered:
@@ -64,7 +68,7 @@ class Pace:
             self.snapshot.is_shared, self.turns = True, self.fitting
 
     def scale_of(self, position: int) -> float:
-        """The largest size that this part of the state has in the loop."""
+        """The largest size that this part of the state has at the start of any step."""
         fetch(each for state in self.states for each in state.values())
         while self.states:
             for at, each in self.states.pop().items():

@@ -73,8 +73,10 @@ class Trial(verify.Judge):
     def _scale(self, check: verify.Check) -> float:
         """Each part of a loop's state has its own, since a clock or a pressure may dwarf the others."""
         step, pace = self.step, self.step.bijection.pace
-        if pace is not None:
-            for index, expected in step.expected.items():
-                if expected is check.expected and (scale := pace.scale_of(index)):
-                    return scale
-        return check.gauge.scale() if step.bijection.uses_run_scale else 0
+        scale = check.gauge.scale() if step.bijection.uses_run_scale else 0
+        for index, expected in step.expected.items() if pace is not None else ():
+            if expected is check.expected:
+                # Unlike the inputs, `ends` leaves out the parts that are no tensors.
+                end = step.run.ends[sum(map(bool, step.layouts[:index]))] if step.run.ends else None
+                return max(pace.scale_of(index), end.magnitude() if end and not end.overflowed else 0) or scale
+        return scale
