@@ -10,7 +10,7 @@ from torch import nn
 
 import invtorch
 from invtorch import InversionError, InversionWarning, InvertibleSequential
-from invtorch.nn import AdditiveCoupling
+from invtorch.nn import AdditiveCoupling, GroupCoupling
 
 
 def subnet(*middle):
@@ -163,3 +163,11 @@ def test_a_subnetwork_that_is_not_deterministic_is_reported(position):
     with pytest.warns(InversionWarning, match="not deterministic") as caught:
         net(torch.randn(512, 16)).sum().backward()
     assert f"layer {position}" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("kind", [AdditiveCoupling, GroupCoupling])
+def test_a_subnetwork_that_overwrites_its_stream_is_reported(kind, exact):
+    layer = kind(*(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)) for _ in range(2)), exact=exact)
+    with pytest.warns(InversionWarning, match=f"{kind.__name__}: a subnetwork changes its input.*`inplace=False`"):
+        layer(torch.randn(5, 8, requires_grad=True) * 1)

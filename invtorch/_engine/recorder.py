@@ -72,8 +72,8 @@ class Recorder:
             reason = reasons.NO_GRADIENT
         if reason:
             recording.leave_as_plain(reason)
-            bijection.left_plain_because = reason
             self.end_run(is_stale=reason is reasons.CHANGED_ARGUMENT)
+            bijection.note_left_plain(reason)
             return result
         if is_first:
             open_run.begin(recording)

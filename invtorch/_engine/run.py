@@ -30,7 +30,6 @@ class Bijection:
     uses_run_scale = True  # An error counts against the largest stream of the run, and not against its own tensor.
     is_on_trial = False  # The engine sets this while it tries the inverse.
 
-    left_plain_because: str | None = None  # The engine sets this if it cannot replay the call.
     code: Sequence[Any] = ()  # the user's functions, if `function` and `inverse` only wrap them
     pace: Any = None  # for a part of a loop: its `Pace`
     log: Any = None  # and, if it has several turns, its `ReuseLog`
@@ -38,6 +37,9 @@ class Bijection:
     def __init__(self, function: Any, inverse: Any, layer: Any) -> None:
         """`layer` is the module or function that reports are to name."""
         self.function, self.inverse, self.layer = function, inverse, layer
+
+    def note_left_plain(self, reason: str) -> None:
+        """The engine calls this if it cannot replay the call, for one of the `reasons`."""
 
     def stored(self) -> dict[str, Any]:
         """The tensors that the function has left for the inverse, by the reason. Only `diagnose` asks."""

@@ -35,6 +35,7 @@ class MomentumStep(_engine.Bijection):
     has_side_output = is_stateless = is_trusted = is_lossless = checks_bits = True
 
     shifted_out: list[Tensor]
+    left_plain_because: str | None = None
     # Where the streams are too large for exact sums: flat indices (None for all), and the inputs there
     lost: tuple[Tensor | None, Tensor, Tensor] | None = None
 
@@ -76,6 +77,9 @@ class MomentumStep(_engine.Bijection):
             self.lost = None, total.clone(), lag.clone()
         elif len(indices):
             self.lost = indices, total.take(indices), lag.take(indices)
+
+    def note_left_plain(self, reason: str) -> None:
+        self.left_plain_because = reason
 
     def stored(self) -> dict[str, Any]:
         return {_engine.reasons.LOST: self.lost, _engine.reasons.SHIFTED_OUT: self.may_invert and self.shifted_out}

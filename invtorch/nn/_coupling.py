@@ -1,6 +1,7 @@
 """What couplings share: two streams, and half-steps that each update one from the other."""
 
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,16 @@ class Half(_engine.Bijection):
         stream = self.undo(streams[self.target], streams[1 - self.target], context)
         streams[self.target] = stream if stream.dtype == self.dtype else stream.to(self.dtype)
         return torch.cat(streams, self.dim) if self.is_joined else streams
+
+    def note_left_plain(self, reason: str) -> None:
+        if reason is _engine.reasons.CHANGED_ARGUMENT:
+            warnings.warn(
+                f"{type(self.layer).__name__}: a subnetwork changes its input in place, as a leading "
+                "`ReLU(inplace=True)` does. That overwrites the stream, so the layer is not invertible and saves no "
+                "memory. With `exact=True`, it may even compute something else under `no_grad`. Use `inplace=False`.",
+                _engine.InversionWarning,
+                stacklevel=2,
+            )
 
     def add_shapes(self, error: RuntimeError, stream: Tensor, other: Tensor) -> None:
         """A subnetwork that was built for the whole width fails inside PyTorch, whose message knows of no split."""
