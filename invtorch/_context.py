@@ -29,6 +29,17 @@ def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
 _inspect_method = functools.lru_cache(maxsize=1024)(_inspect)
 
 
+def named_in(method: Any) -> frozenset[str]:
+    """The keywords that a method names, besides `self` and the input.
+
+    It runs as the class is made, when `inspect.signature` could fail on an annotation that names a later class.
+    """
+    if not inspect.isfunction(method := inspect.unwrap(method)):
+        return frozenset()
+    code = method.__code__
+    return frozenset(code.co_varnames[min(2, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount])
+
+
 def _inspect_script(function: Any) -> Keywords:
     """TorchScript has a schema in place of a signature. That of a method lists `self` before the input."""
     skip = 2 if isinstance(function, torch.ScriptMethod) else 1
@@ -39,7 +50,8 @@ def keywords_of(target: Any) -> Keywords:
     """The context that a layer, a module or a function takes. Its first argument is the input."""
     target = uncompiled(target)
     if hasattr(target, "_keywords"):
-        return target._keywords()
+        keywords = target._keywords()
+        return keywords | target._forward_keywords if target._forward_keywords and keywords is not None else keywords
     if isinstance(target, nn.Module):
         target = target.forward
     if isinstance(target, BuiltinFunctionType):
@@ -67,6 +79,13 @@ def union_of(targets: Iterable[Any]) -> Keywords:
 def select(target: Any, context: dict[str, Any]) -> dict[str, Any]:
     keywords = keywords_of(target) if context else None
     return context if keywords is None else {key: value for key, value in context.items() if key in keywords}
+
+
+def bypassing_forward(layer: Any, context: dict[str, Any]) -> dict[str, Any]:
+    """Without the keywords that only the layer's own `forward` takes."""
+    keywords = layer._keywords()
+    unread = () if keywords is None else layer._forward_keywords - keywords
+    return {key: value for key, value in context.items() if key not in unread}
 
 
 def refuse_unused(layer: nn.Module, context: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import _context, _engine
 from ._compare import assert_rebuilt
 from ._engine import spread
+from ._overrides import follow_overrides
 from ._route import Route
 
 
@@ -164,6 +165,11 @@ class InvertibleModule(nn.Module):
     # What the library's own layers override
 
     _is_coupling = False
+    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` names
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._forward_keywords = _context.named_in(cls.forward) - {"logdet"}
 
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)
@@ -212,6 +218,13 @@ class InvertibleModule(nn.Module):
 class Composite(InvertibleModule):
     """A layer made of steps that are checkpointed one by one. It writes `_add_parts` and `_parts`."""
 
+    _has_own_log_det = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.function is Composite.function and cls.inverse is Composite.inverse:  # or it takes no shortcut anyway
+            cls._has_own_log_det = bool(follow_overrides(cls, Composite))
+
     def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
         raise NotImplementedError
 
@@ -227,7 +240,10 @@ class Composite(InvertibleModule):
         return type(self).function is Composite.function and type(self).inverse is Composite.inverse
 
     def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
-        (self._add_parts if self._is_stock() else super()._add_steps)(route, context)
+        if self._is_stock() and not (route.wants_log_det and self._has_own_log_det):
+            return self._add_parts(route, context)
+        route.join()
+        return super()._add_steps(route, context)
 
     def _plain(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         with _engine.disabled():
@@ -291,7 +307,8 @@ def pass_through(layer: Any, route: Route, context: dict[str, Any], in_chain: bo
         return layer._enter(route, context, in_chain)
     inner = _engine.uncompiled(layer)
     if route.reverse and type(inner).forward is not InvertibleModule.forward:
-        return inner._enter(route, context, in_chain)  # a `forward` of its own knows only one direction
+        # A `forward` of its own knows only one direction.
+        return inner._enter(route, context and _context.bypassing_forward(inner, context), in_chain)
     route.join()
     route.recorder.end_run()
     keywords = {**context, "logdet": True} if route.wants_log_det else context

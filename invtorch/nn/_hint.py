@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import _context
 from .._engine import reuse
 from .._module import InvertibleModule
+from .._overrides import follow_overrides
 from ._affine import Affine, require_clamp
 from ._base import require_channels, require_positive, sum_per_sample
 from ._state import Device, HoldsSubnetworks
@@ -57,6 +58,10 @@ class HINTCoupling(HoldsSubnetworks, InvertibleModule):
             HINTCoupling(size, subnet, **rest) if size > 1 and self.depth > 1 else None for size in self.sizes
         )
         self._move(device, dtype)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        follow_overrides(cls, HINTCoupling)
 
     def _keywords(self) -> _context.Keywords:
         return _context.union_of(each for each in (self.subnet, self.first, self.second) if each is not None)
