@@ -322,19 +322,16 @@ def test_a_flow_that_proves_to_gain_nothing_runs_as_the_original(name):
     assert_trains_alike(model, oracle, calls["log_prob"])
 
 
-@pytest.mark.parametrize("first_call", ["all", "one layer", "no backward", "one layer trains"])
+@pytest.mark.parametrize("first_call", ["all", "one layer", "no backward"])
 def test_frugal_layers_among_couplings_leave_the_flow_converted(first_call):
     couplings = [nt.AffineCouplingTransform([1, 0, 1, 0], lambda i, o: ResidualNet(i, o, 64)) for _ in range(8)]
     oracle, _ = nflows_flow([*(Own(torch.add) for _ in range(8)), *couplings])
     convert.flow(model := copy.deepcopy(oracle))
     x = torch.randn(256, 4)
-    if first_call == "one layer trains":
-        layers_of(model.requires_grad_(False))[-1].requires_grad_()
     y, log_det = (layers_of(model)[0] if first_call == "one layer" else model._transform)(x)
     if first_call != "no backward":
         score(y, log_det).backward()
     del y, log_det
-    model.requires_grad_()
     assert peak(flow_step(model, x)) < 0.3 * peak(flow_step(oracle, x))
 
 

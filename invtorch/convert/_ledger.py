@@ -27,15 +27,15 @@ class Ledger:
 
     def enter(self, savings: Savings, input_bytes: int) -> None:
         """A call that keeps its inputs holds its outputs too, which are as large."""
+        self.calls += 1
         if savings.awaits_backward():
-            self.calls += 1
             self.first = self.first or savings
             self.gain += savings.freed() - 2 * input_bytes * savings.keeps_inputs()
             self.largest = max(self.largest, savings.while_running())
 
     def settle(self) -> None:
-        """Decides, if the step is over. A step that trains only a few of the layers cannot speak against the flow."""
+        """Decides, if the step is over. Calls of only a few of the layers cannot speak against the flow."""
         if self.first is not None and not self.first.awaits_backward():
-            if self.gain > self.largest or 2 * self.calls >= self.layers:
+            if self.gain > self.largest or self.calls >= self.layers:
                 self.pays = self.gain > self.largest
             self._clear()
