@@ -29,15 +29,16 @@ def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
 _inspect_method = functools.lru_cache(maxsize=1024)(_inspect)
 
 
-def named_in(method: Any) -> frozenset[str]:
-    """The keywords that a method names, besides `self` and the input.
+def optional_in(method: Any) -> frozenset[str]:
+    """The keywords that a method has defaults for, so that it would not complain if they were dropped.
 
     It runs as the class is made, when `inspect.signature` could fail on an annotation that names a later class.
     """
     if not inspect.isfunction(method := inspect.unwrap(method)):
         return frozenset()
-    code = method.__code__
-    return frozenset(code.co_varnames[min(2, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount])
+    count = method.__code__.co_argcount
+    positional = method.__code__.co_varnames[count - len(method.__defaults__ or ()) : count]
+    return frozenset([*positional, *(method.__kwdefaults__ or ())])
 
 
 def _inspect_script(function: Any) -> Keywords:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from . import _context, _engine
 from ._compare import assert_rebuilt
 from ._engine import spread
-from ._overrides import follow_overrides
+from ._overrides import warn_if_skipped
 from ._route import Route
 
 
@@ -165,11 +165,11 @@ class InvertibleModule(nn.Module):
     # What the library's own layers override
 
     _is_coupling = False
-    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` names
+    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` has defaults for
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._forward_keywords = _context.named_in(cls.forward) - {"logdet"}
+        cls._forward_keywords = _context.optional_in(cls.forward) - {"logdet"}
 
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)
@@ -218,12 +218,11 @@ class InvertibleModule(nn.Module):
 class Composite(InvertibleModule):
     """A layer made of steps that are checkpointed one by one. It writes `_add_parts` and `_parts`."""
 
-    _has_own_log_det = False
-
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.function is Composite.function and cls.inverse is Composite.inverse:  # or it takes no shortcut anyway
-            cls._has_own_log_det = bool(follow_overrides(cls, Composite))
+        if cls.function is Composite.function and cls.inverse is Composite.inverse:  # or it takes no shortcut
+            names = "log_det", "function_and_log_det", "inverse_and_log_det"
+            warn_if_skipped(cls, names, "make the change in a layer of its own, and chain the two")
 
     def _add_parts(self, route: Route, context: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -240,10 +239,7 @@ class Composite(InvertibleModule):
         return type(self).function is Composite.function and type(self).inverse is Composite.inverse
 
     def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
-        if self._is_stock() and not (route.wants_log_det and self._has_own_log_det):
-            return self._add_parts(route, context)
-        route.join()
-        return super()._add_steps(route, context)
+        (self._add_parts if self._is_stock() else super()._add_steps)(route, context)
 
     def _plain(self, inputs: tuple[Any, ...], context: dict[str, Any], logdet: bool, reverse: bool) -> Any:
         with _engine.disabled():

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _context
+from ._engine import uncompiled
 from ._module import InvertibleModule
 
 
@@ -60,4 +61,6 @@ class InvertibleWrapper(InvertibleModule):
         return self.module.log_det(*inputs, **context)
 
     def _keywords(self) -> _context.Keywords:
-        return _context.keywords_of(self.module)
+        if isinstance(inner := uncompiled(self.module), InvertibleModule):
+            return inner._keywords()  # without those of its own `forward`, which its `inverse` would refuse
+        return _context.keywords_of(inner)

@@ -221,7 +221,8 @@ def test_a_stream_that_a_subnetwork_changes_in_place_is_rounded_again():
     net[1].g = Shifts(8, 8)
     with invtorch.disabled():
         expected = net(x)
-    assert torch.equal(net(x), expected)
+    with pytest.warns(InversionWarning, match="changes its input in place"):
+        assert torch.equal(net(x), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

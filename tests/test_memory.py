@@ -62,6 +62,21 @@ def input_gradient(net, x):
     torch.autograd.grad(net(x.requires_grad_()).square().mean(), x)
 
 
+class Branching(nn.Linear):
+    """The loss does not need what the metric's branch saves."""
+
+    def forward(self, x, metrics):
+        metrics.append(super().forward(x).sin().sin().mean())
+        return x.tanh() * self.bias
+
+
+def leave_a_branch_out(net, x):
+    metrics = []
+    for block in net:
+        x = block(x, metrics=metrics)
+    x.square().mean().backward(retain_graph=True)
+
+
 SCENARIOS = {
     "plain": (lambda: mlp(16), train),
     "dropout": (lambda: mlp(16, nn.Dropout()), train),
@@ -71,6 +86,7 @@ SCENARIOS = {
     "retain_graph": (lambda: mlp(16), retained),
     "skip": (lambda: mlp(16), read_then_train),
     "autograd.grad": (lambda: mlp(16), input_gradient),
+    "retain_graph with an unused metric": (lambda: Branching(16, 16), leave_a_branch_out),
     "constant buffer": (lambda: Masked(16, 16), train),
 }
 

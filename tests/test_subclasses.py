@@ -1,91 +1,31 @@
-"""What a user's subclass of a built-in layer overrides takes effect, whichever way the layer is called."""
+"""What a user's subclass of a built-in layer overrides takes effect, or is reported."""
 
 import pytest
 import torch
 from helpers import engine_runs
 from torch import nn
 
-from invtorch import InvertibleModule, InvertibleSequential
-from invtorch.nn import AdditiveCoupling, AffineCoupling, HINTCoupling
+from invtorch import InversionWarning, InvertibleModule, InvertibleSequential
+from invtorch.nn import AdditiveCoupling, AffineCoupling, Glow, HINTCoupling
 
 
-def affine(kind=AffineCoupling):
-    return kind(nn.Linear(2, 4), nn.Linear(2, 4))
+def subclass(base, *names):
+    return type("Own", (base,), {name: lambda self, x: x for name in names})
 
 
-LAYERS = {
-    AffineCoupling: affine,
-    HINTCoupling: lambda kind: kind(4, nn.Linear),
-    InvertibleSequential: lambda kind: kind(affine(), affine()),
-}
+@pytest.mark.parametrize("name", ["log_det", "function_and_log_det", "inverse_and_log_det"])
+@pytest.mark.parametrize("base", [AffineCoupling, InvertibleSequential, Glow])
+def test_a_log_determinant_that_would_be_passed_over_is_reported(base, name):
+    with pytest.warns(InversionWarning, match=f"Own overrides `{name}`.*a layer of its own"):
+        own = subclass(base, name)
+    subclass(own)  # only once
+    subclass(base, name, "function", "inverse")  # A map of its own takes no shortcut.
 
 
-def own_log_det(base):
-    class Own(base):
-        def log_det(self, x):
-            return super().log_det(x) + x.sin().sum(1)
-
-    return Own
-
-
-def own_pair(base):
-    class Own(base):
-        def function_and_log_det(self, x):
-            y, log_det = super().function_and_log_det(x)
-            return y, log_det + x.sin().sum(1)
-
-    return Own
-
-
-def twins(base, kind):
-    """A chain around a layer of `kind`, and the same one around a layer of `base`."""
-    chains = []
-    for each in kind, base:
-        torch.manual_seed(0)
-        chains.append(InvertibleSequential(affine(), LAYERS[base](each), affine()).double())
-    return chains
-
-
-def written_out(chain, x, reverse, extra=lambda x: 0, flip=False):
-    total = 0
-    for index in (2, 1, 0) if reverse else (0, 1, 2):
-        layer, is_own = chain[index], index == 1
-        if reverse:
-            x, term = layer.inverse_and_log_det(x.flip(1) if flip and is_own else x)
-            total = total + term - (extra(x) if is_own else 0)
-        else:
-            y, term = layer.function_and_log_det(x)
-            x, total = y.flip(1) if flip and is_own else y, total + term + (extra(x) if is_own else 0)
-    return x, total
-
-
-def assert_like(chain, oracle, reverse, **changes):
-    def outcome(model, y, log_det):
-        return y, log_det, torch.autograd.grad(y.sin().sum() + log_det.sum(), [x, *model.parameters()])
-
-    x = torch.randn(5, 4, dtype=torch.float64, requires_grad=True)
-    with engine_runs():
-        actual = outcome(chain, *(chain.reversed() if reverse else chain)(x, logdet=True))
-    torch.testing.assert_close(actual, outcome(oracle, *written_out(oracle, x, reverse, **changes)))
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("derive", [own_log_det, own_pair])
-@pytest.mark.parametrize("base", LAYERS)
-def test_a_log_determinant_of_its_own(base, derive, reverse):
-    assert_like(*twins(base, derive(base)), reverse, extra=lambda x: x.sin().sum(1))
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-def test_a_map_of_its_own_holds_with_a_log_determinant_too(reverse):
-    class Flipped(HINTCoupling):
-        def function(self, x):
-            return super().function(x).flip(1)
-
-        def inverse(self, y):
-            return super().inverse(y.flip(1))
-
-    assert_like(*twins(HINTCoupling, Flipped), reverse, flip=True)
+def test_a_recursive_coupling_with_a_map_of_its_own_is_told_what_else_to_override():
+    with pytest.warns(InversionWarning, match="`function` and `inverse`.*override `function_and_log_det`"):
+        subclass(HINTCoupling, "function", "inverse")
+    subclass(HINTCoupling, "function", "inverse", "function_and_log_det", "inverse_and_log_det")
 
 
 class Gated(nn.Linear):
@@ -118,3 +58,13 @@ def test_the_other_direction_bypasses_that_keyword_and_no_other():
     torch.testing.assert_close(net.reversed()(y, gate=0.5), torch.cat([first - f(second, 0.5), second], 1))
     with pytest.raises(TypeError, match="gait"):
         Scaled().reversed()(y, gait=0.5)
+
+
+def test_a_second_stream_of_forward_is_no_keyword():
+    class Two(AdditiveCoupling):
+        def forward(self, x, gate):
+            return super().forward(x, gate)
+
+    a, b, f, g = torch.randn(5, 2), torch.randn(5, 2), Gated(2, 2), nn.Linear(2, 2)
+    actual = InvertibleSequential(AdditiveCoupling(f), Two(g))(a, b, gate=0.5)
+    torch.testing.assert_close(actual, (a + f(b, 0.5) + g(b), b))

@@ -63,8 +63,9 @@ class Half(_engine.Bijection):
         if reason is _engine.reasons.CHANGED_ARGUMENT:
             warnings.warn(
                 f"{type(self.layer).__name__}: a subnetwork changes its input in place, as a leading "
-                "`ReLU(inplace=True)` does. That overwrites the stream, so the layer is not invertible and saves no "
-                "memory. With `exact=True`, it may even compute something else under `no_grad`. Use `inplace=False`.",
+                "`ReLU(inplace=True)` does. So the layer saves no memory. If that overwrites a stream, it is not "
+                "invertible either, and with `exact=True` it may compute something else under `no_grad`. Use "
+                "`inplace=False`.",
                 _engine.InversionWarning,
                 stacklevel=2,
             )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import _context
 from .._engine import reuse
 from .._module import InvertibleModule
-from .._overrides import follow_overrides
+from .._overrides import warn_if_skipped
 from ._affine import Affine, require_clamp
 from ._base import require_channels, require_positive, sum_per_sample
 from ._state import Device, HoldsSubnetworks
@@ -61,7 +61,9 @@ class HINTCoupling(HoldsSubnetworks, InvertibleModule):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        follow_overrides(cls, HINTCoupling)
+        if cls.function_and_log_det is HINTCoupling.function_and_log_det:
+            fix = "override `function_and_log_det` and `inverse_and_log_det` too"
+            warn_if_skipped(cls, ("function", "inverse", "log_det"), fix)
 
     def _keywords(self) -> _context.Keywords:
         return _context.union_of(each for each in (self.subnet, self.first, self.second) if each is not None)
