@@ -154,7 +154,6 @@ def test_statistics_that_a_first_call_leaves_as_they_are(form, width):
     assert_same(form, program, subnet=subnet, depth=1)
 
 
-@pytest.mark.cpu_only  # an accelerator also holds each step's checks
 class Aligned(nn.Module):
     def __init__(self):
         super().__init__()
@@ -305,6 +304,7 @@ def test_a_choice_from_python_that_the_function_stores_for_its_inverse(invertibl
     torch.testing.assert_close(x.grad, x.cosh() * weights[:, layer.order.argsort()])
 
 
+@pytest.mark.cpu_only  # an accelerator also holds each step's checks
 def test_batch_norm_keeps_no_copies():
     def peak_at(depth):
         net = InvertibleSequential(*(AdditiveCoupling(mlp(256, nn.BatchNorm1d(512))) for _ in range(depth)))
