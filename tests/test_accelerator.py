@@ -429,7 +429,7 @@ def test_a_scan_waits_once_for_each_stretch(damping, waits):
         assert torch.equal(actual, wave.gradient("scan"))  # late checks mend the same stretches
 
 
-def verlet(f, x, steps, **options):
+def verlet(f, x, steps):
     """Each step calls `f` twice."""
 
     def leap(state, rate):
@@ -438,9 +438,7 @@ def verlet(f, x, steps, **options):
         q = q + rate * p
         return q, p + rate * reuse(f, q)
 
-    return invtorch.scan(
-        lambda s, _: (leap(s, 0.01), None), lambda s, _: leap(s, -0.01), (x, -x), steps=steps, **options
-    )
+    return invtorch.scan(lambda s, _: (leap(s, 0.01), None), lambda s, _: leap(s, -0.01), (x, -x), steps=steps)
 
 
 def test_two_calls_of_one_function_add_one_wait_for_each_stretch(waits):

@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 from helpers import Counted, assert_flat, engine_runs, large, mlp, peak
+from programs import plain_scan
 from torch import nn
 
 from invtorch import invertible_checkpoint, remember, reuse, scan
@@ -177,17 +178,10 @@ def test_a_loop_whose_readout_calls_the_same_function():
         )
         return torch.autograd.grad(last[0].sum() + ys.square().sum(), list(f.parameters()))
 
-    def loop(function, inverse, state, xs):
-        ys = []
-        for x in xs:
-            state, y = function(state, x)
-            ys.append(y)
-        return state, torch.stack(ys)
-
     f, us = small(), torch.randn(TURNS, 6, 4, dtype=torch.float64)
     with engine_runs():
         actual = gradients(scan)
-    torch.testing.assert_close(actual, gradients(loop))
+    torch.testing.assert_close(actual, gradients(plain_scan))
 
 
 def test_a_loop_whose_calls_come_in_the_same_order_is_flat_in_memory():

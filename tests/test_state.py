@@ -15,6 +15,7 @@ import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
 from helpers import engine_runs, gradients, mlp, peak
+from programs import plain_scan
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -235,14 +236,6 @@ class Simulation(nn.Module):
         return torch.cat([h.new_tensor([self.log[x]]), h[:-1] - self.rate[1:]])
 
 
-def plain_loop(step, back, h, xs, tolerance):
-    ys = []
-    for x in xs:
-        h, y = step(h, x)
-        ys.append(y)
-    return h, torch.stack(ys)
-
-
 @pytest.mark.parametrize(("step", "back"), [("step", "back"), ("logged_step", "back"), ("lossy_step", "lossy_back")])
 def test_a_loop_over_methods_that_add_attributes_or_append_to_a_list(step, back):
     def outcome(run):
@@ -258,7 +251,7 @@ def test_a_loop_over_methods_that_add_attributes_or_append_to_a_list(step, back)
     with engine_runs(fallback=step == "step") as log:  # a turn that adds an attribute is plain autograd
         actual = outcome(invtorch.scan)
     assert log.refilled and len(log.fallbacks) <= 1
-    torch.testing.assert_close(actual, outcome(plain_loop))
+    torch.testing.assert_close(actual, outcome(plain_scan))
 
 
 class Logging(InvertibleModule):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import accelerator, private
 from .layout import is_plain
+from .reuse import BY_VALUE
 
 _WIDE = torch.float32, torch.float64, torch.complex64, torch.complex128
 
@@ -28,7 +29,7 @@ class Pairing:
             return len(one) == len(other) and all(map(self.may_be_same, one, other))
         if isinstance(one, dict) and isinstance(other, dict):
             return one.keys() == other.keys() and all(self.may_be_same(one[key], other[key]) for key in one)
-        return type(one) is type(other) and isinstance(one, (int, float, str, slice, torch.device)) and one == other
+        return type(one) is type(other) and isinstance(one, BY_VALUE) and one == other
 
     def _compare(self, one: Tensor, other: Tensor) -> bool:
         if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device) or accelerator.is_capturing():

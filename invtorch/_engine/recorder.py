@@ -31,11 +31,12 @@ class Recorder:
     `is_recording`, each step is a plain call, and Dynamo can trace all of it.
     """
 
+    firsts: Any = None  # under a tolerance: the first step of the latest run, and the `firsts` before that
+
     def __init__(self, is_recording: bool, even_without_grad: bool = False) -> None:
         """With `even_without_grad`, a step drops its inputs although backward will never ask for them."""
         self.is_recording, self.even_without_grad = is_recording, even_without_grad
         self.open: OpenRun | None = None
-        self.firsts: Any = None  # under a tolerance: the first step of the latest run, and the `firsts` before that
         self.kept: list[Stream] = []  # held here until the next run can find them
 
     def step(self, bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Any:

@@ -22,6 +22,7 @@ from .trees import LONG, map_leaves
 
 P = ParamSpec("P")
 R = TypeVar("R")
+BY_VALUE = int, float, str, slice, torch.device  # the arguments that count as the same if they are equal
 
 
 def reuse(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -80,7 +81,7 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
         return list(map(_outline, value, repeat(tensors))) if len(value) <= LONG else None
     if isinstance(value, dict):
         return {key: _outline(value[key], tensors) for key in sorted(value, key=str)} if value else {}
-    return value if isinstance(value, (int, float, str, slice, torch.device)) else (id(value), value)
+    return value if isinstance(value, BY_VALUE) else (id(value), value)
 
 
 def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: Sequence[Layout]) -> tuple[Any, Any]:

@@ -25,7 +25,7 @@ from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
 from .layout import Emptied, alias_of, is_plain
 from .mentions import adds_nothing
-from .places import ABSENT, Contents, GeneratorState, Prefix, write_dict
+from .places import Contents, GeneratorState, Prefix, write_dict
 from .resting import Resting
 from .search import Search, forget_classes
 from .settings import Undo
@@ -252,10 +252,6 @@ class Snapshot(Search):
             return False
         now, old = (now.values(), old.values()) if type(now) is dict else (now, old)
         return all(map(is_ if len(now) > LONG else self._is_same, now, old))
-
-    def has_new_attribute(self) -> bool:
-        """Whether a function has added one to an object that is searched only in part, so that nothing tracks it."""
-        return any(place.read() is not ABSENT for place in self.absent)
 
     def invertibles_after_call(self) -> Snapshot:
         """The modules that have an `inverse`, as they are after the call. That may read what the call stored."""

@@ -19,9 +19,9 @@ from .calls import append_saved, look_up_saved
 from .fingerprint import Fingerprint, fetch
 from .layout import Layout, is_plain
 from .pairing import Pairing
+from .places import ABSENT
 from .reuse import call_plainly, key_of, with_leaves
 from .scope import is_inside_step
-from .snapshot import Snapshot
 from .step import Step
 from .trees import map_leaves, tensors_in
 
@@ -56,10 +56,11 @@ class Pace:
             size = sum(each.numel() * each.itemsize for each in tensors)
             room = _ROOM if step.run.is_on_cpu else _ROOM_ON_ACCELERATOR
             self.fitting = min(max(room // max(size, 1), 1), LONGEST)
-        snapshots = [call.snapshot for call in calls if call.snapshot]
-        is_untracked = any(map(Snapshot.has_new_attribute, snapshots))  # The next turn's snapshot will have it.
-        has_drawn = any(call.random or call.memories for call in calls)
-        if is_untracked or has_drawn or any(map(Snapshot.has_changed, snapshots)):
+        # Nothing tracks an attribute that the step has added, until the next turn's snapshot finds it.
+        is_untracked = any(new.read() is not ABSENT for call in calls if call.snapshot for new in call.snapshot.absent)
+        if is_untracked or any(
+            call.random or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls
+        ):
             if is_untracked or step.bijection.log is not None:
                 step.not_replayable_because = reasons.UNSTEADY
             self.has_faltered, self.turns = self.has_faltered or step.bijection.log is not None, 1
@@ -67,13 +68,15 @@ class Pace:
             self.snapshot, self.generators = step.snapshot, step.generators
             self.snapshot.is_shared, self.turns = True, self.fitting
 
-    def scale_of(self, position: int) -> float:
-        """The largest size that this part of the state has at the start of any step."""
+    def scale_of(self, step: Step, position: int) -> float:
+        """The largest size of one of the step's inputs: at the start of any step, or at the end of this one's run."""
         fetch(each for state in self.states for each in state.values())
         while self.states:
             for at, each in self.states.pop().items():
-                self.scales[at] = max(self.scales.get(at, 0), 0 if each.overflowed else each.magnitude())
-        return self.scales.get(position, 0)
+                self.scales[at] = max(self.scales.get(at, 0), _size(each))
+        # Unlike the inputs, `ends` leaves out the parts that are no tensors.
+        end = step.run.ends[sum(map(bool, step.layouts[:position]))] if step.run.ends else None
+        return max(self.scales.get(position, 0), _size(end))
 
     def add_kind(self, wanted: tuple[Any, list[Any], bool], tensors: Sequence[Tensor]) -> _Kind:
         kind = _Kind(*wanted, list(map(Layout, tensors)))
@@ -165,6 +168,10 @@ class ReuseLog:
                 step.saver += saved
                 return result
         return call_plainly(step, fn, args, kwargs)
+
+
+def _size(fingerprint: Fingerprint | None) -> float:
+    return 0 if fingerprint is None or fingerprint.overflowed else fingerprint.magnitude()
 
 
 def _form(tensor: Tensor) -> Any:

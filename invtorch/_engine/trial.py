@@ -76,7 +76,5 @@ class Trial(verify.Judge):
         scale = check.gauge.scale() if step.bijection.uses_run_scale else 0
         for index, expected in step.expected.items() if pace is not None else ():
             if expected is check.expected:
-                # Unlike the inputs, `ends` leaves out the parts that are no tensors.
-                end = step.run.ends[sum(map(bool, step.layouts[:index]))] if step.run.ends else None
-                return max(pace.scale_of(index), end.magnitude() if end and not end.overflowed else 0) or scale
+                return pace.scale_of(step, index) or scale
         return scale
