@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import engine_runs, gradients
+from helpers import engine_runs, gradients, is_freed
 from torch import nn
 
 import invtorch
@@ -61,6 +61,18 @@ def test_it_equals_its_layers_in_turn(change, reverse, device):
         expected = run(list(step))
     with engine_runs():
         torch.testing.assert_close(run([step]), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("option", [("keep_input", True), ("invertible", False), ("checkpoint", False)])
+def test_an_option_of_one_of_its_layers_holds(option):
+    step, x = trained_step(), torch.randn(3, 4, 2, 2).double()
+    setattr(step.norm, *option)
+    with invtorch.disabled():
+        expected = torch.autograd.grad(step(x).sin().sum(), list(step.parameters()))
+    with engine_runs():
+        y = step(x)
+        assert not is_freed(x)
+        torch.testing.assert_close(torch.autograd.grad(y.sin().sum(), list(step.parameters())), expected)
 
 
 def test_backward_uses_the_layers_that_forward_did():

@@ -16,10 +16,11 @@ from ._base import sum_per_sample, widen
 from ._linear import Conv1x1, invert, under_autocast_as, without_autocast, without_tf32
 
 _METHODS = "forward", "function", "inverse", "log_det", "function_and_log_det", "inverse_and_log_det"
+_DEFAULTS = True, True, True  # of `invertible`, `checkpoint` and `check`
 
 
 class _Step(InvertibleSequential):
-    """Its layers are fused, unless one has been replaced or patched, has a hook, or still has to be initialised."""
+    """Its layers are fused, unless one is replaced or patched, has a hook or its own options, or is uninitialised."""
 
     def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
         super().__init__(OrderedDict(norm=norm, mix=mix, coupling=coupling), keep_input=False)
@@ -31,6 +32,10 @@ class _Step(InvertibleSequential):
         norm, mix, coupling = layers
         if norm._is_due() or coupling.g is not None or coupling.dim != 1 or norm.std.requires_grad:
             return False
+        options = self._invertible, self._checkpoint, self.check
+        for layer in layers:
+            if layer.keep_input or (layer._invertible, layer._checkpoint, layer.check) not in (options, _DEFAULTS):
+                return False
         fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
         is_patched = any(name in layer.__dict__ for layer in layers for name in _METHODS)  # older Dynamos lack `vars`
         return fits and not is_patched and all(map(_engine.is_bare_call, layers))
