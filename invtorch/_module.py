@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
@@ -12,17 +11,8 @@ from . import _context, _engine
 from ._compare import assert_rebuilt
 from ._engine import spread
 from ._overrides import warn_if_skipped
+from ._request import Request, waiting
 from ._route import Route
-
-
-class _Request(threading.local):
-    """How a layer is to run that has to be called as a module, so that its hooks fire. Its `forward` reads this."""
-
-    def __init__(self) -> None:
-        self.pending: tuple[nn.Module, bool, bool] | None = None  # the layer, `reverse` and `in_chain`
-
-
-_request = _Request()
 
 
 class InvertibleModule(nn.Module):
@@ -122,8 +112,8 @@ class InvertibleModule(nn.Module):
         if self._checkpoint and _engine.must_leave_graph():
             return _engine.outside_graph(InvertibleModule.forward, self, *inputs, logdet=logdet, **context)
         reverse = in_chain = False
-        if _request.pending is not None and _request.pending[0] is self:
-            (_, reverse, in_chain), _request.pending = _request.pending, None
+        if waiting.request is not None and waiting.request.layer is self:
+            reverse, in_chain = waiting.request.take()
         route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording()), inputs, logdet, reverse)
         try:
             self._enter(route, context, in_chain)
@@ -309,11 +299,7 @@ def pass_through(layer: Any, route: Route, context: dict[str, Any], in_chain: bo
     route.recorder.end_run()
     keywords = {**context, "logdet": True} if route.wants_log_det else context
     if isinstance(inner, InvertibleModule) and (route.reverse or torch.is_grad_enabled()):
-        outer, _request.pending = _request.pending, (inner, route.reverse, in_chain)
-        try:
-            result = layer(*route.args, **keywords)
-        finally:
-            _request.pending = outer
+        result = Request(inner, route.reverse, in_chain).call(layer, *route.args, **keywords)
     else:
         result = layer(*route.args, **keywords)
     if route.wants_log_det and not (isinstance(result, tuple) and len(result) == 2):

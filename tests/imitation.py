@@ -2,12 +2,12 @@
 
 import torch
 
-from invtorch import _module
+from invtorch import _request
 from invtorch._engine import fingerprint, private
 from invtorch._engine.scope import state
 from invtorch.convert import _layer
 
-THREAD_LOCALS = state, _module._request, _layer._thread
+THREAD_LOCALS = state, _request.waiting, _layer._thread
 
 
 def imitate_accelerator(patch):

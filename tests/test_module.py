@@ -1,15 +1,25 @@
 """`InvertibleModule`, `InvertibleWrapper` and `InvertibleSequential`."""
 
 import collections
+import contextlib
 import copy
 
 import pytest
 import torch
 from blocks import Plain, Subclass, batch, loss, stack
-from helpers import Counted, gradients, is_freed, mlp, random_state
+from helpers import Counted, engine_runs, gradients, is_freed, mlp, random_state
 from torch import nn
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.utils.checkpoint import checkpoint
 
-from invtorch import InversionError, InvertibleLinear, InvertibleModule, InvertibleSequential, InvertibleWrapper
+from invtorch import (
+    InversionError,
+    InvertibleLinear,
+    InvertibleModule,
+    InvertibleSequential,
+    InvertibleWrapper,
+    disabled,
+)
 from invtorch.nn import ActNorm, AdditiveCoupling, AffineCoupling
 
 
@@ -23,6 +33,19 @@ def test_invertible_linear_frees_and_restores_its_input(requires_grad, device):
     y.backward(slope := torch.randn_like(y))
     assert x.untyped_storage().size() == 120
     torch.testing.assert_close((x, model.weight.grad), (values, slope.T @ values))
+
+
+def test_invertible_linear_takes_one_step_of_a_spectral_norm_for_each_call():
+    layer, plain = InvertibleLinear(4, 4), nn.Linear(4, 4)
+    for each in layer, plain:
+        nn.utils.parametrizations.spectral_norm(each).double()
+    plain.parametrizations.weight.original.data += torch.eye(4)  # so that the power iteration has not settled
+    layer.load_state_dict(plain.state_dict())
+    x = torch.randn(5, 4).double()
+    loss(plain(x)).backward()
+    with engine_runs():
+        loss(layer(x.clone())).backward()
+    torch.testing.assert_close((layer.state_dict(), gradients(layer)), (plain.state_dict(), gradients(plain)))
 
 
 def test_the_modes_imply_each_other():
@@ -240,6 +263,26 @@ def test_hooks_fire_once_in_each_direction():
         layer.register_forward_hook(lambda layer, inputs, y, index=index: seen.append((index, y.shape)))
     loss(net.reversed()(net(batch()))).backward()
     assert seen == [(index, (6, 8)) for index in (0, 1, 2, 2, 1, 0)]
+
+
+@pytest.mark.parametrize("outer", [False, True], ids=["alone", "inside another checkpoint"])
+@pytest.mark.parametrize("mode", ["invertible", "checkpoint=False", "disabled"])
+def test_the_composable_checkpoint_recomputes_a_layer_in_the_direction_that_it_ran(mode, outer):
+    f, g, x = mlp(4).double(), mlp(4).double(), batch()
+    parameters = [*f.parameters(), *g.parameters()]
+    a, b = Plain(f, g)(x).sin().chunk(2, 1)
+    b = b - g(a)
+    expected = torch.autograd.grad(loss(torch.cat([a - f(b), b], 1)), parameters)
+
+    layer = composable_checkpoint(AdditiveCoupling(f, g, checkpoint=mode != "checkpoint=False"))
+
+    def there_and_back(x):
+        return layer.reversed()(layer(x).sin())
+
+    with engine_runs(fallback=mode != "invertible"):
+        with disabled() if mode == "disabled" else contextlib.nullcontext():
+            y = checkpoint(there_and_back, x, use_reentrant=False) if outer else there_and_back(x)
+        torch.testing.assert_close(torch.autograd.grad(loss(y), parameters), expected)
 
 
 def test_a_chain_is_indexed_like_nn_sequential():

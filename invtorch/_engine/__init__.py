@@ -35,7 +35,7 @@ from .reuse import reuse
 from .run import Bijection
 from .sandbox import copy_tensors, held_modules, held_tensors, sandbox, sandbox_of_called, sandbox_of_data
 from .savings import Savings
-from .scope import disabled, is_recording, require_tolerance, scope
+from .scope import NextCheckpoint, disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
 from .trees import map_leaves, spread, tensors_in
 from .watching import AfterEachOperation
@@ -51,6 +51,7 @@ __all__ = [
     "FlowBijection",
     "InversionError",
     "InversionWarning",
+    "NextCheckpoint",
     "Pace",
     "Recorder",
     "ReuseLog",

@@ -168,12 +168,12 @@ def saver() -> Any:
     return pack.args[0] if type(pack) is functools.partial and pack.args else getattr(pack, "__self__", pack)
 
 
-def decorate_recomputation(pack: Any, decorator: Callable[[Any], Any]) -> None:
-    """If `pack` is the hook of a `torch.utils.checkpoint`, wraps the function that it will call in backward, once."""
+def decorate_recomputation(pack: Any, decorator: Callable[[Any], Any], purpose: str) -> None:
+    """If `pack` is the hook of a `torch.utils.checkpoint`, wraps what that calls in backward, once for each purpose."""
     if getattr(pack, "__module__", None) == "torch.utils.checkpoint" and inspect.isfunction(pack):
         frame = inspect.getclosurevars(pack).nonlocals.get("frame")
-        if hasattr(frame, "recompute_fn") and not hasattr(pack, "invtorch_decorated"):
-            frame.recompute_fn, pack.invtorch_decorated = decorator(frame.recompute_fn), True  # type: ignore
+        if hasattr(frame, "recompute_fn") and purpose not in vars(pack):
+            frame.recompute_fn, vars(pack)[purpose] = decorator(frame.recompute_fn), True  # type: ignore[union-attr]
 
 
 def _mode_stack(*names: str) -> list[Any]:

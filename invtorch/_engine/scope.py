@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import ContextDecorator
 from numbers import Real
 from typing import Any, NamedTuple
@@ -81,6 +82,18 @@ def is_inside_step() -> bool:
     return not torch.is_grad_enabled() or (saver := private.saver()) is None or saver is state.call.saver
 
 
+class NextCheckpoint:
+    """The `torch.utils.checkpoint`, if any, that begins between the making of this object and `decorate`."""
+
+    def __init__(self) -> None:
+        self.outer_saver = None if torch.compiler.is_compiling() else private.saver()
+
+    def decorate(self, decorator: Callable[[Any], Any], purpose: str) -> None:
+        """Wraps the function that it will call in backward."""
+        if not torch.compiler.is_compiling() and (saver := private.saver()) is not self.outer_saver:
+            private.decorate_recomputation(saver, decorator, purpose)
+
+
 def _warn_once(message: str) -> None:
     global _refusal_was_reported
     if not _refusal_was_reported:
@@ -95,7 +108,7 @@ def is_recording(without_grad: bool = False) -> bool:
     if state.options.is_disabled:
         # A `torch.utils.checkpoint` that began under `disabled()` recomputes later, or on a device's thread.
         if (saver := private.saver()) is not state.saver_when_disabled:
-            private.decorate_recomputation(saver, disabled())
+            private.decorate_recomputation(saver, disabled(), "disabled")
         return False
     if state.call is not None and is_inside_step():
         return False

@@ -129,15 +129,17 @@ class InvertibleLinear(InvertibleModule):
 
     def function(self, x: Tensor) -> Tensor:
         self._require_features(x, self.in_features)
-        x = under_autocast_as(x, self.weight)
+        weight = self.weight  # A parametrization computes it at every read.
+        x = under_autocast_as(x, weight)
         with without_autocast(x):
-            return _linear(x, self.weight, self.bias)
+            return _linear(x, weight, self.bias)
 
     def inverse(self, y: Tensor) -> Tensor:
         self._require_features(y, self.out_features)
-        y, weight = under_autocast_as(y, self.weight), without_tf32(widen(self.weight))
+        weight = self.weight
+        y = under_autocast_as(y, weight)
         with without_autocast(y):
-            matrix = invert(weight).to(self.weight.dtype)
+            matrix = invert(without_tf32(widen(weight))).to(weight.dtype)
             return _linear(y if self.bias is None else y - self.bias, matrix, None)
 
     def log_det(self, x: Tensor) -> Tensor:
