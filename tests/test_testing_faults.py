@@ -8,7 +8,7 @@ from helpers import mlp
 from hypothesis import Phase, settings
 from torch import nn
 
-from invtorch import InvertibleModule, InvertibleSequential, reuse
+from invtorch import InvertibleModule, InvertibleSequential, replaying, reuse
 from invtorch.nn import Conv1x1
 from invtorch.testing import check_module
 
@@ -96,6 +96,35 @@ class FusedDiffers(Sinh):
         return self.function(x) + 1, self.log_det(x)
 
 
+class Mixes(InvertibleModule):
+    """Its matrix starts orthogonal, so the transpose is the inverse and the log-determinant is 0, until it trains."""
+
+    def __init__(self, invert=torch.inverse, sign=1):
+        super().__init__()
+        self.weight, self.invert, self.sign = nn.Parameter(nn.init.orthogonal_(torch.empty(4, 4))), invert, sign
+
+    def function(self, x):
+        return x @ self.weight
+
+    def inverse(self, y):
+        return y @ self.invert(self.weight)
+
+    def log_det(self, x):
+        return self.sign * self.weight.slogdet().logabsdet.expand(len(x))
+
+
+class ReplaysOtherwise(InvertibleModule):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = nn.Linear(width, width), nn.Linear(width, width)
+
+    def function(self, a, b):
+        return a, b + self.second(self.first(a).tanh() * (2 if replaying() else 1))
+
+    def inverse(self, a, b):
+        return a, b - self.second(self.first(a).tanh())
+
+
 def wrong_where(condition):
     return Sinh(lambda x: x + 0.5 * condition(x))
 
@@ -124,6 +153,7 @@ FAULTS = {
         "widened": lambda: Sinh(torch.Tensor.double),
         "raises": lambda: Sinh(lambda x: x.view(-1, 8).view(-1, 4)),
         "hidden by zeros": AddsTwice,
+        "hidden by an orthogonal start": lambda: Mixes(invert=torch.t),
         "dropout redrawn": RedrawsDropout,
         "inside a chain": lambda: InvertibleSequential(Conv1x1(4), Sinh(lambda x: x.clamp(min=-5))),
     },
@@ -137,6 +167,7 @@ FAULTS = {
         "only at zero": lambda: wrong_log_det(lambda log_det, x: log_det + (x == 0).any(1)),
         "reversed keeps sign": ReversedKeepsSign,
         "fused differs": FusedDiffers,
+        "hidden by an orthogonal start": lambda: Mixes(sign=-1),
     },
 }
 
@@ -155,6 +186,22 @@ def test_the_layer_without_a_fault_passes():
 @pytest.mark.parametrize(("law", "fault"), [(law, fault) for law in FAULTS for fault in FAULTS[law]])
 def test_a_fault_is_caught_under_its_law(law, fault):
     assert f"breaks the {law} law" in str(failure(FAULTS[law][fault](), [Phase.generate]))
+
+
+def test_a_frozen_parameter_is_not_moved():
+    check_module(Mixes(), (None, 4))
+    check_module(Mixes(invert=torch.t).requires_grad_(False), (None, 4))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(32, torch.float32), (4, torch.bfloat16)])
+def test_a_smooth_layer_is_not_excused_as_a_kink(width, dtype):
+    layer, quickly = ReplaysOtherwise(width).to(dtype), settings(phases=[Phase.generate])
+    with pytest.raises(AssertionError, match=r"breaks the gradient law.*`second\.weight`"):
+        check_module(layer, (None, width), (None, width), settings=quickly)
+
+
+def test_rounding_is_not_blamed_for_a_fault_in_16_bits():
+    assert "differs from its Jacobian" in str(failure(wrong_log_det(lambda log_det, x: -log_det).bfloat16()))
 
 
 def test_the_input_is_shrunk():

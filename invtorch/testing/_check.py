@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -75,7 +76,7 @@ def check_module(
 
     with torch.inference_mode(False), torch.enable_grad(), _engine.sandbox(layer, context):
         _warm_up(trials(None))
-        report, cause = _search(trials, bool(_untrained(layer)), settings)
+        report, cause = _search(trials, bool(_learned(layer)), settings)
     if report:
         raise AssertionError(report) from cause
 
@@ -174,12 +175,20 @@ def _search(
 
 
 def _attempt(law: Callable[[Trial], None], trial: Trial) -> Exception | None:
-    """What went wrong, unless it is only rounding."""
+    """What went wrong, unless it is only rounding or a kink."""
+    if type(error := _error_of(law, trial)) is not AssertionError:
+        return error
+    trial = dataclasses.replace(trial, excuses_kinks=True)
+    error = _error_in_float64(law, trial)
+    runs_in_float64 = error is None or type(error) is AssertionError
+    return error if runs_in_float64 else _error_of(law, trial)
+
+
+def _error_of(law: Callable[[Trial], None], trial: Trial) -> Exception | None:
     try:
         law(trial)
     except Exception as error:
-        if type(error) is not AssertionError or not _holds_in_float64(law, trial):
-            return error
+        return error
     return None
 
 
@@ -192,7 +201,10 @@ def _report(law: str, trial: Trial, is_moved: bool, error: Exception) -> tuple[s
         shape = f", of shape {tuple(value.shape)}" if isinstance(value, Tensor) else ""
         lines += [f"  {name}{shape}:", *(f"    {line}" for line in repr(value).splitlines())]
     if is_moved:
-        lines.append("This shows once the parameters that are all 0 or all 1 have moved a little, as in training.")
+        lines.append(
+            "This shows once the parameters have moved a little, as in training. If your optimizer keeps one within "
+            "a constraint, freeze it for the check."
+        )
     return "\n".join(lines), None if is_ours else error
 
 
@@ -203,16 +215,15 @@ def _held(layer: nn.Module) -> list[Tensor]:
     return [tensor for _, tensor, is_replaced in _engine.held_tensors(layer) if is_replaced]
 
 
-def _untrained(layer: nn.Module) -> list[Tensor]:
-    """Parameters at which a mistake may not show: adding 0 is subtracting it, and likewise for scaling by 1."""
-    learned = {each for each in _held(layer) if isinstance(each, nn.Parameter) and each.requires_grad}
-    return [each for each in _held(layer) if each in learned and ((each == 0).all() or (each == 1).all())]
+def _learned(layer: nn.Module) -> list[Tensor]:
+    return list(dict.fromkeys(each for each in _held(layer) if isinstance(each, nn.Parameter) and each.requires_grad))
 
 
 @contextlib.contextmanager
 def _moved(layer: nn.Module) -> Iterator[None]:
+    """A first value can hide a mistake: to add 0 is to subtract it, and an orthogonal matrix has a log-det of 0."""
     with _engine.sandbox(layer):
-        for parameter in _untrained(layer):
+        for parameter in _learned(layer):
             parameter.detach().add_(torch.rand_like(parameter), alpha=0.1 / max(1, math.prod(parameter.shape[1:])))
         yield
 
@@ -226,15 +237,11 @@ def _widen(tensor: Tensor) -> Tensor:
     return wide.requires_grad_(tensor.requires_grad)
 
 
-def _holds_in_float64(law: Callable[[Trial], None], trial: Trial) -> bool:
-    """False, too, for a layer that cannot run in float64."""
+def _error_in_float64(law: Callable[[Trial], None], trial: Trial) -> Exception | None:
     default = torch.get_default_dtype()
     with _engine.sandbox(trial.layer, trial.context, replace=_widen):
         try:
             torch.set_default_dtype(torch.float64)
-            law(trial.map(_widen))
-        except Exception:
-            return False
+            return _error_of(lambda trial: law(trial.map(_widen)), trial)
         finally:
             torch.set_default_dtype(default)
-    return True

@@ -32,6 +32,7 @@ class Trial:
     context: dict[str, Any]
     atol: float
     rtol: float
+    excuses_kinks: bool = False  # Below float64, the nudge that finds a kink also moves a smooth layer's results.
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> Trial:
         inputs, context = _engine.copy_tensors(fn, (self.inputs, self.context))
@@ -120,7 +121,8 @@ def _require_match(trial: Trial, actual: Results, oracle: Callable[[Trial], Resu
     def moves(side: int) -> bool:
         return trial.compare(expected, oracle(_nudged(trial, side))) is not None
 
-    if (problem := trial.compare(expected, actual)) and (moves(0) or not (moves(1) or moves(-1))):
+    problem = trial.compare(expected, actual)
+    if problem and not (trial.excuses_kinks and not moves(0) and (moves(1) or moves(-1))):
         raise AssertionError(f"{trial.name} {complaint} {problem}.")
 
 
