@@ -21,9 +21,10 @@ class Trial(NamedTuple):
     peak: int
     error: float
     complaint: str  # what backward would report
+    noise: float  # the error of one step of plain autograd against another
 
     def is_sound(self) -> bool:
-        return self.error <= _ACCURATE and not self.complaint
+        return self.error <= max(_ACCURATE, 3 * self.noise) and not self.complaint
 
 
 def size(number: float) -> str:
@@ -73,8 +74,22 @@ def about_kept_inputs(reasons: Mapping[str, str], sizes: Counter[str]) -> list[s
     return paragraphs
 
 
+def about_noise(noise: float) -> list[str]:
+    paragraph = (
+        f"Two steps of plain autograd differ by {noise:.0e}, which hides any smaller error. "
+        "Seed the model's own generators in each call, or try `torch.use_deterministic_algorithms(True)`."
+    )
+    return [paragraph] if noise > _ACCURATE else []
+
+
 def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, trials: Sequence[Trial]) -> str:
     """`avoidable` is the bytes that layers keep or store for a reason that the user can remove."""
+    complaint = as_it_is.complaint and f", and backward would report {as_it_is.complaint}"
+    fault = "" if as_it_is.is_sound() else f"The gradients are off by {as_it_is.error:.0e}{complaint}. "
+    return fault + _best_method(peaks, avoidable, as_it_is, trials)
+
+
+def _best_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, trials: Sequence[Trial]) -> str:
     plain, checkpoint, ours = peaks["plain"], peaks["checkpoint"], peaks["invertible"]
     is_plain_as_small = plain <= _ABOUT_EQUAL * min(ours, checkpoint)
     if avoidable >= _LARGE_SHARE * ours and (is_plain_as_small or checkpoint <= _ABOUT_EQUAL * ours):
@@ -99,6 +114,4 @@ def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, 
     cures = sorted((each for each in trials if each.is_sound() and each.peak < checkpoint), key=lambda t: t.peak)
     found = [f"{each.remedy} gives an error of {each.error:.0e} in {size(each.peak)}." for each in cures]
     best = f"{cures[0].remedy} serves" if cures else "Checkpointing serves"
-    complaint = as_it_is.complaint and f", and backward would report {as_it_is.complaint}"
-    fault = f"The gradients are off by {as_it_is.error:.0e}{complaint}."
-    return " ".join([fault, f"{best} this model better.", *found, use_checkpointing])
+    return " ".join([f"{best} this model better.", *found, use_checkpointing])

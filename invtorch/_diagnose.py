@@ -6,7 +6,7 @@ import math
 import statistics
 import textwrap
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,9 +59,15 @@ class Diagnosis:
         return "\n\n".join([self.summary(), layers, *(textwrap.fill(each, 100) for each in self.advice)])
 
 
-def _distance(expected: list[Tensor], actual: list[Tensor]) -> float:
-    difference = math.hypot(*(float((a - b).norm()) for a, b in zip(actual, expected, strict=True)))
-    return difference / (math.hypot(*(float(each.norm()) for each in expected)) or 1.0)
+def _length(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(each.norm()) for each in tensors))
+
+
+def _distance(expected: dict[int, Tensor], actual: dict[int, Tensor]) -> float:
+    differences = (
+        each - expected[key] if key in actual and key in expected else each for key, each in (expected | actual).items()
+    )
+    return _length(differences) / (_length(expected.values()) or 1.0)
 
 
 def diagnose(
@@ -73,9 +79,9 @@ def diagnose(
     free the inputs that were kept, and whether another method would serve better.
 
     Memory is the allocator's peak over forward and backward, beyond the parameters, their gradients and the
-    inputs. `loss` maps the model's output to a scalar; the default is its mean square. A wrong inverse shows
-    in the result and does not raise. The model, its gradients, the inputs and the random stream stay as they
-    were, at the price of a temporary copy of the parameters.
+    inputs. `loss` maps the model's output to a scalar. The default is its mean square, and for the gradient error
+    a mean with random weights. A wrong inverse shows in the result and does not raise. The model, its gradients,
+    the inputs and the random stream stay as they were, at the price of a temporary copy of the parameters.
 
     >>> import torch
     >>> from torch import nn
@@ -89,21 +95,22 @@ def diagnose(
     if not callable(model):
         raise TypeError(f"diagnose takes an nn.Module or a function, and its inputs, not a {type(model).__name__}.")
     step, result = Step(model, inputs, context, loss), Diagnosis()
-    expected: list[Tensor] | None = None
+    with step.apart(is_disabled=True):
+        expected = step.gradients()
     for mode, options in _MODES.items():
         observer = Observer(step.modules)  # Only the last is reported on, but without one a wrong inverse would raise.
         with step.apart(observer=observer, **options):
             gradients = step.gradients()
             result.peak_bytes[mode] = step.measure(_meter.peak_bytes)
             times = [step.measure(_meter.seconds) for _ in range(_TIMED_STEPS)]
-        expected = gradients if expected is None else expected
         result.seconds[mode] = statistics.median(times)
         result.gradient_errors[mode] = _distance(expected, gradients)
     result.layers = observer.reports
     for _, layer in step.modules:
         if isinstance(layer, InvertibleModule) and not layer.checkpoint:
             result.layers[observer.name(layer)] = LayerReport(kept=_engine.reasons.NO_CHECKPOINT)
-    result.advice = _advise(step, result, _advice.Trial("", 0, result.gradient_error, observer.complaint))
+    as_it_is = _advice.Trial("", 0, result.gradient_error, observer.complaint, result.gradient_errors["plain"])
+    result.advice = _advise(step, result, as_it_is)
     return result
 
 
@@ -119,13 +126,14 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
     avoidable = counts.avoidable + counts.stored[_engine.reasons.LOST] + switched_off.total()
     advice = [_advice.about_the_peak(result.peak_bytes["invertible"], counts)]
     advice += _advice.about_kept_inputs(reasons, sizes)
-    if math.isnan(result.gradient_errors["plain"]):
+    if math.isnan(as_it_is.noise):
         return [*advice, _advice.NOT_FINITE]
-    trials = [] if as_it_is.is_sound() else _try_remedies(step)
+    advice += _advice.about_noise(as_it_is.noise)
+    trials = [] if as_it_is.is_sound() else _try_remedies(step, as_it_is.noise)
     return [*advice, _advice.about_the_method(result.peak_bytes, avoidable, as_it_is, trials)]
 
 
-def _try_remedies(step: Step) -> list[_advice.Trial]:
+def _try_remedies(step: Step, noise: float) -> list[_advice.Trial]:
     modules: list[Any] = [each for _, each in step.modules]
     couplings = [each for each in modules if getattr(each, "_can_be_exact", False)]
 
@@ -137,7 +145,7 @@ def _try_remedies(step: Step) -> list[_advice.Trial]:
                     layer.exact = True  # for this block only
                 found.append(step.gradients())
                 peak = step.measure(_meter.peak_bytes) if mode is options else 0
-        return _advice.Trial(remedy, peak, _distance(*found), observer.complaint)
+        return _advice.Trial(remedy, peak, _distance(*found), observer.complaint, noise)
 
     has_layers = any(isinstance(each, InvertibleModule) for each in modules)
     needs_chain = has_layers and not any(isinstance(each, InvertibleSequential) for each in modules)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import random
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -17,11 +19,36 @@ from ._observer import Observer
 R = TypeVar("R")
 
 
-def _mean_square(output: Any) -> Tensor:
+def _trained(output: Any) -> list[Tensor]:
     tensors = [each.abs() if each.is_complex() else each for each in _engine.tensors_in(output) if each.requires_grad]
     if not tensors:
-        raise ValueError("No output of the model needs a gradient, so there is no training step to measure.")
-    return torch.stack([each.float().square().mean() for each in tensors]).sum()
+        raise ValueError(
+            "No output of the model needs a gradient, so there is no training step to measure. Only tuples, lists and "
+            "dicts are searched for outputs: for any other result, pass `loss=`."
+        )
+    return tensors
+
+
+def _mean_square(output: Any) -> Tensor:
+    return torch.stack([each.float().square().mean() for each in _trained(output)]).sum()
+
+
+def _randomly_weighted(output: Any) -> Tensor:
+    """For comparing gradients. After a normalisation the mean square is a constant, and sends back next to none."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = [each.values() if each.is_nested else each for each in _trained(output)]
+    weights = [torch.randn(each.shape, generator=generator, device="cpu").to(each.device) for each in tensors]
+    return torch.stack([(each.float() * weight).mean() for each, weight in zip(tensors, weights, strict=True)]).sum()
+
+
+@contextlib.contextmanager
+def _other_generators_rewound() -> Iterator[None]:
+    """Python's and NumPy's, from which mixup and LayerDrop often draw."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        if (numpy := sys.modules.get("numpy")) is not None:
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
 
 
 def _with_fresh_leaves(tree: Any) -> Any:
@@ -54,9 +81,9 @@ class Step:
     """Forward and backward, on copies of the inputs."""
 
     def __init__(self, model: Any, inputs: Any, context: Any, loss: Callable[[Any], Tensor] | None) -> None:
-        self.model, self.arguments, self.loss = model, (inputs, context), loss or _mean_square
+        self.model, self.arguments, self.loss = model, (inputs, context), loss
         self.roots = _engine.held_modules(model, inputs, context)
-        if not isinstance(model, nn.Module):
+        if not (isinstance(model, nn.Module) and _engine.holds_compiled_code(model)):  # A hook would recompile it.
             self._add_called_modules()
         self.modules = _paths(model, self.roots)
         with self._fresh_arguments() as (_, leaves):
@@ -64,7 +91,7 @@ class Step:
         self.device = devices[0] if devices else torch.device("cpu")
 
     def _add_called_modules(self) -> None:
-        """A function may call modules that none of its variables leads to. One step finds them."""
+        """The code may call modules that none of its variables leads to. One step finds them."""
         with (
             self.apart(is_disabled=True),
             self._fresh_arguments() as ((inputs, context), _),
@@ -84,7 +111,13 @@ class Step:
     def apart(self, **options: Any) -> Iterator[None]:
         """A block that runs with the engine's `options`, and leaves the model as it was."""
         roots = self.model, self.loss, *self.arguments, *[root for _, root in self.roots]
-        with _engine.sandbox(*roots), torch.enable_grad(), _engine.scope(**options):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            _engine.sandbox(*roots),
+            _other_generators_rewound(),
+            _engine.scope(**options),
+        ):
             for weight in self._weights():
                 weight.grad = None
             yield
@@ -96,8 +129,8 @@ class Step:
         with _engine.sandbox_of_data(arguments, fresh_leaf) as leaves:
             yield arguments, leaves
 
-    def _train(self, inputs: Any, context: Any) -> None:
-        value = self.loss(self.model(*inputs, **context))
+    def _train(self, inputs: Any, context: Any, default_loss: Callable[[Any], Tensor] = _mean_square) -> None:
+        value = (self.loss or default_loss)(self.model(*inputs, **context))
         with torch.autocast(value.device.type, enabled=False):
             value.backward()
 
@@ -105,11 +138,16 @@ class Step:
         with self._fresh_arguments() as (arguments, _):
             return meter(lambda: self._train(*arguments), self.device)
 
-    def gradients(self) -> list[Tensor]:
-        with self._fresh_arguments() as (arguments, leaves):
-            self._train(*arguments)
-            grads = [each.grad for each in (*self._weights(), *leaves) if each.grad is not None]
-        return [each.to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True) for each in grads]
+    def gradients(self) -> dict[int, Tensor]:
+        """By the position of the weight or the input, for those that get one."""
+        with self._fresh_arguments() as ((inputs, context), leaves):
+            self._train(inputs, context, _randomly_weighted)
+            grads = [each.grad for each in (*self._weights(), *leaves)]
+        return {
+            position: each.to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True)
+            for position, each in enumerate(grads)
+            if each is not None
+        }
 
     def take_census(self) -> Observer:
         """Of a second forward pass, since the first may initialise a layer."""
@@ -121,7 +159,7 @@ class Step:
                 observer = Observer(self.modules, census)
                 with _engine.scope(observer=observer), census.of_plain_autograd(observer.saved_outside):
                     output = self.model(*inputs, **context)
-                    if self.loss is not _mean_square:  # which the user cannot change
+                    if self.loss is not None:  # The user cannot change the default.
                         self.loss(output)
         observer.count_stored()
         return observer

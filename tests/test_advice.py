@@ -9,7 +9,16 @@ from helpers import gradients, mlp
 from torch import nn
 
 from benchmarks.wave import Wave
-from invtorch import InversionWarning, InvertibleLinear, InvertibleModule, InvertibleSequential, convert, diagnose, scan
+from invtorch import (
+    InversionWarning,
+    InvertibleLinear,
+    InvertibleModule,
+    InvertibleSequential,
+    convert,
+    diagnose,
+    invertible_checkpoint,
+    scan,
+)
 from invtorch.nn import AdditiveCoupling, UNet
 
 
@@ -217,3 +226,9 @@ def test_a_tolerance_that_no_inverse_meets_is_not_advised_and_its_warning_is_not
 def test_gradients_that_are_never_finite():
     advice = diagnose(chain(12), torch.randn(256, 16), loss=lambda y: y.sqrt().sum()).advice
     assert "not finite under plain autograd either" in advice[-1]
+
+
+def test_wrong_gradients_are_named_even_where_plain_autograd_is_the_better_method():
+    scale = nn.Parameter(torch.tensor(2.0))
+    result = diagnose(lambda x: invertible_checkpoint(lambda x: x * scale, lambda y: y, x), torch.randn(4))
+    assert re.match("The gradients are off by 1e.00.* Plain autograd serves", result.advice[-1])

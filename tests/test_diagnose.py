@@ -1,7 +1,9 @@
 import copy
 import functools
+import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import gradients, is_freed, mlp, on_accelerator, peak, random_state
@@ -176,3 +178,61 @@ def test_it_finds_the_modules_however_a_function_reaches_them(wrap, last):
     assert result.gradient_error == pytest.approx(expected.gradient_error) and result.gradient_error > 1e-4
     assert len(result.layers) == 8 and f"{last} AdditiveCoupling" in result.layers
     assert gradients(net) == [None] * len(list(net.parameters()))
+
+
+def test_a_final_normalisation_does_not_hide_the_error():
+    net = nn.Sequential(InvertibleSequential(*couplings(24)), nn.LayerNorm(16)).bfloat16()
+    x, labels = torch.randn(64, 16).bfloat16(), torch.randint(16, (64,))
+    real = diagnose(net, x, loss=lambda y: nn.functional.cross_entropy(y.float(), labels)).gradient_error
+    assert 1e-3 < real / 3 < diagnose(net, x).gradient_error < 3 * real
+
+
+class Shuffled(nn.Module):
+    """It drops layers and mixes samples, as `draw` decides."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.layers = draw, nn.ModuleList(couplings(12))
+
+    def forward(self, x):
+        x = x.lerp(x.flip(0), float(self.draw()))
+        for layer in self.layers:
+            x = layer(x) if self.draw() < 0.7 else x
+        return x
+
+
+@pytest.mark.parametrize("library", [random, np.random])
+def test_every_mode_gets_the_same_numbers_from_python_and_numpy(library):
+    library.seed(0)
+    result = diagnose(Shuffled(library.random), torch.randn(64, 16))
+    after = library.random()
+    library.seed(0)
+    assert after == library.random()
+    assert result.gradient_errors["plain"] == 0 < result.gradient_error < 1e-5
+
+
+def test_a_step_that_does_not_repeat_is_not_taken_for_drift():
+    result = diagnose(Shuffled(np.random.default_rng(0).random), torch.randn(64, 16))
+    assert result.gradient_errors["plain"] > 0.1
+    assert "Two steps of plain autograd differ" in result.advice[-2] and "are off" not in result.advice[-1]
+
+
+def test_a_global_module_that_a_model_calls_is_left_as_it_was(monkeypatch):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return globals()["HEAD"](super().forward(x))
+
+    monkeypatch.setitem(globals(), "HEAD", head := nn.BatchNorm1d(16))
+    assert diagnose(Model(*couplings(2)), torch.randn(8, 16)).gradient_error < 1e-5
+    assert head.weight.grad is None and head.num_batches_tracked == 0
+
+
+def test_it_runs_under_inference_mode():
+    net = InvertibleSequential(*couplings(2))
+    with torch.inference_mode():
+        assert 0 < diagnose(net, torch.randn(8, 16)).gradient_error < 1e-5
+
+
+def test_a_compiled_subnetwork_gets_no_warning_about_global_hooks():
+    layer = AdditiveCoupling(torch.compile(mlp(8), backend="eager"), mlp(8))
+    assert diagnose(InvertibleSequential(layer, *couplings(1)), torch.randn(8, 16)).gradient_error < 1e-5

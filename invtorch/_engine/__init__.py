@@ -33,7 +33,15 @@ from .recorder import Recorder
 from .remembering import remember, replaying
 from .reuse import reuse
 from .run import Bijection
-from .sandbox import copy_tensors, held_modules, held_tensors, sandbox, sandbox_of_called, sandbox_of_data
+from .sandbox import (
+    copy_tensors,
+    held_modules,
+    held_tensors,
+    holds_compiled_code,
+    sandbox,
+    sandbox_of_called,
+    sandbox_of_data,
+)
 from .savings import Savings
 from .scope import NextCheckpoint, disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
@@ -64,6 +72,7 @@ __all__ = [
     "disabled",
     "held_modules",
     "held_tensors",
+    "holds_compiled_code",
     "invertible_checkpoint",
     "is_bare_call",
     "is_recording",

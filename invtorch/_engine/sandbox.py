@@ -75,6 +75,10 @@ def held_tensors(*roots: Any) -> list[tuple[Any, Tensor, bool]]:
     return _Replacing(roots, lambda tensor: tensor).found
 
 
+def holds_compiled_code(module: nn.Module) -> bool:
+    return _Replacing((module,), lambda tensor: tensor).has_compiled_code
+
+
 def copy_tensors(copy_of: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Copies the arguments of a trial run. Each tensor's copy gets its constant attributes."""
     return map_leaves(lambda tensor: with_attributes(copy_of(tensor), tensor), tree)
