@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from blocks import Plain, Subclass
-from helpers import Counted, gradients, mlp, peak
+from helpers import Counted, engine_runs, gradients, is_freed, mlp, peak
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -167,3 +167,87 @@ def test_a_replay_does_not_rewind_fsdp_itself(mesh):
     net[0].g.register_forward_pre_hook(lambda g, _: print(g._get_fsdp_state()._training_state.name, file=phases))
     net(batches(1)[0, RANK].clone()).sum().backward()
     assert phases.getvalue().split() == ["FORWARD", "PRE_BACKWARD"]
+
+
+@forms
+@pytest.mark.parametrize("why", ["accumulation", "shared", "grouped", "grouped blocks"])
+def test_subnetworks_that_are_gathered_before_their_call(form, why, mesh):
+    net, oracle = (
+        build(*each, shared=why == "shared") for each in [(InvertibleSequential, form), (nn.Sequential, Plain)]
+    )
+    units = {
+        "accumulation": [each for block in net for each in (block.f, block.g)],
+        "shared": [each for block in net[:2] for each in (block.f, block.g)],
+        "grouped": [[block.f, block.g] for block in net],
+        "grouped blocks": [list(net[:2]), list(net[2:])],
+    }
+    for unit in [*units[why], net]:
+        fully_shard(unit, mesh=mesh, reshard_after_forward=why != "shared")
+    with engine_runs():
+        for x, is_last in zip(batches(2), [False, True], strict=True):
+            net.set_reshard_after_backward(is_last or why != "accumulation")
+            net(x[RANK].clone()).square().mean().backward()
+            oracle(x.flatten(0, 1)).square().mean().backward()
+    torch.testing.assert_close([each.full_tensor() for each in gradients(net)], gradients(oracle))
+
+
+def test_one_rank_may_read_what_a_sharded_subnetwork_would_have_to_rebuild(mesh):
+    net, oracle = shard(build(nn.Sequential, AdditiveCoupling), "subnetworks", mesh), build(nn.Sequential, Plain)
+    data, seen = batches(1)[0], []
+    net[1].register_forward_hook(lambda layer, inputs, output: seen.append(output))
+    with engine_runs():
+        y = net(x := data[RANK].clone())
+        assert not is_freed(x) and not is_freed(seen[0])
+        y.square().mean().backward()
+    oracle(data.flatten(0, 1)).square().mean().backward()
+    torch.testing.assert_close([each.full_tensor() for each in gradients(net)], gradients(oracle))
+
+
+def test_a_tolerance_warns_if_the_ranks_could_part(mesh):
+    net = shard(build(InvertibleSequential, AdditiveCoupling), "subnetworks", mesh)
+    net.tolerance = 1e-4
+    with pytest.warns(invtorch.InversionWarning, match="each rank decides"):
+        net(batches(1)[0, RANK]).sum().backward()
+
+
+class LocalSyncBatchNorm(nn.SyncBatchNorm):
+    """PyTorch's needs an accelerator."""
+
+    forward, _check_input_dim = nn.BatchNorm1d.forward, nn.BatchNorm1d._check_input_dim
+
+
+def test_so_does_one_around_sync_batch_norm():
+    layers = (AdditiveCoupling(mlp(8, LocalSyncBatchNorm(16)), mlp(8)) for _ in range(2))
+    net, x = InvertibleSequential(*layers, tolerance=1e-4).double(), batches(1)[0, RANK]
+    with pytest.warns(invtorch.InversionWarning, match="each rank decides"):
+        net(x).sum().backward()
+    net.eval()(x).sum().backward()
+
+
+class Loop(nn.Module):
+    """Its functions lead to the whole module. A `decay` of 0.5 makes the inverse drift."""
+
+    def __init__(self, decay):
+        super().__init__()
+        torch.manual_seed(0)
+        self.f, self.decay = mlp(8).double(), decay
+
+    def step(self, state, _):
+        return (state[1], self.decay * state[0] + next(self.children())(state[1])), None
+
+    def back(self, state, _):
+        return (state[1] - next(self.children())(state[0])) / self.decay, state[0]
+
+    def forward(self, x):
+        return sum(invtorch.scan(self.step, self.back, x.chunk(2, 1), steps=80, tolerance=1e-10)[0])
+
+
+def test_ranks_mend_on_their_own_in_a_loop_that_is_sharded_as_a_whole(mesh):
+    net, oracle, data = fully_shard(Loop(0.5), mesh=mesh), Loop(0.5), batches(1)[0]
+    with engine_runs():
+        net(data[RANK]).square().mean().backward()
+    state = data.flatten(0, 1).chunk(2, 1)
+    for _ in range(80):
+        state, _ = oracle.step(state, None)
+    sum(state).square().mean().backward()
+    torch.testing.assert_close([each.full_tensor() for each in gradients(net)], gradients(oracle))

@@ -279,7 +279,8 @@ class OpenRun:
                 # The ownership test counts aliases, and allows one. A backward that raised may still hold the
                 # stream's, so the test gets a new one, and finds two in that case.
                 data = data.detach()
-                if (reason := _why_not_free(tensor, options)) is None:
+                reason = reasons.COLLECTIVE if self.run.gauge.is_collective else _why_not_free(tensor, options)
+                if reason is None:
                     Vacancy(tensor, data, stream)
                 elif options.observer is not None:
                     options.observer.kept(first.layer, reason, [tensor])

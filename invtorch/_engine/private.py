@@ -125,6 +125,17 @@ def _copy_of_pre_hooks() -> Iterable[tuple[int, Any]]:
     return _GLOBAL_PRE_HOOKS.copy().items()
 
 
+def is_fsdp_class(kind: type) -> bool:
+    return hasattr(kind, "_get_fsdp_state")
+
+
+def is_inside_fsdp_unit(module: Any) -> bool:
+    """Whether the `forward` of a sharded module is running. One that is sharded in a group cannot tell."""
+    unit = module._get_fsdp_state()
+    phase = getattr(getattr(unit, "_training_state", None), "name", None)
+    return phase == "FORWARD" and len(getattr(unit, "_modules", ())) == 1
+
+
 def is_compiled_class(kind: type) -> bool:
     return kind.__module__ == "torch._dynamo.eval_frame" or is_compiled_function(getattr(kind, "forward", None))
 

@@ -46,6 +46,7 @@ HELD = _reason(
 SHARED = _reason("its memory is shared with NumPy or another process", "Pass a clone, and drop the original.")
 REBUILT_BEFORE = _reason("it was rebuilt once, and rounding must not pile up", _DELETE)
 COMPILED = _reason("it comes from compiled code", _DELETE)
+COLLECTIVE = _reason("all ranks would have to read it together", _DELETE)
 PINNED = _reason("a CUDA graph may know its address")
 CANNOT_FREE = _reason("this version of PyTorch cannot tell who holds its storage", _DELETE)
 

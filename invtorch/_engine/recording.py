@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import backward, private, reasons
+from . import backward, private, reasons, verify
 from .compiler import call_compiled
 from .fingerprint import Fingerprint
 from .layout import Layout, SharedLayout, is_plain
@@ -219,11 +219,13 @@ class Recording:
         step = self.step
         step.empty()
         args, self.args, self.tensors, self.arguments, self.context = self.args, (), (), [], {}
-        is_sharded = step.snapshot is not None and step.snapshot.is_sharded
+        is_collective = step.snapshot is not None and step.snapshot.is_collective
         for call in step.reuses:
-            is_sharded = is_sharded or call.snapshot.is_sharded  # type: ignore[union-attr]
-        if is_sharded:  # FSDP gathers the weights in a hook of its own, so the first slot to be unpacked is the cue.
-            return
+            is_collective = is_collective or call.snapshot.is_collective  # type: ignore[union-attr]
+        if is_collective:
+            self._keep_ranks_together()
+            if any(call.snapshot.is_sharded for call in (step, *step.reuses) if call.snapshot):
+                return  # FSDP gathers the weights in a hook of its own, so the first slot to be unpacked is the cue.
         old, hook = set(map(id, args)), functools.partial(backward.replay, step, True)
         is_flat = step.bijection.is_trusted or (
             self.result is self.outputs and _TENSOR.issuperset(map(type, self.outputs))
@@ -231,6 +233,14 @@ class Recording:
         for output in self.outputs if is_flat else tensors_in(self.result):
             if id(output) not in old and (node := output.grad_fn) is not None:
                 node.register_prehook(hook)
+
+    def _keep_ranks_together(self) -> None:
+        """A replay that one rank makes alone would wait for the others for ever."""
+        run, ranks = self.step.run, torch.distributed
+        if ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1:
+            run.gauge.is_collective = True
+            if run.options.tolerance is not None and self.step.inverts:
+                verify.warn(verify.RANKS_MAY_PART)
 
     def sizes(self, kept: Sequence[Tensor]) -> tuple[Sizes, Sizes]:
         """Of the saved tensors, and of the arguments, as far as `drop` would free them."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -48,6 +48,8 @@ class Search:
     has_compiled_code = False
     has_hooks = False
     names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
+    is_collective = False  # whether a call may communicate with other ranks, which then have to make it too
+    sharded: Set[int] = frozenset()  # ids of the modules whose parameters FSDP gathers during the call
     has_objects = False  # other than scalars, tensors and submodules, which may lead back to the model
     # Lists that functions name, and whether a module holds each. They are not wound back, for an inverse may read them.
     function_lists: Sequence[tuple[list[Any], bool]] = ()
@@ -82,6 +84,10 @@ class Search:
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         """A module's parameters, if one of them is not just an `nn.Parameter`."""
         self._contents(parameters, None, DEPTH)
+
+    def sharded_parameters(self, parameters: dict[str, Any]) -> None:
+        """Those of one of the `sharded` modules, whether or not they are gathered at the moment."""
+        self.odd_parameters(parameters)
 
     def visit(self, value: Any, name: Any = None, depth: int = DEPTH, can_rebind: bool = True) -> Any:
         kind = type(value)
@@ -127,14 +133,17 @@ class Search:
                 self.fixed_keys.add(id(attributes))
             parameters, buffers, children, pre_hooks, hooks = private.registries_in(attributes)
             dicts += children, pre_hooks, hooks
-            for parameter in parameters.values():
-                if type(parameter) is nn.Parameter and not parameter.is_inference():
-                    self.watched.append(parameter)
-                elif parameter is not None:
-                    self.odd_parameters(parameters)
-                    break
+            if id(module) in self.sharded:
+                self.sharded_parameters(parameters)
             else:
-                dicts.append(parameters)
+                for parameter in parameters.values():
+                    if type(parameter) is nn.Parameter and not parameter.is_inference():
+                        self.watched.append(parameter)
+                    elif parameter is not None:
+                        self.odd_parameters(parameters)
+                        break
+                else:
+                    dicts.append(parameters)
             if buffers:
                 self.buffers(module, buffers)
             else:
@@ -176,6 +185,9 @@ class Search:
             self.invertibles = [*self.invertibles, weakref.ref(module)]
         if kind.is_recurrent:
             self.recurrents = [*self.recurrents, weakref.ref(module)]
+        if kind.is_sharded and not private.is_inside_fsdp_unit(module):
+            self.sharded = self.sharded | set(map(id, module.modules()))
+        self.is_collective |= kind.is_synchronised and module.training
         if kind.is_scripted:
             self._scripted(module)
         return kind
@@ -296,6 +308,8 @@ class _Kind(NamedTuple):
     is_recurrent: bool
     has_inverse: bool
     names_statistics: bool
+    is_sharded: bool
+    is_synchronised: bool
 
 
 @functools.lru_cache(maxsize=1024)
@@ -306,5 +320,9 @@ def _kind_of(kind: Any) -> _Kind | None:
     is_compiled, has_inverse = private.is_compiled_class(kind), hasattr(kind, "inverse")
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
     names_statistics = any(_STATISTICS & names_in_member(each) for base in bases for each in vars(base).values())
-    found = _Kind(is_users, is_compiled, is_scripted, is_recurrent, has_inverse, names_statistics)
+    is_sharded = private.is_fsdp_class(kind)
+    is_synchronised = issubclass(kind, nn.SyncBatchNorm)
+    found = _Kind(
+        is_users, is_compiled, is_scripted, is_recurrent, has_inverse, names_statistics, is_sharded, is_synchronised
+    )
     return found if any(found) else None

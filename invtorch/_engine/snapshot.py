@@ -155,11 +155,15 @@ class Snapshot(Search):
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
-            self.is_sharded = True  # so a replay sees whichever parameters the module has by then
-            self.watched += [each for each in parameters.values() if each is not None]
+            self.sharded_parameters(parameters)
         else:
             contents = {name: self.visit(each, name, can_rebind=False) for name, each in parameters.items()}
             self.places.append((Contents(parameters), contents))
+
+    def sharded_parameters(self, parameters: dict[str, Any]) -> None:
+        """A replay sees whichever parameters the module has by then. Gathered ones are only a passing copy."""
+        self.is_sharded = self.is_collective = True
+        self.watched += [each for each in parameters.values() if hasattr(each, "device_mesh")]
 
     def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         if module.training and _is_normalisation(module) and not self.may_read_statistics(module):
@@ -323,7 +327,8 @@ class Snapshot(Search):
             if is_dense and each.numel() and not each.untyped_storage().nbytes():
                 raise InversionError(
                     f"{describe(layer)}: {self.name_of(each)} is sharded at the moment, so the layer's input cannot "
-                    "be rebuilt outside its own backward. Set `keep_input=True` on the layer, or shard its subnetworks."
+                    "be rebuilt outside its own backward. Set `keep_input=True` on the layer, or shard its "
+                    "subnetworks. A `tolerance` runs earlier layers again, so under one, shard the chain as a whole."
                 )
 
     def name_of(self, tensor: Tensor) -> str:

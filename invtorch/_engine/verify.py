@@ -70,6 +70,11 @@ _OVERFLOWED = (
     "plain autograd's are not, and the layers before it go unchecked. If the value is meant, as in a mask, set "
     "`invertible=False` on the layer, or give the chain a `tolerance`."
 )
+RANKS_MAY_PART = (
+    "Under a `tolerance`, each rank decides by its own data whether to run layers again, and these communicate with "
+    "other ranks (sharded weights, or SyncBatchNorm). If the ranks decide differently, backward hangs or raises. Set "
+    "`tolerance=None`, or shard only the chain or the loop as a whole, and normalise within a rank."
+)
 
 # By the first layer of a run. Another warning comes only if the error has grown tenfold.
 _last_warning = WeakIdKeyDictionary()
@@ -93,6 +98,7 @@ class Gauge:
     """The scale and the precision that a run's errors are measured against. Runs that feed each other share one."""
 
     sharers: weakref.WeakSet[Gauge] | None = None  # all that have its lock, once there are several
+    is_collective = False  # whether a replay of one of its steps may communicate with other ranks
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # for replays of its runs, which a read on another thread may also ask for
