@@ -106,9 +106,12 @@ def _best_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, tria
     )
     if checkpoint <= _ABOUT_EQUAL * ours:
         return f"Checkpointing serves this model better at this depth. {use_checkpointing} Its peak grows with depth."
+    saving = f"checkpointing takes {checkpoint / max(ours, 1):.1f} times the memory"
+    if as_it_is.is_sound() and as_it_is.error > _ACCURATE:
+        return f"The gradients cannot be judged until the step repeats. As to memory, {saving}."
     if as_it_is.is_sound():
         return (
-            f"The model is well served as it is: checkpointing takes {checkpoint / max(ours, 1):.1f} times the memory, "
+            f"The model is well served as it is: {saving}, "
             "and the gradients are accurate, so no `exact=True` or `tolerance` has to be added."
         )
     cures = sorted((each for each in trials if each.is_sound() and each.peak < checkpoint), key=lambda t: t.peak)

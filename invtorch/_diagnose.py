@@ -80,7 +80,7 @@ def diagnose(
 
     Memory is the allocator's peak over forward and backward, beyond the parameters, their gradients and the
     inputs. `loss` maps the model's output to a scalar. The default is its mean square, and for the gradient error
-    a mean with random weights. A wrong inverse shows in the result and does not raise. The model, its gradients,
+    a sum with random weights. A wrong inverse shows in the result and does not raise. The model, its gradients,
     the inputs and the random stream stay as they were, at the price of a temporary copy of the parameters.
 
     >>> import torch

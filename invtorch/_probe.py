@@ -35,10 +35,12 @@ def _mean_square(output: Any) -> Tensor:
 
 def _randomly_weighted(output: Any) -> Tensor:
     """For comparing gradients. After a normalisation the mean square is a constant, and sends back next to none."""
-    generator = torch.Generator().manual_seed(0)
-    tensors = [each.values() if each.is_nested else each for each in _trained(output)]
-    weights = [torch.randn(each.shape, generator=generator, device="cpu").to(each.device) for each in tensors]
-    return torch.stack([(each.float() * weight).mean() for each, weight in zip(tensors, weights, strict=True)]).sum()
+    generator, sums = torch.Generator().manual_seed(0), []
+    for tensor in _trained(output):
+        values = tensor.values() if tensor.is_nested else tensor
+        weights = torch.randn(values.shape, generator=generator, device="cpu").to(values.device)
+        sums.append((values.float() * weights).sum() / max(values.numel(), 1) ** 0.5)  # A mean underflows in float16.
+    return torch.stack(sums).sum()
 
 
 @contextlib.contextmanager
@@ -47,7 +49,7 @@ def _other_generators_rewound() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         if (numpy := sys.modules.get("numpy")) is not None:
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
+            undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
         yield
 
 

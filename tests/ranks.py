@@ -251,3 +251,14 @@ def test_ranks_mend_on_their_own_in_a_loop_that_is_sharded_as_a_whole(mesh):
         state, _ = oracle.step(state, None)
     sum(state).square().mean().backward()
     torch.testing.assert_close([each.full_tensor() for each in gradients(net)], gradients(oracle))
+
+
+def test_a_parameter_that_fsdp_ignores_is_still_watched(mesh):
+    layer = build(InvertibleSequential, AdditiveCoupling, 1)
+    bias = layer[0].g[0].bias
+    fully_shard(layer[0].g, mesh=mesh, ignored_params={bias})
+    y = fully_shard(layer, mesh=mesh, ignored_params={bias})(batches(1)[0, RANK])
+    with torch.no_grad():
+        bias += 1e-6
+    with pytest.raises(InversionError, match="modified"):
+        y.sum().backward()

@@ -214,7 +214,7 @@ def test_every_mode_gets_the_same_numbers_from_python_and_numpy(library):
 def test_a_step_that_does_not_repeat_is_not_taken_for_drift():
     result = diagnose(Shuffled(np.random.default_rng(0).random), torch.randn(64, 16))
     assert result.gradient_errors["plain"] > 0.1
-    assert "Two steps of plain autograd differ" in result.advice[-2] and "are off" not in result.advice[-1]
+    assert "Two steps of plain autograd differ" in result.advice[-2] and "cannot be judged" in result.advice[-1]
 
 
 def test_a_global_module_that_a_model_calls_is_left_as_it_was(monkeypatch):
@@ -236,3 +236,9 @@ def test_it_runs_under_inference_mode():
 def test_a_compiled_subnetwork_gets_no_warning_about_global_hooks():
     layer = AdditiveCoupling(torch.compile(mlp(8), backend="eager"), mlp(8))
     assert diagnose(InvertibleSequential(layer, *couplings(1)), torch.randn(8, 16)).gradient_error < 1e-5
+
+
+def test_a_large_output_in_float16_is_no_drift():
+    net = InvertibleSequential(*couplings(4)).half()
+    small, large = (diagnose(net, torch.randn(rows, 16).half()).gradient_error for rows in (256, 8192))
+    assert 0 < large < 2 * small

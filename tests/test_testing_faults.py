@@ -8,7 +8,7 @@ from helpers import mlp
 from hypothesis import Phase, settings
 from torch import nn
 
-from invtorch import InvertibleModule, InvertibleSequential, replaying, reuse
+from invtorch import InvertibleLinear, InvertibleModule, InvertibleSequential, replaying, reuse
 from invtorch.nn import Conv1x1
 from invtorch.testing import check_module
 
@@ -186,6 +186,41 @@ def test_the_layer_without_a_fault_passes():
 @pytest.mark.parametrize(("law", "fault"), [(law, fault) for law in FAULTS for fault in FAULTS[law]])
 def test_a_fault_is_caught_under_its_law(law, fault):
     assert f"breaks the {law} law" in str(failure(FAULTS[law][fault](), [Phase.generate]))
+
+
+class CachesItsInverse(Mixes):
+    cached = None
+
+    def function(self, x):
+        if self.cached is None and not self.training:
+            self.cached = self.weight.detach().inverse()
+        return super().function(x)
+
+    def inverse(self, y):
+        return super().inverse(y) if self.training else y @ self.cached
+
+
+class KinkInFloat32(InvertibleModule):
+    def function(self, x):
+        return nn.functional.leaky_relu(x.float() - 1, 0.5).to(x.dtype)
+
+    def inverse(self, y):
+        return nn.functional.leaky_relu(y, 2.0) + 1
+
+    def log_det(self, x):
+        return torch.where(x < 1, 0.5, 1.0).log().sum(1).to(x.dtype)
+
+
+SOUND = {
+    "Householder": lambda: nn.utils.parametrizations.orthogonal(InvertibleLinear(4, 6)),
+    "cache in evaluation": lambda: CachesItsInverse().eval(),
+    "kink behind a cast": KinkInFloat32,
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_what_only_looks_like_a_fault_passes(name):
+    check_module(SOUND[name](), (None, 4))
 
 
 def test_a_frozen_parameter_is_not_moved():

@@ -12,7 +12,7 @@ import atexit
 import functools
 import gc
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -104,6 +104,7 @@ class Snapshot(Search):
     is_shared = False
     owner: weakref.ref[nn.Module]  # of a shared one, which goes when the module does
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
+    swapped: Set[int] = frozenset()  # the ids of those
     has_lazy_module = False
     resting: Sequence[Resting] = ()
     statistics: Sequence[dict[str, Any]] = ()  # the buffers of normalisation layers in training, which only write them
@@ -161,9 +162,11 @@ class Snapshot(Search):
             self.places.append((Contents(parameters), contents))
 
     def sharded_parameters(self, parameters: dict[str, Any]) -> None:
-        """A replay sees whichever parameters the module has by then. Gathered ones are only a passing copy."""
+        """A replay sees whichever parameters the module has by then."""
+        found = [each for each in parameters.values() if each is not None]
         self.is_sharded = self.is_collective = True
-        self.watched += [each for each in parameters.values() if hasattr(each, "device_mesh")]
+        self.watched += found
+        self.swapped = self.swapped | set(map(id, found))
 
     def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         if module.training and _is_normalisation(module) and not self.may_read_statistics(module):
@@ -324,7 +327,7 @@ class Snapshot(Search):
         """To compute with a parameter whose memory FSDP has taken away would crash."""
         for each in self.watched:
             is_dense = type(each) is nn.Parameter and each.layout is torch.strided
-            if is_dense and each.numel() and not each.untyped_storage().nbytes():
+            if is_dense and each.numel() and not each.untyped_storage().nbytes() and id(each) not in self.swapped:
                 raise InversionError(
                     f"{describe(layer)}: {self.name_of(each)} is sharded at the moment, so the layer's input cannot "
                     "be rebuilt outside its own backward. Set `keep_input=True` on the layer, or shard its "

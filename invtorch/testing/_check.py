@@ -15,6 +15,7 @@ import torch
 from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis import strategies as st
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .. import _engine
 from .._module import InvertibleModule
@@ -76,7 +77,7 @@ def check_module(
 
     with torch.inference_mode(False), torch.enable_grad(), _engine.sandbox(layer, context):
         _warm_up(trials(None))
-        report, cause = _search(trials, bool(_learned(layer)), settings)
+        report, cause = _search(trials, bool(_movable(layer)), settings)
     if report:
         raise AssertionError(report) from cause
 
@@ -215,15 +216,22 @@ def _held(layer: nn.Module) -> list[Tensor]:
     return [tensor for _, tensor, is_replaced in _engine.held_tensors(layer) if is_replaced]
 
 
-def _learned(layer: nn.Module) -> list[Tensor]:
-    return list(dict.fromkeys(each for each in _held(layer) if isinstance(each, nn.Parameter) and each.requires_grad))
+def _movable(layer: nn.Module) -> list[Tensor]:
+    """The parameters to move, since a first value can hide a mistake: an orthogonal matrix has a log-det of 0.
+
+    A parametrization, or a module in evaluation, may hold something that only fits the present values. Theirs are
+    moved only if they are all 0 or all 1, where to add is to subtract and to multiply is to divide.
+    """
+    settled = [each for each in layer.modules() if isinstance(each, ParametrizationList) or not each.training]
+    in_use = {parameter for module in settled for parameter in module.parameters(recurse=False)}
+    learned = dict.fromkeys(each for each in _held(layer) if isinstance(each, nn.Parameter) and each.requires_grad)
+    return [each for each in learned if each not in in_use or (each == 0).all() or (each == 1).all()]
 
 
 @contextlib.contextmanager
 def _moved(layer: nn.Module) -> Iterator[None]:
-    """A first value can hide a mistake: to add 0 is to subtract it, and an orthogonal matrix has a log-det of 0."""
     with _engine.sandbox(layer):
-        for parameter in _learned(layer):
+        for parameter in _movable(layer):
             parameter.detach().add_(torch.rand_like(parameter), alpha=0.1 / max(1, math.prod(parameter.shape[1:])))
         yield
 

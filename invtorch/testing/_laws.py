@@ -132,7 +132,9 @@ def _nudged(trial: Trial, side: int) -> Trial:
     def nudge(x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
-        return x + side * torch.finfo(x.dtype).eps ** (2 / 3) * (1 + x.abs()) * _noise(x, generator)
+        size = max(torch.finfo(x.dtype).eps ** (2 / 3), torch.finfo(torch.float32).eps)  # It survives a `.float()`.
+        noise = _noise(x, generator)
+        return x + side * size * (1 + x.abs()) * (noise + noise.sign())
 
     return dataclasses.replace(trial, inputs=_engine.map_leaves(nudge, trial.inputs))
 
