@@ -3,6 +3,7 @@ import gc
 import itertools
 import os
 import sys
+import warnings
 
 import pytest
 import simulation
@@ -66,6 +67,19 @@ def no_graph_so_far(monkeypatch):
     monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
 
 
+def allocate_cublas_workspaces(device):
+    """A thread's first product allocates megabytes for good, which would count in the peak of any test that ran it."""
+
+    def products(_=None):
+        matrix = torch.ones(8, 8, device=device)
+        matrix[0].addmm(matrix, matrix).mm(matrix)
+
+    products()
+    leaf = torch.ones((), device=device, requires_grad=True)
+    leaf.register_hook(products)  # for backward's thread
+    (2 * leaf).backward()
+
+
 @pytest.fixture(autouse=True)
 def device(request):
     """Every test runs on each of `--devices`, which is then the default device, unless it is marked `cpu_only`."""
@@ -73,10 +87,23 @@ def device(request):
     if name == simulation.NAME and (lack := request.node.get_closest_marker("not_simulated")):
         pytest.skip(f"the simulated device has no {lack.args[0]}")
     chosen = torch.device("cpu" if name == "imitated" else name)
+    if chosen.type == "cuda":
+        allocate_cublas_workspaces(chosen)
     with pytest.MonkeyPatch.context() as patch, contextlib.nullcontext() if name == "cpu" else chosen:
         if name == "imitated":
             imitate_accelerator(patch)
         yield chosen
+
+
+@pytest.fixture
+def deterministic():
+    """For comparisons of bits. By default, a GPU's scatters and convolutions' gradients add in any order."""
+    torch.use_deterministic_algorithms(True, warn_only=True)  # A warning still fails the test.
+    with warnings.catch_warnings():
+        # Older versions ask for a setting that matters only if cuBLAS runs on several streams.
+        warnings.filterwarnings("ignore", "Deterministic behavior was enabled.*CuBLAS")
+        yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

@@ -228,7 +228,7 @@ def both(pyg, depth, count, subnet, nodes=20):
 
 @pytest.mark.parametrize("kind", ["GCNConv", "SAGEConv", "GATConv"])
 @pytest.mark.parametrize("count", [2, 3])
-def test_it_equals_group_add_rev(pyg, kind, count):
+def test_it_equals_group_add_rev(pyg, kind, count, deterministic):
     theirs, ours, edge_index, x = both(pyg, 2, count, lambda: getattr(pyg, kind)(8, 8))
     with engine_runs():
         actual = train(lambda x: ours(x, edge_index=edge_index), x, *ours.parameters())
@@ -266,7 +266,7 @@ def test_the_benchmark_compares_the_same_network(pyg):
     assert len(results) == 4 and all(result.error < 1e-5 for result in results.values())
 
 
-def test_the_migration_guide(pyg):
+def test_the_migration_guide(pyg, deterministic):
     """Its examples are marked `py`, to run here, where the warnings from importing the library are let pass."""
     text, namespace = (ROOT / "docs" / "migration.md").read_text("utf-8"), {}
     with engine_runs():

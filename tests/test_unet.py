@@ -244,7 +244,7 @@ def test_copies():
 
 
 def call(net, *shapes):
-    return lambda: net(*(torch.randn(shape) for shape in shapes))
+    return lambda: net.to(torch.get_default_device())(*(torch.randn(shape) for shape in shapes))
 
 
 @pytest.mark.parametrize(
@@ -271,8 +271,8 @@ def test_errors(mistake, kind, parts):
         mistake()
 
 
-def test_the_benchmark_compares_the_same_network():
-    results = benchmark.compare(benchmark.case(4, 2, 1, [7, 6, 5]), 2, torch.device("cpu"))
+def test_the_benchmark_compares_the_same_network(device, deterministic):
+    results = benchmark.compare(benchmark.case(4, 2, 1, [7, 6, 5]), 2, device)
     assert results["checkpoint"].error == results["invtorch, exact"].error == 0 < results["invtorch"].error < 1e-5
 
 
@@ -281,10 +281,12 @@ def test_the_benchmark_of_stems_tells_an_input_that_is_held_from_one_that_is_let
     assert held[1] - let_go[1] > 0.5 * (2 * 8 * 4096 * torch.bfloat16.itemsize) > held[0] - let_go[0]
 
 
-def test_the_example_learns_and_saves_a_picture(tmp_path, capsys):
+def test_the_example_learns_and_saves_a_picture(tmp_path, capsys, device):
     image = pytest.importorskip("matplotlib.image")
     main = runpy.run_path(str(ROOT / "examples" / "unet_volumes.py"))["main"]
-    main(["--steps", "20", "--size", "12", "11", "12", "--out", str(tmp_path / "volumes.png")])
+    options = ["--steps", "20", "--size", "12", "11", "12", "--out", str(tmp_path / "volumes.png")]
+    with torch.device("cpu"):  # as for a user, so the weights and the data are the same on every device
+        main([*options, "--device", str(device)])
     scores = {name: float(value) for name, value in re.findall(r"^  (\w+) +(\S+)$", capsys.readouterr().out, re.M)}
     assert scores["background"] > 0.9 and scores["ball"] > 0.6
     picture = image.imread(tmp_path / "volumes.png")
