@@ -32,7 +32,7 @@ def loop(function, state, xs, **context):
 
 
 def peak_of(wave, method):
-    return peak_bytes(lambda: wave.gradient(method), torch.device("cpu"))
+    return peak_bytes(lambda: wave.gradient(method), wave.speed.device)
 
 
 @pytest.mark.parametrize(("damping", "evaluations"), [(0, 2.3), (0.2, 4), (0.6, 4)])
@@ -56,7 +56,7 @@ def test_without_a_tolerance_an_absorbing_boundary_is_reported():
         traces.square().sum().backward()
 
 
-def test_without_an_inverse_it_is_square_root_checkpointing():
+def test_without_an_inverse_it_is_square_root_checkpointing(deterministic):
     wave = Wave(32, 100, 0.2)
     with engine_runs():
         actual = wave.gradient("scan, inverse=None")
