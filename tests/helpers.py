@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from invtorch import InversionWarning
-from invtorch._engine import fingerprint
+from invtorch._engine import accelerator, fingerprint
 from invtorch._engine.recording import Recording
 from invtorch._engine.tape import Tape
 from invtorch._meter import peak_bytes
@@ -107,8 +107,22 @@ def peak(step, device=None):
     return peak_bytes(with_allocations_only, torch.device(device or torch.get_default_device()))
 
 
+def unrounded_memory():
+    """Has CUDA count the bytes that were asked for. It rounds each tensor up to 512, and a check's are far smaller."""
+
+    def reader(statistic):
+        return lambda device=None: torch.cuda.memory_stats(device)[f"requested_bytes.all.{statistic}"]
+
+    return mock.patch.multiple(torch.cuda, memory_allocated=reader("current"), max_memory_allocated=reader("peak"))
+
+
 def on_accelerator():
     return not fingerprint.reads_are_free(torch.empty(0))
+
+
+def capturing():
+    """Only the engine is told so. PyTorch would never start CUDA, if it were told that it had."""
+    return mock.patch.object(accelerator, "is_capturing", lambda: True)
 
 
 def overflow_is_reported():

@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import engine_runs, gradients, is_freed, mlp, peak, relative_error, run_python
+from helpers import capturing, engine_runs, gradients, is_freed, mlp, peak, relative_error, run_python
 from test_scan import loop
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -581,10 +581,12 @@ def test_a_write_through_data_between_two_steps_is_seen():
 # Graph capture
 
 
-@contextlib.contextmanager
-def capturing():
-    with mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True):
-        yield
+@pytest.mark.parametrize(("has_started", "answer"), [(False, True), (True, False), (True, True)])
+def test_cuda_is_asked_about_capture_only_once_it_has_started(has_started, answer):
+    ask = mock.Mock(return_value=answer)
+    with mock.patch.multiple(torch.cuda, is_initialized=lambda: has_started, is_current_stream_capturing=ask):
+        assert accelerator.is_capturing() == (has_started and answer)
+    assert ask.called == has_started
 
 
 def test_a_captured_step_reads_nothing_and_moves_no_input(waits):
@@ -635,6 +637,7 @@ def test_random_numbers_are_drawn_again_only_in_forwards_graph(middle, graphs, f
         lambda state: setattr(device, "offset", struct.unpack("<2q", state)[1]),
     )
     monkeypatch.setattr("invtorch._engine.run.generators", lambda devices: [*settings.generators(devices), switch])
+    monkeypatch.setattr(accelerator, "_backend", lambda: None)  # or a real device's generator would take its place
 
     def step(state, _):
         return (state[1], state[0] + reuse(nets[0], state[1])), None

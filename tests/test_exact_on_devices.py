@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import Counted, engine_runs, is_freed, mlp, peak
+from helpers import Counted, capturing, engine_runs, is_freed, mlp, peak
 from test_exact import Jitter, assert_bits_equal, build, subnet
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -244,8 +244,7 @@ def test_it_refuses_graph_capture_by_name_before_it_reads(budget):
     net, x = build(3), torch.randn(8, 16)
     net.budget = budget
     net(x)  # as the warm-up before a capture does
-    capturing = mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True)
-    with imitated_device() as waits, capturing, pytest.raises(InversionError, match=r"exact=True.*CUDA graph"):
+    with imitated_device() as waits, capturing(), pytest.raises(InversionError, match=r"exact=True.*CUDA graph"):
         net(x)
     assert not waits
 
