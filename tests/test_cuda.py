@@ -141,7 +141,11 @@ def test_a_freed_input_is_read_on_another_stream():
         torch.testing.assert_close(x.detach(), torch.ones_like(x))
 
 
-def test_a_chain_whose_subnetworks_run_on_streams_of_their_own():
+def test_a_chain_whose_subnetworks_run_on_streams_of_their_own(request):
+    # In float32, a batch norm over six rows can amplify rounding to the tolerance. A race shows in any dtype.
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+
     class OnSideStream(nn.Sequential):
         def forward(self, x):
             main, side = torch.cuda.current_stream(), torch.cuda.Stream()
@@ -201,6 +205,7 @@ def test_a_whole_step_in_a_graph(form):
         torch.testing.assert_close([*nets.buffers()], [*twin.buffers()])
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # Backward refuses before its first kernel.
 def test_dropout_refuses_a_graph_for_each_pass_by_name():
     net = couplings([mlp(4, nn.Dropout()) for _ in range(4)]).cuda()
     with pytest.raises(InversionError, match="`make_graphed_callables`"):
