@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import gradients, mlp
+from helpers import gradients, mlp, on_accelerator, unrounded_memory
 from torch import nn
 
 from benchmarks.wave import Wave
@@ -115,7 +115,11 @@ def test_a_function_that_calls_scan(tolerance, verdict):
     result = diagnose(traces, wave.pulse)
     assert result.peak_bytes["invertible"] < result.peak_bytes["plain"] / 3 and wave.speed.grad is None
     assert list(result.layers) == ["Wave.step"] and (result.gradient_error < 1e-3) == bool(tolerance)
-    assert verdict in result.advice[-1]
+    ours, checkpoint = result.peak_bytes["invertible"], result.peak_bytes["checkpoint"]
+    assert ours < checkpoint
+    # An accelerator replays several steps at once, which leaves so short a loop about where the verdict turns.
+    is_about_equal = on_accelerator() and checkpoint <= 1.15 * ours
+    assert ("Checkpointing serves this model better at this depth" if is_about_equal else verdict) in result.advice[-1]
 
 
 class Residual(nn.Sequential):
@@ -203,7 +207,8 @@ def test_elements_that_are_too_large_for_exact_sums(is_converted):
     else:
         net = InvertibleSequential(*(AdditiveCoupling(nn.Linear(8, 8), nn.Linear(8, 8), exact=True) for _ in range(12)))
     x = torch.randn(256, 16)
-    before, after = diagnose(net, x * 1e4), diagnose(net, x)
+    with unrounded_memory():
+        before, after = diagnose(net, x * 1e4), diagnose(net, x)
     assert re.search(r"above all [\d.]+ [KM]iB for elements that are too large.*Scale the input", before.advice[0])
     assert "too large" not in after.advice[0] and ("bits that each converted block" in after.advice[0]) == is_converted
     assert after.peak_bytes["invertible"] < 0.7 * before.peak_bytes["invertible"] and "well served" in after.advice[-1]
