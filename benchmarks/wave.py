@@ -3,7 +3,6 @@
 Usage: python -m benchmarks.wave
 """
 
-import functools
 import gc
 import itertools
 import math
@@ -24,17 +23,13 @@ from invtorch._meter import peak_bytes
 from .report import print_header, print_row
 
 State = tuple[Tensor, Tensor]
+STENCIL = torch.tensor([[[[0.0, 1, 0], [1, -4, 1], [0, 1, 0]]]])
 EVALUATIONS = itertools.count()
-
-
-@functools.cache
-def stencil(device: torch.device) -> Tensor:
-    return torch.tensor([[[[0.0, 1, 0], [1, -4, 1], [0, 1, 0]]]], device=device)
 
 
 def laplacian(field: Tensor) -> Tensor:
     next(EVALUATIONS)
-    return conv2d(field, stencil(field.device), padding=1)
+    return conv2d(field, STENCIL.to(field.device), padding=1)
 
 
 class Wave:
