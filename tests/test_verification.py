@@ -82,7 +82,7 @@ def test_a_single_wrong_channel_is_noticed(shape):
             train(Skewed(lambda x, channel=channel: x.index_fill(1, torch.tensor(channel), 0)), shape)
 
 
-@pytest.mark.parametrize("size", [7, 1024, 1025, 4096, 100_003])
+@pytest.mark.parametrize("size", [7, 1024, 1025, 4096, 100_003, 2**22 + 5])
 @pytest.mark.parametrize("error", [torch.ones_like, torch.randn_like])
 def test_fingerprints_estimate_the_relative_error(size, error):
     x = torch.randn(size)
@@ -99,6 +99,16 @@ def test_a_fingerprint_covers_each_element_of_a_view_and_no_other(size):
     fingerprint.fetch(prints)
     before, *errors, after = (prints[-1].error(each) * size**0.5 for each in prints[:-1])
     assert before == after == 0 and 0.4 < min(errors) < max(errors) < 2.5
+
+
+def test_an_error_in_any_one_place_of_a_huge_tensor_shows():
+    x = torch.ones(2**22 + 9000, dtype=torch.float64)
+    for place in (0, 16380, 16381, 2**21, -16382, -16381, -9000, -1):
+        wrong = x.clone()
+        wrong[place] += 1
+        pair = Fingerprint(x), Fingerprint(wrong)
+        fingerprint.fetch(pair)
+        assert 0.4 < pair[0].error(pair[1]) * len(x) ** 0.5 < 2.5
 
 
 @pytest.mark.parametrize("rest", [0, 1, 125])

@@ -20,6 +20,7 @@ from .layout import in_memory_order
 _SIZE = 32
 _ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prime width spreads each channel out.
 _SUMS = 61  # the same, for a checksum
+_HUGE, _MORE_COLUMNS = 2**22, 16381  # A narrow fold of so many elements would leave most of a GPU idle.
 
 reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor without waiting for a device
 
@@ -50,12 +51,12 @@ def fetch(summaries: Iterable[Summary]) -> None:
     for part in itertools.chain(*waiting.values()):
         kinds[part.dtype, part.device].append(part)
     _, device = next(iter(kinds))
+    places, start = {}, 0
+    for part in itertools.chain(*kinds.values()):  # before the wait, while the device still has work
+        places[id(part)] = slice(start, start := start + part.numel())
     with private.without_autocast():
         joined = [torch.cat(parts).to(device) for parts in kinds.values()]
         numbers = (torch.cat(joined) if len(joined) > 1 else joined[0]).cpu().tolist()
-    places, start = {}, 0
-    for part in itertools.chain(*kinds.values()):
-        places[id(part)] = slice(start, start := start + part.numel())
     for each, pending in waiting.items():
         found = []
         for part in pending:
@@ -137,8 +138,13 @@ def _projections(size: int, dtype: torch.dtype, device: torch.device) -> tuple[T
     """The matrices that multiply `size` elements from the left and, if they are many, from the right."""
     if size <= _ROWS * _COLUMNS:
         return _random_matrix(_SIZE, size, dtype, device), None
-    left = _random_matrix(_ROWS, size // _COLUMNS, dtype, device)
-    return left, _random_matrix(_SIZE // 2, _COLUMNS, dtype, device).T.contiguous()
+    columns = _COLUMNS if size < _HUGE or device.type == "cpu" else _MORE_COLUMNS
+    return _random_matrix(_ROWS, size // columns, dtype, device), _right_projection(columns, dtype, device)
+
+
+@functools.cache
+def _right_projection(columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _random_matrix(_SIZE // 2, columns, dtype, device).T.contiguous()
 
 
 def _project(dense: Tensor) -> Tensor:
@@ -146,8 +152,9 @@ def _project(dense: Tensor) -> Tensor:
     left, right = _projections(size, dense.dtype, dense.device)
     if right is None:
         return left.mv(dense.ravel())
-    rows = dense.as_strided((size // _COLUMNS, _COLUMNS), (_COLUMNS, 1))
-    end = dense.as_strided((_COLUMNS,), (1,), dense.storage_offset() + size - _COLUMNS)  # has what `rows` leaves out
+    columns = right.size(0)
+    rows = dense.as_strided((size // columns, columns), (columns, 1))
+    end = dense.as_strided((columns,), (1,), dense.storage_offset() + size - columns)  # has what `rows` leaves out
     return end.addmm(left, rows).mm(right).ravel()
 
 
