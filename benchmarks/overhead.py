@@ -64,9 +64,10 @@ def python_calls(step: Step) -> float:
     """For each subnetwork, in a step after the first. Unlike a time, it is the same in every run."""
     step()
     events: list[str] = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        step()
-    finally:
-        sys.setprofile(None)
+    with torch.autograd.set_multithreading_enabled(False):  # A profiler sees only its own thread.
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            step()
+        finally:
+            sys.setprofile(None)
     return events.count("call") / SUBNETWORKS

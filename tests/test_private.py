@@ -215,6 +215,13 @@ def test_saving_hooks():
     assert [torch.autograd.grad(y, x)[0] for y in (inside, x.sin())] == [1, x.cos()]
 
 
+def test_without_autograd():
+    x = torch.ones(4, requires_grad=True)
+    with private.without_autograd():
+        view = x.as_strided((2,), (2,))
+    assert not view.requires_grad and view._base is None and view.data_ptr() == x.data_ptr()
+
+
 def test_without_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert private.is_any_autocast_enabled()

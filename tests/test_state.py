@@ -155,6 +155,34 @@ def test_statistics_that_a_first_call_leaves_as_they_are(form, width):
     assert_same(form, program, subnet=subnet, depth=1)
 
 
+class Drifting(nn.Linear):
+    """Its buffer stays as it is at first. Then it changes in a way that no version shows, and then it is replaced."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("shift", torch.ones(4))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        y = (super().forward(x) + self.shift).tanh()
+        self.calls.data += 1
+        if self.calls in (3, 5):
+            self.shift.data += 1
+        elif self.calls == 4:
+            self.shift = self.shift / 2
+        return y
+
+
+@all_forms
+@pytest.mark.parametrize("subnet", [Drifting, lambda: nn.Sequential(Drifting(), Drifting())])
+def test_each_call_copies_the_buffers_as_they_are_by_then(form, subnet):
+    def program(net):
+        for _ in range(3):
+            (loss(net(batch())) + loss(net(batch()))).backward()
+
+    assert_same(form, program, subnet=subnet)
+
+
 class Aligned(nn.Module):
     def __init__(self):
         super().__init__()
@@ -528,9 +556,10 @@ def test_auxiliary_losses_in_a_list_that_is_passed_as_context(form):
     assert_same(form, program, subnet=lambda: Auxiliary(4, 4), depth=40)
 
 
-def test_a_model_goes_as_soon_as_it_is_dropped():
+@pytest.mark.parametrize("subnet", [lambda: mlp(4), Drifting])
+def test_a_model_goes_as_soon_as_it_is_dropped(subnet):
     """The mock holds on to the finished pass, as a device's autograd thread does for a moment."""
-    net = stack(Subclass)
+    net = stack(Subclass, subnet=subnet)
     with mock.patch.object(private, "after_backward", wraps=private.after_backward) as after_backward:
         loss(net(batch())).backward()
     assert after_backward.called

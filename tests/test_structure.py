@@ -4,6 +4,7 @@ import ast
 import gc
 import graphlib
 import importlib.util
+from operator import attrgetter
 
 import pytest
 import torch
@@ -13,6 +14,13 @@ from torch import nn
 import invtorch
 from benchmarks.overhead import SUBNETWORKS, overhead, python_calls
 from benchmarks.wave import Wave
+from invtorch._engine import accelerator, fingerprint
+
+
+@pytest.fixture(autouse=True)
+def no_accelerator(monkeypatch):
+    """Once another test has started one, each call also reads its generator."""
+    monkeypatch.setattr(accelerator, "_backend", lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +33,31 @@ def test_python_calls_for_each_subnetwork(name, most):
         step()
     gc.collect()
     assert 30 < python_calls(step) <= most
+
+
+@pytest.mark.parametrize(("name", "most"), [("invtorch", 125), ("own layers in a chain", 215)])
+def test_python_calls_when_the_checks_wait_on_a_device(name, most, monkeypatch):
+    monkeypatch.setattr(fingerprint, "reads_are_free", attrgetter("is_meta"))
+    step = overhead(with_peers=False).steps[name]
+    with engine_runs():
+        step()
+    gc.collect()
+    assert 100 < python_calls(step) <= most
+
+
+def test_a_buffer_does_not_bring_back_the_search_of_its_subnetwork():
+    def cost_of_a_buffer(modules):
+        calls = []
+        for has_buffer in (False, True):
+            f = nn.Sequential(nn.Linear(2, 2), *(nn.Identity() for _ in range(modules)))
+            if has_buffer:
+                f[0].register_buffer("table", torch.ones(2))
+            layer = invtorch.nn.AdditiveCoupling(f)
+            gc.collect()
+            calls.append(python_calls(lambda layer=layer: layer(torch.ones(1, 4)).sum().backward()))
+        return calls[1] - calls[0]
+
+    assert 0 < cost_of_a_buffer(20) == cost_of_a_buffer(1)
 
 
 def test_python_calls_for_each_step_of_a_scan():

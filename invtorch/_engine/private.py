@@ -349,6 +349,7 @@ def outside_transforms() -> Iterator[None]:
 
 is_any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)  # not MPS's
 without_autocast = _need("_C._DisableAutocast")
+without_autograd = _find("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)  # which would still track views
 
 saved_version = attrgetter("_version")  # quicker, for a tensor that autograd has agreed to save
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,12 +20,14 @@ from .reuse import Identity, ReuseCall, call_plainly, key_of
 from .run import Bijection, Run
 from .scope import is_inside_step, state
 from .settings import current_settings, generators
-from .snapshot import Snapshot, snapshot_of, snapshot_with
+from .sharing import snapshot_of, snapshot_with
+from .snapshot import Snapshot
 from .step import Step
 from .trees import other_leaves, spread, tensors_in
 
 Sizes = dict[int, int]  # bytes, by the id of a storage
 _TENSOR = frozenset({Tensor})
+_device = attrgetter("device")
 
 
 class Recording:
@@ -138,8 +141,8 @@ class Recording:
             call.has_effects = False
         elif (settings := current_settings(run.devices)) is not run.settings:
             call.settings = settings
-        is_usual = bijection.replays_random and not run.devices
-        call.generators = run.generators if is_usual else self._generators(call.snapshot)
+        is_usual = not run.devices or run.devices.issuperset(map(_device, call.snapshot.watched))
+        call.generators = run.generators if is_usual and bijection.replays_random else self._generators(call.snapshot)
         call.layouts, counted = list(map(self.layout_of, tensors)), list(filterfalse(Tensor.is_inference, tensors))
         versions = list(map(private.saved_version, counted))
         step.reuses.append(call)

@@ -13,6 +13,7 @@ import struct
 import sys
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from torch import Tensor
 
 from . import fingerprint
 from .layout import is_dense_form
-from .private import without_autocast
+from .private import without_autocast, without_autograd
 
 _ELEMENTS = 32  # for each tensor
 _SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
@@ -64,7 +65,7 @@ class Sample(fingerprint.Summary):
         """One that `is_kept` until backward packs its numbers, which takes time and saves memory."""
         patterns: list[_Pattern | None] = []
         numbers: list[float] = []
-        views: list[Tensor] = []
+        on_device: list[tuple[Tensor, tuple[int], tuple[int]]] = []  # the arguments of `as_strided`
         for position in positions:
             tensor = tensors[position]
             try:
@@ -74,7 +75,7 @@ class Sample(fingerprint.Summary):
             if pattern is None:
                 pass
             elif not fingerprint.reads_are_free(tensor):
-                views.append(tensor.detach().as_strided((pattern.number,), (pattern.step,)))
+                on_device.append((tensor, (pattern.number,), (pattern.step,)))
             elif pattern.unpack and (address := tensor.data_ptr()):
                 numbers += pattern.unpack(_MEMORY, address)
             else:
@@ -82,10 +83,11 @@ class Sample(fingerprint.Summary):
             patterns.append(pattern)
         self.positions, self.patterns, self.pending = positions, patterns, None
         self.numbers = array("f", numbers) if is_kept else numbers
-        if views:
-            if numbers or len({*map(_device, views)}) > 1:
-                views = self._leave_out_other_devices(views, [tensors[position] for position in positions])
-            with without_autocast():
+        if on_device:
+            with without_autograd(), without_autocast():
+                views = list(starmap(Tensor.as_strided, on_device))
+                if numbers or len({*map(_device, views)}) > 1:
+                    views = self._leave_out_other_devices(views, [tensors[position] for position in positions])
                 self.pending = (torch.cat(views),)
 
     def _leave_out_other_devices(self, views: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:

@@ -118,6 +118,8 @@ def generators(devices: Devices) -> list[Switch]:
     for device in devices:
         if device.type != "meta":
             module = torch.get_device_module(device)
-            put = functools.partial(module.set_rng_state, device=device)
-            found.append(_as_bytes(functools.partial(module.get_rng_state, device), put))
+            get = functools.partial(module.get_rng_state, device)
+            if device.type == "cuda":  # without three Python calls on the way
+                get = module.default_generators[device.index].get_state
+            found.append(_as_bytes(get, functools.partial(module.set_rng_state, device=device)))
     return found

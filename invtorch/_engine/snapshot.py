@@ -8,9 +8,7 @@ Parameters and other tensors are only watched, and a change in place before back
 
 from __future__ import annotations
 
-import atexit
 import functools
-import gc
 import weakref
 from collections.abc import Iterable, Sequence, Set
 from itertools import chain
@@ -24,10 +22,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import accelerator, fingerprint, private
 from .errors import InversionError, describe
 from .layout import Emptied, alias_of, is_plain
-from .mentions import adds_nothing
 from .places import Contents, GeneratorState, Prefix, write_dict
 from .resting import Resting
-from .search import Search, forget_classes
+from .search import Search
 from .settings import Undo
 from .trees import LONG, map_leaves
 
@@ -35,56 +32,6 @@ _SHORT = 4096  # elements
 _MUTABLE = list, dict, set
 # For buffers on an accelerator, where each comparison would be a wait. By their owner, then by name and mode.
 _is_constant = WeakIdKeyDictionary()
-_latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
-_collections = 0  # that the garbage collector has begun since the last full one
-
-
-def snapshot_of(module: nn.Module) -> Snapshot:
-    """Most modules are the same at every call, so their calls share one snapshot, and skip the search."""
-    if (snapshot := _latest.get(id(module))) is not None and snapshot.is_current():
-        return snapshot
-    _latest.pop(id(module), None)
-    snapshot = Snapshot((module,))
-    is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.recurrents or snapshot.has_lazy_module
-    if not (snapshot.places or snapshot.stand_ins or snapshot.copies or is_special):
-        snapshot.seen, snapshot.is_shared = dict.fromkeys(snapshot.seen), True
-        snapshot.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
-        _latest[id(module)] = snapshot
-    return snapshot
-
-
-def _forget_modules(phase: str, info: dict[str, int]) -> None:
-    """A hook or another object can lead from a cached snapshot back to its model, which must still be collected.
-
-    The collector of Python 3.14.0 works only in small steps, so a thousand of those count as a full collection.
-    """
-    global _collections
-    _collections += phase == "start"
-    if phase == "start" and (info["generation"] == 2 or _collections >= 1000):
-        _collections = 0
-        forget_classes()
-        for key, snapshot in list(_latest.items()):
-            if (
-                not snapshot.is_current()
-                or snapshot.has_objects
-                or private.has_any_hook(snapshot.dicts, snapshot.watched)
-            ):
-                _latest.pop(key, None)
-
-
-gc.callbacks.append(_forget_modules)
-atexit.register(gc.callbacks.remove, _forget_modules)  # before Python clears the globals that it reads
-
-
-def snapshot_with(module: nn.Module | None, code: Sequence[Any], arguments: Sequence[Any]) -> Snapshot:
-    """Of `module`, and of whatever else the functions in `code` and their `arguments` lead to."""
-    snapshot = Snapshot(()) if module is None else snapshot_of(module)
-    for root in (*code, *arguments):
-        if not adds_nothing(root, module):
-            snapshot = snapshot.unshared()
-            snapshot.arguments = arguments
-            snapshot.add((root,))
-    return snapshot
 
 
 class _Copy(NamedTuple):
@@ -108,7 +55,9 @@ class Snapshot(Search):
     has_lazy_module = False
     resting: Sequence[Resting] = ()
     statistics: Sequence[dict[str, Any]] = ()  # the buffers of normalisation layers in training, which only write them
-    evaluating: Sequence[nn.Module] = ()  # modules whose buffers may turn out to rest, until it is closed
+    # Until it is closed: the modules whose buffers it has copied
+    in_evaluation: Sequence[nn.Module] = ()  # where they may turn out to rest
+    in_training: Sequence[Any] = ()  # where each call needs copies of its own
 
     def __init__(self, roots: Iterable[Any]) -> None:
         super().__init__()
@@ -124,8 +73,9 @@ class Snapshot(Search):
     # Forward
 
     def unshared(self) -> Snapshot:
-        if not self.is_shared:
-            return self
+        return self.copy() if self.is_shared else self
+
+    def copy(self) -> Snapshot:
         own = Snapshot.__new__(Snapshot)
         fields = {name: value.copy() if type(value) in _MUTABLE else value for name, value in vars(self).items()}
         vars(own).update(fields, is_shared=False)
@@ -173,7 +123,10 @@ class Snapshot(Search):
             self.statistics = [*self.statistics, buffers]
             return self.dicts.append(buffers)
         if (resting := Resting.of(module, buffers)) is None:
-            self.evaluating = self.evaluating if module.training else [*self.evaluating, module]
+            if module.training:
+                self.in_training = [*self.in_training, module]
+            else:
+                self.in_evaluation = [*self.in_evaluation, module]
             return super().buffers(module, buffers)
         self.resting = [*self.resting, resting]
         self.dicts.append(buffers)
@@ -213,7 +166,7 @@ class Snapshot(Search):
 
     def close(self) -> None:
         """Keeps only the copies that a replay needs."""
-        for module in self.evaluating:
+        for module in self.in_evaluation:
             self._let_rest(module)
         for each in list(self.copies.values()):
             # A copy of every mask and table would make memory grow with depth. From here on, they are watched.
@@ -223,7 +176,7 @@ class Snapshot(Search):
                 if each.is_training and self.has_user_code and not fingerprint.reads_are_free(each.tensor):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
-        self.seen, self.arguments, self.evaluating = {}, (), ()
+        self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
 
     def _let_rest(self, module: nn.Module) -> None:
         """Spares later calls the copies of the module's buffers, if this one has left them alone."""
@@ -237,9 +190,11 @@ class Snapshot(Search):
     def has_new_flag(self) -> bool:
         """Whether the call has switched a flag, as code does that runs only once."""
         pairs = [(place.container, old) for place, old in self.places if type(place) is Contents and type(old) is dict]
+        if not self.is_current():
+            pairs += zip(self.dicts, self.saved, strict=True)
         return any(
             type(value) is bool and value is not old.get(key, False)
-            for now, old in (*zip(self.dicts, self.saved, strict=True), *pairs)
+            for now, old in pairs
             if len(now) <= LONG
             for key, value in now.items()
         )

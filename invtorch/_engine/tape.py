@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from itertools import compress, count
+from operator import itemgetter, ne
 from typing import Any
 
 import torch
@@ -132,9 +133,8 @@ class Tape(_Linkable):
         """
         if len(signatures) != len(self.signatures):
             raise Diverged(f"{len(signatures)} tensors", len(self.signatures))
-        for position, (tensor, now, then) in enumerate(zip(tensors, signatures, self.signatures, strict=True)):
-            if now == then:
-                continue
+        for position in compress(count(), map(ne, signatures, self.signatures)):
+            tensor, now, then = tensors[position], signatures[position], self.signatures[position]
             if tensor.layout is torch.jagged:
                 tensors[position] = private.with_ragged_size(tensor, then[0])
                 signatures[position] = now = signature(tensors[position])
