@@ -88,6 +88,8 @@ def main(arguments: list[str] | None = None) -> None:
             sections.append(run(part, options))
         except torch.OutOfMemoryError:
             sections.append(f"### {part}\n\nSkipped: a method ran out of memory on this device.\n")
+        except ModuleNotFoundError as error:
+            sections.append(f"### {part}\n\nSkipped: {error.name} is not installed.\n")
         show_progress("")
         print(f"\r{sections[-1]}", flush=True)
         (options.out / "results.md").write_text("\n".join(sections))

@@ -1,5 +1,6 @@
 """Models of the sizes that people train, which need a GPU."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -81,6 +82,23 @@ def volumes(channels: int, blocks: int, batch: int, size: int) -> Case:
     return _with_variants(title, pairs, torch.randn(batch, 2 * channels, size, size, size), 1)
 
 
+def llama(width: int, blocks: int, batch: int, tokens: int) -> Case:
+    """Random weights and no head. `invtorch` is `convert.residual`, whose gradient is that of another function."""
+    import transformers
+
+    heads = width // HEAD_WIDTH
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": heads, "vocab_size": 256}
+    model = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=blocks, use_cache=False, **sizes))
+    model, ids = model.bfloat16(), torch.randint(256, (batch, tokens))
+    checkpointed, converted = (copy.deepcopy(model, {id(each): each for each in model.parameters()}) for _ in range(2))
+    checkpointed.gradient_checkpointing_enable()
+    invtorch.convert.residual(converted.layers)
+    models = {"plain": model, "checkpoint": checkpointed, "invtorch": converted}
+    steps = {name: step_of(lambda x, net=net: net(x)[0], ids) for name, net in models.items()}
+    title = f"Llama, converted: {blocks} blocks of {width}, batch {batch} x {tokens}, bf16 weights"
+    return Case(title, model, {**steps}, compare_gradients=False)
+
+
 class Wave(invtorch.InvertibleModule):
     """A leapfrog step of the wave equation, in a medium that is learned."""
 
@@ -127,6 +145,7 @@ FULL_SIZE: dict[str, partial[Case]] = {
     "gpt-1k": partial(transformer, width=1024, blocks=24, batch=8, tokens=1024, is_causal=True),
     "gpt-32k": partial(transformer, width=1024, blocks=12, batch=1, tokens=32768, is_causal=True),
     "vit-b-compiled": partial(transformer, width=768, blocks=12, batch=128, tokens=197, is_causal=False, compiled=True),
+    "llama": partial(llama, width=2048, blocks=32, batch=4, tokens=2048),
     "revnet-110": partial(revnet, channels=16, blocks=27, batch=100, size=32),
     "conv-3d": partial(volumes, channels=32, blocks=6, batch=2, size=96),
     "glow-32": partial(glow, hidden=512, steps=32, batch=64, size=32),

@@ -131,7 +131,7 @@ STEPS = {
         "see(<x>[1])",
         "see(<x>.tolist())",
         "see(<x>.data)",
-        "see(<x>.detach().numpy())",
+        "see(<x>.detach().cpu().numpy())",
         "see(copy.deepcopy(<x>.detach()))",
         "see(pickle.loads(pickle.dumps(<x>.detach())))",
         "repr(<x>)",

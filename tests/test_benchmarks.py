@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from helpers import engine_runs
 
 from benchmarks import __main__ as command
 from benchmarks import accuracy, measure, report, resident, workloads
@@ -45,6 +46,16 @@ def test_each_kind_of_full_size_model_in_small(part, tmp_path, monkeypatch):
     assert waits.get("invtorch, exact", "2") == "2"
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_:FutureWarning")
+def test_the_three_llamas_train_the_same_weights():
+    pytest.importorskip("transformers")
+    case = shrunk(FULL_SIZE["llama"])()
+    plain, checkpointed = (measure.gradient(case.weights, case.steps[name]) for name in ("plain", "checkpoint"))
+    with engine_runs():
+        converted = measure.gradient(case.weights, case.steps["invtorch"])
+    assert torch.equal(checkpointed, plain) and 0 < measure.relative_error(converted, plain) < 1
+
+
 def test_cuda_gets_the_full_sizes_and_builds_them_on_the_device():
     assert set(command.default_parts(torch.device("cuda"))) >= FULL_SIZE.keys()
     assert not set(command.default_parts(torch.device("cpu"))) & FULL_SIZE.keys()
@@ -52,12 +63,16 @@ def test_cuda_gets_the_full_sizes_and_builds_them_on_the_device():
     assert case.weights.medium.is_meta and torch.ones(1).is_cpu
 
 
-def test_a_part_that_does_not_fit_is_skipped(tmp_path, monkeypatch):
-    def too_large():
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [(torch.OutOfMemoryError(), "ran out of memory"), (ModuleNotFoundError(name="timm"), "timm is not installed")],
+)
+def test_a_part_that_cannot_run_is_skipped(error, words, tmp_path, monkeypatch):
+    def fail():
+        raise error
 
-    monkeypatch.setitem(FULL_SIZE, "vit-b", too_large)
-    assert "ran out of memory" in run(tmp_path, "--only", "vit-b")
+    monkeypatch.setitem(FULL_SIZE, "vit-b", fail)
+    assert words in run(tmp_path, "--only", "vit-b")
 
 
 def test_a_device_that_cannot_be_timed_is_refused(capsys):
