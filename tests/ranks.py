@@ -12,7 +12,7 @@ from blocks import Plain, Subclass
 from helpers import Counted, engine_runs, gradients, is_freed, mlp, peak
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import invtorch
@@ -159,6 +159,22 @@ def test_a_sharded_block_outside_its_own_backward_is_an_error(mesh):
         copy.copy(x)
     y.sum().backward()
     torch.testing.assert_close(x, batches(1)[0, RANK])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_blocks_under_the_older_fsdp(use_orig_params):
+    def wrap(module):
+        return FullyShardedDataParallel(module, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+
+    net, oracle = (wrap(nn.Sequential(*map(wrap, build(nn.Sequential, form)))) for form in (AdditiveCoupling, Plain))
+    with engine_runs():
+        y = net(x := batches(1)[0, RANK].clone())
+        with pytest.raises(InversionError, match=r"`(weight|bias)` is sharded"):
+            copy.copy(x)
+        y.square().mean().backward()
+    oracle(batches(1)[0, RANK]).square().mean().backward()
+    torch.testing.assert_close(*([each.grad for each in model.parameters()] for model in (net, oracle)))
 
 
 def test_a_replay_does_not_rewind_fsdp_itself(mesh):

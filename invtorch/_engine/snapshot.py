@@ -52,6 +52,7 @@ class Snapshot(Search):
     owner: weakref.ref[nn.Module]  # of a shared one, which goes when the module does
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
     swapped: Set[int] = frozenset()  # the ids of those
+    weight_views: Sequence[Tensor] = ()  # of parameters. The older FSDP gives a module those in place of its own.
     has_lazy_module = False
     resting: Sequence[Resting] = ()
     statistics: Sequence[dict[str, Any]] = ()  # the buffers of normalisation layers in training, which only write them
@@ -160,6 +161,8 @@ class Snapshot(Search):
 
     def _watch(self, tensor: Tensor, alias: Tensor, name: Any) -> Tensor:
         self.seen[id(tensor)], self.stand_ins[id(tensor)] = tensor, (alias, name)
+        if isinstance(private.base(tensor), nn.Parameter) and is_plain(alias):
+            self.weight_views = [*self.weight_views, alias]
         if not alias.is_inference():  # which has no version
             self.watched.append(alias)
         return alias
@@ -247,11 +250,13 @@ class Snapshot(Search):
         return not (self.resting and any(map(Resting.has_changed, self.resting)))
 
     def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
+        if self.weight_views:
+            self._require_memory(self.weight_views, layer)
         if self.is_current():
             if self.has_user_code:  # PyTorch's modules change nothing but their buffers
                 undo.append((self._write, (self.saved, self.saved_lists)))
         else:
-            self._require_weights(layer)
+            self._require_memory([each for each in self.watched if type(each) is nn.Parameter], layer)
             undo.append((self._write, (list(map(dict.copy, self.dicts)), list(map(list.copy, self.lists)))))
             self._write((self.saved, self.saved_lists))
             for resting in self.resting:
@@ -278,15 +283,16 @@ class Snapshot(Search):
             for items, old in zip(self.lists, contents[1], strict=True):
                 items[:] = old
 
-    def _require_weights(self, layer: Any) -> None:
-        """To compute with a parameter whose memory FSDP has taken away would crash."""
-        for each in self.watched:
-            is_dense = type(each) is nn.Parameter and each.layout is torch.strided
+    def _require_memory(self, weights: Sequence[Tensor], layer: Any) -> None:
+        """To compute with a weight whose memory FSDP has taken away would crash."""
+        for each in weights:
+            is_dense = each.layout is torch.strided
             if is_dense and each.numel() and not each.untyped_storage().nbytes() and id(each) not in self.swapped:
                 raise InversionError(
                     f"{describe(layer)}: {self.name_of(each)} is sharded at the moment, so the layer's input cannot "
-                    "be rebuilt outside its own backward. Set `keep_input=True` on the layer, or shard its "
-                    "subnetworks. A `tolerance` runs earlier layers again, so under one, shard the chain as a whole."
+                    "be rebuilt outside its own backward. Set `keep_input=True` on the layer, or apply `fully_shard` "
+                    "to its subnetworks. A `tolerance` runs earlier layers again, so under one, shard the chain as a "
+                    "whole."
                 )
 
     def name_of(self, tensor: Tensor) -> str:
