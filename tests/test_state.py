@@ -572,6 +572,23 @@ def test_a_model_goes_as_soon_as_it_is_dropped(subnet):
         gc.enable()
 
 
+class Keeping(nn.Linear):
+    def forward(self, x):
+        self.last = super().forward(x).tanh()
+        return self.last
+
+
+@all_forms
+def test_a_model_that_holds_a_tensor_of_its_graph_goes_after_backward(form):
+    net = stack(form, subnet=lambda: Keeping(4, 4))
+    with engine_runs():
+        loss(net(batch())).backward()
+    links = [weakref.ref(each) for each in net.parameters()]
+    del net
+    gc.collect()
+    assert not any(link() is not None for link in links)
+
+
 # `replaying` and `remember`
 
 LOG = []

@@ -67,7 +67,7 @@ _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autog
 
 
 @private.never_compiled
-def unpack(step: Any, slot: Slot) -> Tensor:
+def unpack(step: Any, layer: Any, slot: Slot) -> Tensor:
     """The hook through which autograd gets a saved tensor back."""
     if step.saver is not None:  # Its code is running. `state` cannot tell, since a device has a thread of its own.
         running = next((call for call in getattr(step, "reuses", ()) if call.saver is not None), step)
@@ -79,7 +79,7 @@ def unpack(step: Any, slot: Slot) -> Tensor:
             replay(step, fill=True, current=current)
             tensor, version = slot
     if private.saved_version(tensor) != version:
-        raise modified(step.layer, "a tensor that backward needs")
+        raise modified(layer, "a tensor that backward needs")
     return tensor
 
 

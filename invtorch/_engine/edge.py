@@ -115,8 +115,8 @@ class OpenRun:
         self.run = Run(options, args, gauge)
         if is_captured:
             self.first_offset = accelerator.random_offset(self.run.generators)
-        if gauge is None:
-            self.run.gauge.first_layer = layer
+        if gauge is None and type(layer).__weakrefoffset__:  # A few built-in callables take no weak reference.
+            self.run.gauge.first_layer = weakref.ref(layer)
 
     def _note_repeat(self, tensor: Tensor, stream: Stream) -> None:
         stream.keep(reasons.GIVEN_TWICE)

@@ -38,7 +38,7 @@ class Recording:
     def __init__(self, bijection: Bijection, run: Run, args: Any, context: dict[str, Any], layouts: Any = None) -> None:
         self.step = step = Step(bijection.layer, [])
         step.bijection, step.run = bijection, run
-        self.bijection, self.unpack = bijection, functools.partial(backward.unpack, step)
+        self.bijection, self.unpack = bijection, functools.partial(backward.unpack, step, step.layer)
         self.args, self.tensors, self.context = args, args, context
         self.arguments: list[Any] = []  # the tensors that each `reuse` call got
         if layouts is not None:

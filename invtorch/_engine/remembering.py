@@ -75,7 +75,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     own = Call(call.layer, [], snapshot=Snapshot(()), generators=call.generators)
     try:
         with disabled():
-            result = own.record(fn, args, kwargs, functools.partial(unpack, own), None)
+            result = own.record(fn, args, kwargs, functools.partial(unpack, own, own.layer), None)
     finally:
         own.keep_slots()
     random = [(generator, generator[0]()) for generator, _ in own.random]

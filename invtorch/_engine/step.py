@@ -97,6 +97,7 @@ class Step(Call):
             call.random = call.memories = call.expected = call.layouts = ()
             call.sample = None
         self.bijection = self.snapshot = self.after_call = self.constants = self.later = self.result = None
+        self.layer = None  # or a layer that holds a tensor of the graph would never be collected
         self.slots, self.reuses = [], []
         self.random = self.memories = self.views = self.sources = self.products = self.layouts = ()
         self.held, self.dropped = {}, {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import threading
@@ -99,10 +98,10 @@ class Gauge:
 
     sharers: weakref.WeakSet[Gauge] | None = None  # all that have its lock, once there are several
     is_collective = False  # whether a replay of one of its steps may communicate with other ranks
+    first_layer: weakref.ref[Any] | None = None  # weakly, since the graph holds this after backward too
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # for replays of its runs, which a read on another thread may also ask for
-        self.first_layer: Any = None
         self.dtypes: set[torch.dtype] = set()  # of its streams, of its activations and of autocast
         self.rounds_products = False  # as TF32 does
         self.fingerprints: list[Fingerprint] = []  # of the streams that `scale` has not counted yet
@@ -255,10 +254,10 @@ def activation_limit(gauge: Gauge, stream_limit: float) -> float:
 
 def is_news(gauge: Gauge, error: float) -> bool:
     """Whether the run is due a warning."""
-    with contextlib.suppress(TypeError):  # a few built-in callables take no weak reference
-        if error <= 10 * _last_warning.get(gauge.first_layer, -1):
+    if (layer := gauge.first_layer and gauge.first_layer()) is not None:
+        if error <= 10 * _last_warning.get(layer, -1):
             return False
-        _last_warning[gauge.first_layer] = error
+        _last_warning[layer] = error
     return True
 
 
