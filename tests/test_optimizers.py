@@ -141,3 +141,27 @@ def test_a_step_during_backward_from_the_log_determinant_alone(update):
 
     with engine_runs():
         torch.testing.assert_close(run(False), run(True))
+
+
+class Gathering(nn.Module):
+    """As under DeepSpeed's third stage, its weight is empty except during its own forward and backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.values = nn.Parameter(torch.empty(0)), torch.randn(4, dtype=torch.float64)
+
+    def gather(self, _=None):
+        self.weight.data = self.values
+
+    def forward(self, x):
+        self.gather()
+        y = (x * self.weight).tanh()
+        y.register_hook(self.gather)
+        if not invtorch.replaying():
+            self.weight.data = self.values.new_empty(0)
+        return y
+
+
+@all_forms
+def test_weights_that_are_emptied_after_each_call(form):
+    assert_same(form, lambda net: loss(net(batch())).backward(), subnet=Gathering)

@@ -129,12 +129,15 @@ class Tape(_Linkable):
     def _reconcile(self, signatures: list[Any], tensors: list[Tensor]) -> None:
         """Versions may differ, since a replay runs on rebuilt inputs and on copies, but a parameter's may not.
 
-        So may the name of a ragged size. Such a tensor is replaced in both lists.
+        So may the name of a ragged size. Such a tensor is replaced in both lists. And DeepSpeed empties a parameter
+        as soon as its module has returned, so an empty one may have any shape.
         """
         if len(signatures) != len(self.signatures):
             raise Diverged(f"{len(signatures)} tensors", len(self.signatures))
         for position in compress(count(), map(ne, signatures, self.signatures)):
             tensor, now, then = tensors[position], signatures[position], self.signatures[position]
+            if isinstance(tensor, nn.Parameter) and (0,) in (now[0], then[0]) and now[1:] == then[1:]:
+                continue
             if tensor.layout is torch.jagged:
                 tensors[position] = private.with_ragged_size(tensor, then[0])
                 signatures[position] = now = signature(tensors[position])
