@@ -134,8 +134,13 @@ def wave(steps: int, segment: int, batch: int, size: int) -> Case:
     def step(solve: Callable[..., tuple[Tensor, ...]]) -> Step:
         return step_of(lambda field: solve(field.clone(), field.clone())[1], start)
 
+    def scanned(*fields: Tensor) -> tuple[Tensor, ...]:
+        there, back = lambda state, _: (layer.function(*state), None), lambda state, _: layer.inverse(*state)
+        return invtorch.scan(there, back, fields, steps=steps)[0]
+
     chain = invtorch.InvertibleSequential(*[layer] * steps, keep_input=False)
     methods = {"plain": step(partial(advance, steps)), "checkpoint": step(in_segments), "invtorch": step(chain)}
+    methods["invtorch, scan"] = step(scanned)
     return Case(f"Wave equation: {steps} steps, batch {batch} x {size} x {size}", layer, methods)
 
 
