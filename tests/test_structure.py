@@ -5,6 +5,7 @@ import gc
 import graphlib
 import importlib.util
 from operator import attrgetter
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from helpers import ROOT, engine_runs
 from torch import nn
 
 import invtorch
-from benchmarks.overhead import SUBNETWORKS, overhead, python_calls
+from benchmarks.overhead import SUBNETWORKS, Half, overhead, python_calls
 from benchmarks.wave import Wave
 from invtorch._engine import accelerator, fingerprint
+from invtorch._engine.search import Search
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,29 @@ def test_a_buffer_does_not_bring_back_the_search_of_its_subnetwork():
         return calls[1] - calls[0]
 
     assert 0 < cost_of_a_buffer(20) == cost_of_a_buffer(1)
+
+
+class ThroughMethod(Half):
+    def update(self, b):
+        return self.net(b)
+
+    def function(self, a, b):
+        return b, a + invtorch.reuse(self.update, b)
+
+    def inverse(self, b, y):
+        return y - invtorch.reuse(self.update, b), b
+
+
+def test_a_layer_that_reuses_its_own_method_is_not_searched_again():
+    layer = ThroughMethod(nn.Linear(2, 2))
+
+    def step():
+        sum(layer(torch.ones(1, 2), torch.ones(1, 2))).sum().backward()
+
+    gc.collect()
+    step()
+    with engine_runs(), mock.patch.object(Search, "module", side_effect=AssertionError):
+        step()
 
 
 def test_python_calls_for_each_step_of_a_scan():

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from itertools import filterfalse
 from operator import attrgetter
+from types import MethodType
 from typing import Any
 
 import torch
@@ -131,7 +132,9 @@ class Recording:
             tensors, call.snapshot = args, snapshot_of(fn)
         else:
             tensors, others = [each for each in args if isinstance(each, Tensor)], other_leaves((*args, kwargs))
-            module = next((each for each in (fn, *others) if isinstance(each, nn.Module)), None)
+            # A search from a method of a layer would go through all of the layer, whose snapshot can be shared.
+            owner = fn.__self__ if type(fn) is MethodType and has_inverse(fn.__self__) else fn
+            module = next((each for each in (owner, *others) if isinstance(each, nn.Module)), None)
             call.snapshot = snapshot_with(module, (fn,), others)
         if not bijection.is_trusted:
             if not is_inside_step():
