@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from benchmarks import flows as benchmark
 from invtorch import convert
+from invtorch._engine import Recorder
 from invtorch._engine.mending import Mender
 from invtorch._meter import peak_bytes
 
@@ -319,12 +320,14 @@ def flow_step(model, x):
 
 
 @pytest.mark.parametrize("name", FRUGAL)
-def test_a_flow_that_proves_to_gain_nothing_runs_as_the_original(name):
+def test_a_flow_that_proves_to_gain_nothing_runs_as_the_original(name, monkeypatch):
     oracle, calls = nflows_flow(FRUGAL[name]())
     convert.flow(model := copy.deepcopy(oracle))
-    x = torch.randn(256, 4)
-    first = peak_bytes(flow_step(model, x), x.device)
-    assert first > peak(flow_step(model, x)) == peak(flow_step(oracle, x))
+    x, steps, record = torch.randn(256, 4), [], Recorder.step
+    monkeypatch.setattr(Recorder, "step", lambda *arguments: steps.append(None) or record(*arguments))
+    flow_step(model, x)()
+    assert len(steps) == len(layers_of(model))
+    assert peak(flow_step(model, x)) == peak(flow_step(oracle, x)) and len(steps) == len(layers_of(model))
     assert_trains_alike(model, oracle, calls["log_prob"])
 
 
