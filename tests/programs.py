@@ -3,7 +3,7 @@
 A program is a few lines of Python, so a failure prints as its own reproduction: call `configure()`, then pass
 the lines to `check`.
 
-Usage: python tests/programs.py COUNT [SEED] [--imitated]
+Usage: python tests/programs.py COUNT [SEED] [--imitated | --cuda]
 """
 
 import collections
@@ -24,6 +24,7 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import invtorch
+from invtorch._meter import _wait_for_autograd
 
 ROWS = 5  # of every activation, and of no parameter or buffer
 TOLERANCE = 1e-9
@@ -451,6 +452,8 @@ class Interpreter:
         """Drops the activations, and counts those that live on."""
         for name in "abcp":
             del self.names[name]
+        if not self.anchor.is_cpu:
+            _wait_for_autograd(self.anchor.device)
         forget_retained_gradients()
         return len(young_activations())
 
@@ -575,4 +578,8 @@ if __name__ == "__main__":
 
         sys.argv.remove("--imitated")
         imitate_accelerator(pytest.MonkeyPatch())
+    if "--cuda" in sys.argv:
+        sys.argv.remove("--cuda")
+        torch.set_default_device("cuda")
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
     main(*map(int, sys.argv[1:]))
