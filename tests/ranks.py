@@ -226,6 +226,27 @@ def test_a_tolerance_warns_if_the_ranks_could_part(mesh):
         net(batches(1)[0, RANK]).sum().backward()
 
 
+class Viewing(nn.Linear):
+    def forward(self, x):
+        self.transposed = self.weight.t()
+        return (x @ self.transposed + self.bias).tanh()
+
+
+@pytest.mark.filterwarnings("ignore:.*(each rank decides|the inverse is of no use)")
+def test_a_sharded_subnetwork_that_holds_a_view_of_its_weight(mesh):
+    def run(chain, form):
+        torch.manual_seed(0)
+        net = chain(*(form(Viewing(8, 8), Viewing(8, 8)) for _ in range(4))).double()
+        net = shard(net, "subnetworks", mesh)
+        for x in batches(2):
+            net(x[RANK].clone()).square().mean().backward()
+        return [each.full_tensor() for each in gradients(net)]
+
+    with engine_runs():  # A tolerance of 0 has both ranks mend every step.
+        actual = run(lambda *layers: InvertibleSequential(*layers, tolerance=0), AdditiveCoupling)
+    torch.testing.assert_close(actual, run(nn.Sequential, Plain))
+
+
 class LocalSyncBatchNorm(nn.SyncBatchNorm):
     """PyTorch's needs an accelerator."""
 

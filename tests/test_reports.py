@@ -294,3 +294,17 @@ def test_a_cache_that_forward_grows_is_put_back_for_the_replay():
         y = InvertibleSequential(*map(AdditiveCoupling, nets))(x, cache=cache)
         torch.testing.assert_close(torch.autograd.grad(y[:, :4].square().sum(), weights), expected)
     assert [len(entry.keys) for entry in cache.layers] == [5] * 3
+
+
+def test_an_unrelated_module_that_cannot_be_hashed_does_not_spoil_a_report():
+    class Unhashable(nn.Module):
+        __hash__ = None
+
+    other = Unhashable()
+    net = invtorch.InvertibleSequential(invtorch.nn.AdditiveCoupling(nn.Linear(2, 2), nn.Linear(2, 2)))
+    y = net(torch.randn(3, 4))
+    with torch.no_grad():
+        net[0].g.weight += 1
+    with pytest.raises(InversionError, match=r"AdditiveCoupling \(layer 0\).*modified"):
+        y.sum().backward()
+    del other

@@ -1,5 +1,6 @@
 """The library's error and warning, and the names that they give to layers."""
 
+import contextlib
 import gc
 from itertools import compress
 from typing import Any
@@ -57,9 +58,10 @@ def _locate(layer: Any) -> tuple[Any, str]:
         modules = list(filter(private.is_built, compress(objects, map(kinds.__contains__, map(type, objects)))))
         held = {id(child) for module in modules for child in private.children(module).values()}
         for root in modules:
-            paths = {id(module): name for name, module in root.named_modules()} if id(root) not in held else {}
-            if id(layer) in paths and len(paths) > size:
-                model, size, path = root, len(paths), paths[id(layer)]
+            with contextlib.suppress(TypeError):  # from a module that cannot be hashed, which no trainable model has
+                paths = {id(module): name for name, module in root.named_modules()} if id(root) not in held else {}
+                if id(layer) in paths and len(paths) > size:
+                    model, size, path = root, len(paths), paths[id(layer)]
     return model, path
 
 

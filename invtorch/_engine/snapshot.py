@@ -250,7 +250,7 @@ class Snapshot(Search):
         return not (self.resting and any(map(Resting.has_changed, self.resting)))
 
     def apply(self, undo: Undo, layer: Any, with_generators: bool) -> None:
-        if self.weight_views:
+        if self.weight_views and not self.is_sharded:  # or the replay itself gathers the weights
             self._require_memory(self.weight_views, layer)
         if self.is_current():
             if self.has_user_code:  # PyTorch's modules change nothing but their buffers
