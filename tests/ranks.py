@@ -188,6 +188,8 @@ def test_a_replay_does_not_rewind_fsdp_itself(mesh):
 @forms
 @pytest.mark.parametrize("why", ["accumulation", "shared", "grouped", "grouped blocks"])
 def test_subnetworks_that_are_gathered_before_their_call(form, why, mesh):
+    if (form, why) == (Subclass, "shared") and torch.__version__ < "2.11":
+        pytest.skip("PyTorch 2.8 does not gather a shared module again in backward, for its own checkpoint either")
     net, oracle = (
         build(*each, shared=why == "shared") for each in [(InvertibleSequential, form), (nn.Sequential, Plain)]
     )
