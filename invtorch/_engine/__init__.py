@@ -12,8 +12,9 @@ feed each other, and a lone call is a run of one. The code refers to these rules
    So reference counting frees everything, and backward follows the links with a loop (`backward`).
 5. Recompute only what is missing. The inverse's `reuse` calls fill the slots that the same calls had in forward
    (`inversion`, `reuse`). The function runs again only if slots are still empty after that (`rerun`, `pairing`).
-6. A replay sees what forward saw, and leaves no trace (`calls`, `snapshot`, `sharing`, `search`, `settings`).
+6. A replay sees what forward saw, and leaves no trace (`calls`, `snapshot`, `search`, `mentions`, `settings`).
    Its arguments are like forward's (`layout`, `attributes`), and so is its compiled code (`compiler`, `proxies`).
+   Calls of a module that has not changed skip the search (`sharing`).
 7. Compare every replay with a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
 8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`trial`, `mending`,
    `witness`). A loop makes one step of several turns (`stretch`).
