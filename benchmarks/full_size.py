@@ -53,10 +53,10 @@ def transformer(width: int, blocks: int, batch: int, tokens: int, is_causal: boo
         net = InBf16(*layers)
         if compiled:
             net.compile()
-            # The methods call it in more than eight ways between them. Those beyond the limit would run in Python.
-            torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 64, True
         return net
 
+    if compiled:  # The methods need more than eight graphs between them. Those beyond the limit would run in Python.
+        torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 64, True
     pairs = [
         (subnetwork(nn.LayerNorm(width), SelfAttention(width, is_causal)), subnetwork(*feed_forward(width)))
         for _ in range(blocks)

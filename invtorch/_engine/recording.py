@@ -120,7 +120,7 @@ class Recording:
         run = self.step.run
         if not self.step.bijection.replays_random:
             return ()
-        if not run.devices:
+        if not run.devices or run.devices.issuperset(map(_device, snapshot.watched)):
             return run.generators
         return generators(run.devices.union([tensor.device for tensor in snapshot.watched if not tensor.is_cpu]))
 
@@ -144,8 +144,8 @@ class Recording:
             call.has_effects = False
         elif (settings := current_settings(run.devices)) is not run.settings:
             call.settings = settings
-        is_usual = not run.devices or run.devices.issuperset(map(_device, call.snapshot.watched))
-        call.generators = run.generators if is_usual and bijection.replays_random else self._generators(call.snapshot)
+        is_usual = bijection.replays_random and not run.devices
+        call.generators = run.generators if is_usual else self._generators(call.snapshot)
         call.layouts, counted = list(map(self.layout_of, tensors)), list(filterfalse(Tensor.is_inference, tensors))
         versions = list(map(private.saved_version, counted))
         step.reuses.append(call)

@@ -24,24 +24,23 @@ def _largest(tensor: Tensor) -> float:
     return torch.linalg.vector_norm(tensor.detach(), math.inf).item()
 
 
-def _needs_widening(output: Tensor, stream: Tensor) -> bool:
+def _can_stay_narrow(output: Tensor, stream: Tensor) -> bool:
     """bfloat16 has the range of float32, so it can be rounded as it is. Only the CPU would then copy it to add it."""
-    is_as_good = output.dtype is torch.bfloat16 and stream.dtype is torch.float32 and not output.is_cpu
-    return not (output.dtype is stream.dtype or is_as_good)
+    return output.dtype is torch.bfloat16 and stream.dtype is torch.float32 and not output.is_cpu
 
 
 def _add_rounded(stream: Tensor, output: Tensor, reverse: bool, out: Tensor | None = None) -> Tensor:
     """`add(stream, snap(output), reverse)` in fewer operations and tensors, outside autograd.
 
-    The result may be written to `out`, unless `output` needs widening.
+    The result may be written to `out`, unless `output` has to be widened.
     """
     steps = STEPS_PER_UNIT[stream.dtype]
     if output.dtype is stream.dtype:
         scaled = out = torch.mul(output, steps, out=out)
-    elif _needs_widening(output, stream):
-        scaled = out = output.to(stream.dtype).mul_(steps)
-    else:
+    elif _can_stay_narrow(output, stream):
         scaled = output * steps
+    else:
+        scaled = out = output.to(stream.dtype).mul_(steps)
     return torch.add(stream, scaled.round_(), alpha=(-1 if reverse else 1) / steps, out=out)
 
 
@@ -100,7 +99,7 @@ class ExactHalf(Half, Asking):
 
     def _update_on_grid(self, stream: Tensor, output: Tensor, deferral: Deferral) -> Tensor:
         """The sum needs no rounding, and nothing is lost if it is within range."""
-        if output.dtype is stream.dtype or not _needs_widening(output, stream):
+        if output.dtype is stream.dtype or _can_stay_narrow(output, stream):
             updated = add(stream, output, self.reverse)  # for its gradient
             _add_rounded(stream.detach(), output.detach(), self.reverse, out=updated.detach())
         else:  # the widened output becomes the sum, which spares a tensor
