@@ -27,7 +27,13 @@ def no_accelerator(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("invtorch", 100), ("own layers in a chain", 170), ("own layers, alone", 300), ("bare functions", 300)],
+    [
+        ("invtorch", 100),
+        ("invtorch, exact", 224.5),
+        ("own layers in a chain", 170),
+        ("own layers, alone", 300),
+        ("bare functions", 300),
+    ],
 )
 def test_python_calls_for_each_subnetwork(name, most):
     step = overhead(with_peers=False).steps[name]

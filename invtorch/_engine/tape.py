@@ -136,7 +136,7 @@ class Tape(_Linkable):
             raise Diverged(f"{len(signatures)} tensors", len(self.signatures))
         for position in compress(count(), map(ne, signatures, self.signatures)):
             tensor, now, then = tensors[position], signatures[position], self.signatures[position]
-            if isinstance(tensor, nn.Parameter) and (0,) in (now[0], then[0]) and now[1:] == then[1:]:
+            if (0,) in (now[0], then[0]) and now[1:] == then[1:] and isinstance(tensor, nn.Parameter):
                 continue
             if tensor.layout is torch.jagged:
                 tensors[position] = private.with_ragged_size(tensor, then[0])
