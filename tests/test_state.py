@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
+from blocks import FREEING, Plain, Rerun, Subclass, all_forms, assert_same, batch, loss, stack
 from helpers import engine_runs, gradients, mlp, peak
 from programs import plain_scan
 from torch import nn
@@ -101,6 +101,53 @@ def test_a_setting_changes_between_two_forwards_and_one_backward(form, change):
         return net(batch())
 
     assert_same(form, program, subnet=Tunable)
+
+
+class Borrower(nn.Linear):
+    """It reaches a module through a `weakref.proxy`, as code does that must not register its parent."""
+
+    def __init__(self, lender):
+        super().__init__(4, 4)
+        vars(self).update(lender=weakref.proxy(lender), gone=weakref.proxy(nn.Identity()))
+
+    def forward(self, x):
+        return self.lender(super().forward(x)) * self.lender[0].scale
+
+
+def with_proxies(f, g):
+    layer = Subclass(f, g)
+    vars(layer).update(f=weakref.proxy(f), g=weakref.proxy(g))
+    return layer
+
+
+@pytest.mark.parametrize("form", [*FREEING, Rerun, with_proxies])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_module_behind_a_weak_proxy(form, training):
+    lenders = []
+
+    def build():
+        lenders.append(nn.Sequential(Tunable(), nn.BatchNorm1d(4)).double().train(training))
+        return Borrower(lenders[-1])
+
+    def program(net):
+        own = nn.ModuleList(lenders[-6:])
+        first = loss(net(batch()))
+        for lender in own:
+            lender[0].scale = 1.02
+        (first + loss(net(batch()))).backward()
+        return [each.grad for each in own.parameters()], list(own.buffers())
+
+    assert_same(form, program, subnet=build)
+
+
+def test_a_trial_run_leaves_a_module_behind_a_weak_proxy_as_it_was():
+    lender = nn.Sequential(Tunable(), nn.BatchNorm1d(4)).double()
+    before = copy.deepcopy(lender.state_dict())
+    with engine_runs():
+        result = invtorch.diagnose(stack(AdditiveCoupling, subnet=lambda: Borrower(lender)), batch())
+    assert result.gradient_error < 1e-9
+    assert all(each.grad is None for each in lender.parameters())
+    torch.testing.assert_close(lender.state_dict(), before, rtol=0, atol=0)
 
 
 class Switchboard(nn.Linear):

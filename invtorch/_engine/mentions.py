@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import weakref
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ class Mentions(NamedTuple):
 
 def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, Any, Any]]:
     """The place, the name and the value of each. Finding them runs none of the user's code."""
+    if type(value) in weakref.ProxyTypes:
+        value = referent(value)
     if type(value) in SCALARS or isinstance(value, (Tensor, type, FunctionType, MethodType, torch.jit.ScriptModule)):
         return []
     if has_inverse(value):  # the two directions of a layer may use any of it
@@ -105,6 +108,16 @@ def adds_nothing(value: Any, module: nn.Module | None) -> bool:
     if type(value) is FunctionType:
         return is_library(value.__module__) and not hasattr(value, "__wrapped__")
     return type(value) in SCALARS or value is module
+
+
+def referent(value: Any) -> Any:
+    """What a `weakref.proxy` stands for, or None if that is gone. Any other value stands for itself."""
+    if type(value) not in weakref.ProxyTypes:
+        return value
+    try:
+        return getattr(value.__sizeof__, "__self__", None)  # Any method is bound to the object itself.
+    except ReferenceError:
+        return None
 
 
 def has_inverse(value: Any) -> bool:

@@ -33,14 +33,14 @@ class _Replacing(Search):
             self.visit(root, "a tensor", self.depth, can_rebind=False)
         for container in self.dicts:
             contents = {
-                key: self.tensor(each, key, True) if isinstance(each, Tensor) else each
+                key: self.tensor(each, key, True) if issubclass(type(each), Tensor) else each
                 for key, each in container.items()
             }
             self.places.append((Contents(container), contents))
         self.places += [(Contents(items), items.copy()) for items in self.lists]
 
     def visit(self, value: Any, name: Any = None, depth: int = DEPTH, can_rebind: bool = True) -> Any:
-        if isinstance(value, nn.Module) and id(value) not in self.seen:
+        if issubclass(type(value), nn.Module) and id(value) not in self.seen:
             self.modules.append((name, value))
         return super().visit(value, name, depth, can_rebind)
 

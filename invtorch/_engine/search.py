@@ -28,6 +28,7 @@ from .mentions import (
     names_in_member,
     needs_only_self,
     operands_in,
+    referent,
     state_globals,
 )
 from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Log, Place, ScriptCode
@@ -93,6 +94,9 @@ class Search:
         kind = type(value)
         if kind in SCALARS:
             return value
+        if kind in weakref.ProxyTypes:
+            replacement = self.visit(target := referent(value), name, depth, can_rebind)
+            return value if replacement is target else replacement
         if isinstance(value, Tensor):
             return self.tensor(value, name, can_rebind)
         if isinstance(value, tuple):
@@ -287,6 +291,7 @@ class Search:
 
 def _has_tensor(items: Any) -> bool:
     """Among `items`, or in tuples among them."""
+    items = map(referent, items)
     return any(isinstance(item, Tensor) or (isinstance(item, tuple) and _has_tensor(item[:LONG])) for item in items)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from . import private
-from .mentions import adds_nothing
+from .mentions import adds_nothing, referent
 from .search import forget_classes
 from .snapshot import Snapshot
 
@@ -24,6 +24,8 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     """Calls of a module that has not changed skip the search. Unless it has buffers to copy, they share a snapshot."""
     if (shared := _latest.get(id(module))) is not None and shared.is_current():
         return _with_new_copies(shared, module) if shared.in_training else shared
+    if type(module) in weakref.ProxyTypes:
+        return snapshot_of(referent(module))
     _latest.pop(id(module), None)
     snapshot = Snapshot((module,))
     is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.recurrents or snapshot.has_lazy_module
