@@ -12,6 +12,10 @@ _ABOUT_EQUAL = 1.15  # for peaks
 _LARGE_SHARE = 0.2  # of a peak
 
 NOT_FINITE = "The gradients are not finite under plain autograd either. Fix that first, and diagnose the model again."
+_LINK_UP = (
+    "An output is freed only if the next invertible layer gets that very tensor. So move any operation between two "
+    "of them into a layer, or make it invertible. In 16 bits, a chain of exact couplings ends with a cast."
+)
 
 
 class Trial(NamedTuple):
@@ -42,6 +46,9 @@ def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
         names = _some([f"{name} ({size(number)})" for name, number in outside.most_common()])
         fix = "Make that invertible or checkpoint it. A head and its loss can run in chunks."
         parts.append((outside.total(), f"that plain autograd saves outside the invertible layers, in {names}", fix))
+    if left_over := +counts.left_over:
+        what = f"in outputs that no invertible layer takes, those of {_some([*left_over])}"
+        parts.append((left_over.total(), what, _LINK_UP))
     for reason, number in counts.stored.items():
         parts.append((number, f"for {reason}", f"That grows with depth. {FIXES[reason]}"))
     for name, number in counts.recomputed.most_common(1):
@@ -109,6 +116,8 @@ def _best_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, tria
     saving = f"checkpointing takes {checkpoint / max(ours, 1):.1f} times the memory"
     if as_it_is.is_sound() and as_it_is.error > _ACCURATE:
         return f"The gradients cannot be judged until the step repeats. As to memory, {saving}."
+    if as_it_is.is_sound() and avoidable >= _LARGE_SHARE * ours:
+        return f"The gradients are accurate, and {saving}. The changes above bear on {size(avoidable)} of the peak."
     if as_it_is.is_sound():
         return (
             f"The model is well served as it is: {saving}, "

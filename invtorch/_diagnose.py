@@ -124,6 +124,7 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
             sizes[name] = saved.total()
             switched_off |= saved  # a union, since a chain includes its layers
     avoidable = counts.avoidable + counts.stored[_engine.reasons.LOST] + switched_off.total()
+    avoidable += counts.left_over.total()
     advice = [_advice.about_the_peak(result.peak_bytes["invertible"], counts)]
     advice += _advice.about_kept_inputs(reasons, sizes)
     if math.isnan(as_it_is.noise):

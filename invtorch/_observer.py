@@ -32,7 +32,9 @@ class Observer:
         self._avoidable = _engine.Census(census.given if census else ())
         self.outside: Counter[str] = Counter()
         self.stored: Counter[str] = Counter()  # by the reason
+        self.left_over: Counter[str] = Counter()  # the bytes of outputs that no later layer has dropped
         self._bijections: list[_engine.Bijection] = []
+        self._ends: list[tuple[str, Sequence[Any]]] = []  # each run's last layer, and the streams that it returned
 
     def name(self, layer: Any) -> str:
         return f"{self.paths.get(id(layer), '')} {_engine.public_name(layer)}".strip()
@@ -53,6 +55,10 @@ class Observer:
             self.kept_bytes[self.name(layer)] += sum(map(self.census.count, tensors))
             if _engine.reasons.FIXES[reason]:
                 self.avoidable += sum(map(self._avoidable.count, tensors))
+
+    def ended(self, layer: Any, outputs: Sequence[Any]) -> None:
+        if self.census is not None:
+            self._ends.append((self.name(layer), outputs))
 
     def saved_outside(self, size: int) -> None:
         """Charges it to the module that is running. Hooks would tell that too, but they end a run."""
@@ -75,6 +81,13 @@ class Observer:
         while self._bijections and self.census is not None:
             for reason, tensors in self._bijections.pop().stored().items():
                 self.stored[reason] += sum(map(self.census.count, _engine.tensors_in(tensors)))
+
+    def count_left_over(self) -> None:
+        """After forward. It leaves out the last run, since backward has to start from something."""
+        assert self.census is not None
+        ends, self._ends = self._ends, []
+        for name, streams in ends[:-1]:
+            self.left_over[name] += sum(self.census.count(each.value) for each in streams if each.value is not None)
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:
         if is_off and not self.complaint:

@@ -164,4 +164,5 @@ class Step:
                     if self.loss is not None:  # The user cannot change the default.
                         self.loss(output)
         observer.count_stored()
+        observer.count_left_over()
         return observer

@@ -35,6 +35,29 @@ def test_a_head_that_holds_the_peak():
     )
 
 
+@pytest.mark.parametrize("between", [lambda x: 0.9 * x, lambda x: x.roll(1, 1), nn.Dropout()])
+def test_outputs_that_an_operation_between_two_layers_leaves_behind(between):
+    layers, x = chain(17), torch.randn(256, 16)
+
+    def model(x):
+        for layer in layers:
+            x = layer(between(x))
+        return x
+
+    result = diagnose(model, x)
+    assert "0.25 MiB in outputs that no invertible layer takes, those of layers.0 AdditiveCoupling," in result.advice[0]
+    assert "move any operation between" in result.advice[0] and "The changes above bear on" in result.advice[-1]
+    linked = diagnose(layers, x)
+    assert "no invertible layer takes" not in linked.advice[0]
+    assert linked.peak_bytes["invertible"] < result.peak_bytes["invertible"] / 3
+
+
+def test_outputs_that_nested_exact_chains_leave_behind():
+    chains = [InvertibleSequential(AdditiveCoupling(mlp(8), mlp(8), exact=True)) for _ in range(16)]
+    advice = diagnose(InvertibleSequential(*chains).bfloat16(), torch.randn(256, 16).bfloat16()).advice[0]
+    assert "above all 0.234 MiB in outputs that no invertible layer takes" in advice and "ends with a cast" in advice
+
+
 def test_a_subnetwork_that_holds_the_peak():
     net = chain(4)
     net[2].g = nn.Sequential(nn.Linear(8, 256), *(nn.Tanh() for _ in range(8)), nn.Linear(256, 8))

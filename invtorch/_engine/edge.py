@@ -240,6 +240,8 @@ class OpenRun:
         last.result = None
         if last.inverts or last.views:
             last.result, last.sources = result, [*last.sources, *outputs]
+            if run.options.observer is not None:
+                run.options.observer.ended(last.layer, outputs)
         if last.result is not None or run.options.tolerance is not None:  # the next run has to find their maker
             last.products = [each for each in outputs if each not in inputs]
 

@@ -88,6 +88,8 @@ class Observer(Protocol):
 
     def kept(self, layer: Any, reason: str, tensors: Sequence[Any]) -> None: ...
 
+    def ended(self, layer: Any, outputs: Sequence[Any]) -> None: ...  # a run, which holds those streams
+
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None: ...  # `is_off`: it would be reported
 
     def gave_up(self, layer: Any) -> None: ...  # on its inverse, under a tolerance
