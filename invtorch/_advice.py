@@ -16,6 +16,10 @@ _LINK_UP = (
     "An output is freed only if the next invertible layer gets that very tensor. So move any operation between two "
     "of them into a layer, or make it invertible. In 16 bits, a chain of exact couplings ends with a cast."
 )
+_LOOK_FOR = (
+    "Look for context that differs from layer to layer, large results of `remember`, buffers that change, and tensors "
+    "that a module, a hook or an `autograd.Function` stores."
+)
 
 
 class Trial(NamedTuple):
@@ -49,6 +53,8 @@ def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
     if left_over := +counts.left_over:
         what = f"in outputs that no invertible layer takes, those of {_some([*left_over])}"
         parts.append((left_over.total(), what, _LINK_UP))
+    if counts.unexplained >= _LARGE_SHARE * peak:
+        parts.append((counts.unexplained, "that forward leaves allocated in other ways", _LOOK_FOR))
     for reason, number in counts.stored.items():
         parts.append((number, f"for {reason}", f"That grows with depth. {FIXES[reason]}"))
     for name, number in counts.recomputed.most_common(1):

@@ -1,5 +1,6 @@
 """Measures memory at the allocator, and time at the device."""
 
+import functools
 import itertools
 import os
 import time
@@ -23,10 +24,27 @@ def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
         module.reset_peak_memory_stats(device)
         step()
         return module.max_memory_allocated(device) - before
+    return max(itertools.accumulate(_allocations_on_cpu(step), initial=0))
+
+
+def added_bytes(step: Callable[[], Any], device: torch.device) -> int:
+    """How much more tensor memory is allocated after `step()` than before."""
+    if device.type == "cpu":
+        return sum(_allocations_on_cpu(step))
+    allocated: Callable[[], int] = torch.mps.current_allocated_memory
+    if device.type != "mps":
+        _wait_for_autograd(device)
+        allocated = functools.partial(torch.get_device_module(device).memory_allocated, device)
+    before = allocated()
+    step()
+    return allocated() - before
+
+
+def _allocations_on_cpu(step: Callable[[], Any]) -> list[int]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
-    return max(itertools.accumulate(_engine.allocations(profile), initial=0))
+    return _engine.allocations(profile)
 
 
 def _wait_for_autograd(device: torch.device) -> None:

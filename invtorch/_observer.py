@@ -33,6 +33,7 @@ class Observer:
         self.outside: Counter[str] = Counter()
         self.stored: Counter[str] = Counter()  # by the reason
         self.left_over: Counter[str] = Counter()  # the bytes of outputs that no later layer has dropped
+        self.unexplained = 0  # the bytes that forward leaves allocated, beyond all these and its results
         self._bijections: list[_engine.Bijection] = []
         self._ends: list[tuple[str, Sequence[Any]]] = []  # each run's last layer, and the streams that it returned
 
@@ -76,18 +77,20 @@ class Observer:
         prefixes = (f"{path} ", f"{path}.") if path else ""
         return Counter({each: size for each, size in self.outside.items() if each.startswith(prefixes)})
 
-    def count_stored(self) -> None:
-        """After forward, since on a device a step learns only at the end of its run what it has to store."""
-        while self._bijections and self.census is not None:
-            for reason, tensors in self._bijections.pop().stored().items():
-                self.stored[reason] += sum(map(self.census.count, _engine.tensors_in(tensors)))
-
-    def count_left_over(self) -> None:
-        """After forward. It leaves out the last run, since backward has to start from something."""
+    def count_the_rest(self, results: Any, allocated: int) -> None:
+        """After a forward that has returned `results`, and has left so many bytes `allocated`."""
         assert self.census is not None
+        count = self.census.count
+        while self._bijections:  # On a device, a step learns only at the end of its run what it has to store.
+            for reason, tensors in self._bijections.pop().stored().items():
+                self.stored[reason] += sum(map(count, _engine.tensors_in(tensors)))
         ends, self._ends = self._ends, []
-        for name, streams in ends[:-1]:
-            self.left_over[name] += sum(self.census.count(each.value) for each in streams if each.value is not None)
+        sizes = [(name, sum(count(each.value) for each in streams if each.value is not None)) for name, streams in ends]
+        for name, size in sizes[:-1]:  # Backward has to start from the last.
+            self.left_over[name] += size
+        for tensor in _engine.tensors_in(results):
+            count(tensor)
+        self.unexplained = allocated - self.census.total
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:
         if is_off and not self.complaint:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _engine
+from . import _engine, _meter
 from ._compare import fresh_leaf
 from ._observer import Observer
 
@@ -159,10 +159,14 @@ class Step:
             with self._fresh_arguments() as ((inputs, context), leaves):
                 census = _engine.Census([*leaves, *self._held()])
                 observer = Observer(self.modules, census)
-                with _engine.scope(observer=observer), census.of_plain_autograd(observer.saved_outside):
-                    output = self.model(*inputs, **context)
+                results: list[Any] = []
+
+                def forward() -> None:
+                    results.append(self.model(*inputs, **context))
                     if self.loss is not None:  # The user cannot change the default.
-                        self.loss(output)
-        observer.count_stored()
-        observer.count_left_over()
+                        results.append(self.loss(results[0]))
+
+                with _engine.scope(observer=observer), census.of_plain_autograd(observer.saved_outside):
+                    allocated = _meter.added_bytes(forward, self.device)
+        observer.count_the_rest(results, allocated)
         return observer

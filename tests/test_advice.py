@@ -17,6 +17,7 @@ from invtorch import (
     convert,
     diagnose,
     invertible_checkpoint,
+    remember,
     scan,
 )
 from invtorch.nn import AdditiveCoupling, UNet
@@ -56,6 +57,47 @@ def test_outputs_that_nested_exact_chains_leave_behind():
     chains = [InvertibleSequential(AdditiveCoupling(mlp(8), mlp(8), exact=True)) for _ in range(16)]
     advice = diagnose(InvertibleSequential(*chains).bfloat16(), torch.randn(256, 16).bfloat16()).advice[0]
     assert "above all 0.234 MiB in outputs that no invertible layer takes" in advice and "ends with a cast" in advice
+
+
+class KeepsOnContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope
+
+
+class Hoarder(nn.Linear):
+    """`hoard` keeps one tensor of the stream's size in a way that autograd does not see."""
+
+    def __init__(self, hoard):
+        super().__init__(8, 8)
+        self.hoard = hoard
+        self.register_buffer("seen", torch.zeros(1024, 8))
+
+    def forward(self, x):
+        return self.hoard(self, super().forward(x).tanh())
+
+
+HOARDS = {
+    "remember": lambda net, h: h * remember(torch.rand_like, h),
+    "a function's context": lambda net, h: KeepsOnContext.apply(h),
+    "a buffer": lambda net, h: h + net.seen.add_(0.1),
+    "nothing": lambda net, h: h,
+}
+
+
+@pytest.mark.parametrize("way", HOARDS)
+def test_memory_that_forward_leaves_in_other_ways(way):
+    advice = diagnose(chain(16, lambda: Hoarder(HOARDS[way])), torch.randn(1024, 16)).advice[0]
+    found = re.search(r"([\d.]+) MiB that forward leaves allocated in other ways. Look for", advice)
+    if way == "nothing":
+        assert "other ways" not in advice
+    else:  # On a device, the checks count too.
+        assert float(found[1]) == pytest.approx(1, rel=0.1 if on_accelerator() else 0)
 
 
 def test_a_subnetwork_that_holds_the_peak():

@@ -42,7 +42,7 @@ def as_on_mps(monkeypatch):
         allocator, waits, mps = Allocator(), [], torch.device("mps", 0)
         monkeypatch.setattr(torch._C, "_mps_currentAllocatedMemory", allocator.allocated, raising=False)
         monkeypatch.setattr(torch._C, "_mps_deviceSynchronize", lambda: waits.append(1), raising=False)
-        for name in ("peak_bytes", "seconds"):
+        for name in ("peak_bytes", "added_bytes", "seconds"):
             monkeypatch.setattr(_meter, name, lambda step, device, meter=getattr(_meter, name): meter(step, mps))  # noqa: B008
         with allocator:
             result = function()
