@@ -61,11 +61,12 @@ class InvertibleSequential(Composite):
 
     @property
     def tolerance(self) -> float | None:
-        return self._tolerance
+        return self.__dict__.get("tolerance", self._tolerance)  # a subclass may have stored its own under that name
 
     @tolerance.setter
     def tolerance(self, value: float | None) -> None:
         _engine.require_tolerance(value)
+        self.__dict__.pop("tolerance", None)
         self._tolerance = value
 
     def _add(self, name: str, layer: Any) -> None:

@@ -1,8 +1,12 @@
 """A whole model saved by an earlier release opens, and trains as it did."""
 
+import copy
+
 import pytest
 import torch
 from stored_models import FOLDER, train
+
+from invtorch import InvertibleSequential
 
 
 @pytest.mark.parametrize("version", [1])
@@ -12,3 +16,13 @@ def test_every_stored_model_gives_its_outputs_and_gradients(version, device):
     for name, (model, inputs, context, expected) in stored.items():
         assert repr(model)
         torch.testing.assert_close(train(model, inputs, context), expected, msg=lambda text, name=name: name + text)
+
+
+def test_a_chain_keeps_a_tolerance_that_was_stored_as_a_plain_attribute():
+    old = InvertibleSequential()
+    del old._tolerance
+    vars(old)["tolerance"] = 0.01  # as `chain.tolerance = 0.01` did in version 1
+    chain = copy.deepcopy(old)
+    assert chain.tolerance == 0.01
+    chain.tolerance = None
+    assert chain.tolerance is None
