@@ -150,6 +150,37 @@ def test_a_trial_run_leaves_a_module_behind_a_weak_proxy_as_it_was():
     torch.testing.assert_close(lender.state_dict(), before, rtol=0, atol=0)
 
 
+class Impostor:
+    """It passes for the object that it wraps, as the proxies of `wrapt` and lazy settings do."""
+
+    def __init__(self, wrapped):
+        self.wrapped = wrapped
+
+    @property
+    def __class__(self):
+        return type(self.wrapped)
+
+
+class Configured(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        vars(self).update(settings=Impostor({"gain": 1.0}), logger=mock.NonCallableMock(spec=nn.Linear))
+
+    def forward(self, x):
+        return super().forward(x).tanh() * self.settings.wrapped["gain"]
+
+
+@all_forms
+def test_objects_that_pass_for_a_dict_or_a_module(form):
+    def program(net):
+        first = loss(net(batch()))
+        for each in of_type(net, Configured):
+            each.settings.wrapped["gain"] = 1.02
+        (first + loss(net(batch()))).backward()
+
+    assert_same(form, program, subnet=Configured)
+
+
 class Switchboard(nn.Linear):
     """Only names tell what it does. Every value is the same object."""
 

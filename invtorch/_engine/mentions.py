@@ -40,11 +40,11 @@ def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, 
     if type(attributes) is not dict:
         return []
     parts: list[tuple[Place | None, Any, Any]] = []
-    for namespace in (attributes, *(private.registries_in(attributes)[:3] if isinstance(value, nn.Module) else ())):
+    class_: Any = type(value)
+    for namespace in (attributes, *(private.registries_in(attributes)[:3] if issubclass(class_, nn.Module) else ())):
         for name in namespace.keys() & (mentions.names | mentions.indices):
             if not (type(value) is ModuleType and _is_imported(namespace[name], None)):
                 parts.append((Entry(namespace, name), name, namespace[name]))
-    class_: Any = type(value)
     for name, member in class_members(class_, mentions.names):
         method = member.fget if isinstance(member, property) else member
         if type(method) is FunctionType:

@@ -106,7 +106,7 @@ class Search:
             return items if kind is tuple else value
         if id(value) in self.seen:
             return value
-        if isinstance(value, nn.Module):
+        if issubclass(kind, nn.Module):  # A wrapper or a mock can fool `isinstance`. It counts as a plain object.
             self.module(value)
         elif kind is FunctionType or kind is MethodType or kind is functools.partial:
             self.function(value)
@@ -119,7 +119,7 @@ class Search:
         elif depth and not isinstance(value, (type, ModuleType)) and not _is_bookkeeping(kind):
             self.seen[id(value)] = value
             self.has_user_code = self.has_user_code or callable(value)
-            if kind in _SEQUENCES or isinstance(value, (list, dict)):
+            if kind in _SEQUENCES or issubclass(kind, (list, dict)):
                 self._contents(value, name, depth)
             elif type(getattr(value, "__dict__", None)) is dict:
                 self._contents(vars(value), name, depth)
