@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 
 import pytest
 import torch
@@ -456,3 +457,135 @@ def test_attributes_that_forward_leaves_are_not_overwritten():
         last = net[0].f.last
         loss(y).backward()
         assert net[0].f.last is last
+
+
+# Layers that change the conditions of a call themselves
+
+
+class Surrounded(invtorch.InvertibleModule):
+    """`around(call)` makes the call of `f` in some context of its own."""
+
+    def __init__(self, f, around):
+        super().__init__()
+        self.f, self.around = f, around
+        self.gain = nn.Parameter(torch.randn(4))
+
+    def update(self, b):
+        return self.gain * self.around(lambda: reuse(self.f, b))
+
+    def function(self, a, b):
+        return b, a + self.update(b)
+
+    def inverse(self, b, y):
+        return y - self.update(b), b
+
+
+def under(context):
+    def around(call):
+        with context():
+            return call()
+
+    return around
+
+
+def in_a_chain(layers, a, b):
+    return invtorch.InvertibleSequential(*layers)(a, b)
+
+
+def in_a_loop(layers, a, b):
+    layer = layers[0]
+    step, back = (lambda state, _: (layer.function(*state), None)), (lambda state, _: layer.inverse(*state))
+    return invtorch.scan(step, back, (a, b), torch.zeros(len(layers)))[0]
+
+
+@pytest.mark.parametrize("run", [in_a_chain, in_a_loop])
+@pytest.mark.parametrize("context", ["autocast", "no autocast", "no_grad", "disabled"])
+def test_a_reuse_call_in_a_context_of_its_own(run, context, device):
+    autocast = functools.partial(torch.autocast, device.type, torch.bfloat16, cache_enabled=False)
+    inner = {
+        "autocast": autocast,
+        "no autocast": functools.partial(autocast, enabled=False),
+        "no_grad": torch.no_grad,
+        "disabled": invtorch.disabled,
+    }[context]
+    layer, inputs = Surrounded(mlp(4), under(inner)), [torch.randn(6, 4, requires_grad=True) for _ in range(2)]
+
+    def plain(layers, a, b):
+        for _ in layers:
+            a, b = b, a + layer.gain * under(inner)(functools.partial(layer.f, b))
+        return a, b
+
+    def gradients_of(run):
+        with autocast(enabled=context == "no autocast"):
+            outputs = run([layer] * 9, *inputs)
+        return torch.autograd.grad(sum(map(loss, outputs)), [*inputs, *layer.parameters()], materialize_grads=True)
+
+    expected = gradients_of(plain)
+    with engine_runs():
+        actual = gradients_of(run)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("replayed", "saved"),
+    [([2, 2, 2], "the tensors of one more `reuse` call"), ([2, 1], "the tensors of another"), ([2], "nothing")],
+    ids=["more", "others", "fewer"],
+)
+def test_a_replay_that_makes_other_reuse_calls_is_an_error(replayed, saved):
+    f = mlp(4)
+
+    def function(x):
+        return x + sum(reuse(f, x[:rows]).sum() for rows in (replayed if invtorch.replaying() else [2, 2]))
+
+    y = invertible_checkpoint(function, None, torch.randn(6, 4, requires_grad=True), keep_input=True)
+    with pytest.raises(InversionError, match=f"took another path when it was replayed: it saved {saved}"):
+        y.sum().backward()
+
+
+class Settings:
+    gain = 2.0
+
+    def __init__(self):
+        self.shift = 0.5
+
+    def apply(self, x):
+        return (x * self.gain + self.shift).sinh()
+
+    def undo(self, y):
+        return (y.asinh() - self.shift) / self.gain
+
+
+@pytest.mark.parametrize("hold", [lambda each: each, weakref.proxy], ids=["itself", "a weak proxy"])
+@pytest.mark.parametrize("name", ["gain", "shift"])
+def test_a_default_of_an_object_in_a_closure_is_overridden_before_backward(hold, name):
+    settings, x = Settings(), torch.randn(6, dtype=torch.float64, requires_grad=True)
+    held = hold(settings)
+    with engine_runs():
+        y = invertible_checkpoint(lambda x: held.apply(x), lambda y: held.undo(y), x * 1)
+        setattr(settings, name, 3.0)
+        y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * (2 * x.detach() + 0.5).cosh())
+    assert getattr(settings, name) == 3
+
+
+def test_a_variable_of_a_closure_that_is_deleted_before_backward():
+    gain, x = 2.0, torch.randn(6, dtype=torch.float64, requires_grad=True)
+    with engine_runs():
+        y = invertible_checkpoint(lambda x: (gain * x).sinh(), lambda y: y.asinh() / gain, x * 1)  # noqa: F821
+        del gain
+        y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * (2 * x.detach()).cosh())
+    assert "gain" not in locals()
+
+
+@all_forms
+def test_statistics_that_are_replaced_in_evaluation_mode(form):
+    def program(net):
+        net.eval()
+        first = loss(net(batch())) + loss(net(batch()))
+        for each in net.modules():
+            if isinstance(each, nn.BatchNorm1d):
+                each.running_mean = each.running_mean + 1
+        (first + loss(net(batch()))).backward()
+
+    assert_same(form, program, subnet=lambda: mlp(4, nn.BatchNorm1d(8)))

@@ -28,17 +28,18 @@ reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor withou
 class Summary:
     """Numbers that stand for a tensor. On an accelerator they stay `pending` there, until `fetch` reads them."""
 
-    __slots__ = ("length", "numbers", "pending")
+    __slots__ = ("numbers", "pending")
 
     numbers: Sequence[float]
     pending: tuple[Tensor, ...] | None  # the numbers, in parts that may differ in dtype
 
     def take(self, numbers: list[float]) -> None:
-        self.numbers, self.length, self.pending = numbers, math.hypot(*numbers), None
+        """Gets the numbers that were pending."""
+        raise NotImplementedError
 
     def agrees_with(self, other: Any, limit: float) -> bool:
         """A quick test that nearly every replay passes. What fails it, or is still pending, goes to `verify`."""
-        return other.pending is None and math.dist(self.numbers, other.numbers) <= limit * self.length
+        raise NotImplementedError
 
 
 def fetch(summaries: Iterable[Summary]) -> None:
@@ -71,7 +72,7 @@ class Fingerprint(Summary):
     difference lies. With `exact`, a checksum also tells whether a single bit differs.
     """
 
-    __slots__ = ("checksum", "count", "is_exact", "size")
+    __slots__ = ("checksum", "count", "is_exact", "length", "size")
 
     def __init__(self, tensor: Tensor, exact: bool = False) -> None:
         dense = tensor if tensor.is_contiguous() else in_memory_order(tensor).contiguous()
