@@ -11,7 +11,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from imitation import imitate_accelerator
 
-from invtorch._engine import verify
+from invtorch._engine import private, verify
+from invtorch._engine.scope import state
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -65,6 +66,20 @@ def no_overflow_so_far(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_graph_so_far(monkeypatch):
     monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
+
+
+@pytest.fixture(autouse=True)
+def engine_leaves_no_trace():
+    """Each test also shows that the engine puts back the switches that it sets for a call."""
+
+    def switches():
+        hooks = list(torch.nn.modules.module._global_forward_pre_hooks)
+        of_pytorch = torch.is_autocast_cache_enabled(), torch.is_grad_enabled(), private.may_optimise_scripts()
+        return *of_pytorch, hooks, state.options, state.call, state.is_watching
+
+    before = switches()
+    yield
+    assert switches() == before
 
 
 def allocate_cublas_workspaces(device):

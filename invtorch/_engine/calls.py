@@ -144,8 +144,9 @@ class Call(Tape):
                     self._put_tensors_back(snapshot, undo)
                 if snapshot.has_user_code or snapshot.places or snapshot.statistics or not snapshot.is_current():
                     snapshot.apply(undo, self.layer, bool(self.generators))
-                if snapshot.has_user_code:
-                    undo.append((private.may_optimise_scripts, private.may_optimise_scripts(False)))
+                if snapshot.has_user_code and private.may_optimise_scripts():
+                    undo.append((private.may_optimise_scripts, True))  # first, in case of Ctrl-C
+                    private.may_optimise_scripts(False)
             for (get, put), old in self.random:
                 undo.append((put, get()))
                 put(old)
