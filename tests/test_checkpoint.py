@@ -217,3 +217,56 @@ def test_a_torch_distributions_transform():
     assert is_freed(x)
     y.sum().backward()
     torch.testing.assert_close(x.grad, x.sigmoid())
+
+
+RESULTS = {
+    "a view of a larger tensor": lambda x: torch.cat([x, x])[: len(x)],
+    "transposed": lambda x: x.t().contiguous().t(),
+    "in a graph": lambda x: x.requires_grad_(),
+    "conjugated": lambda x: x.conj().resolve_conj().conj(),
+    "negated": lambda x: torch._neg_view(-x),
+}
+
+
+@pytest.mark.parametrize("disguise", RESULTS.values(), ids=RESULTS)
+def test_an_inverse_may_return_its_values_in_any_form(disguise):
+    leaf = torch.randn(5, 3, dtype=torch.complex128, requires_grad=True) / 4
+    x = leaf * 1
+    with engine_runs():
+        y = invertible_checkpoint(torch.sinh, lambda y: disguise(y.asinh()), x)
+        assert is_freed(x)
+        actual = torch.autograd.grad(y.abs().sum(), leaf)
+    torch.testing.assert_close(actual, torch.autograd.grad(leaf.sinh().abs().sum(), leaf))
+    torch.testing.assert_close(x, leaf)
+    assert x.untyped_storage().nbytes() == x.nbytes
+
+
+def test_under_autocast_an_inverse_may_return_another_dtype(device):
+    leaf = torch.randint(8, (5, 3)).float().requires_grad_()
+    x = leaf * 1
+    with engine_runs():
+        with torch.autocast(device.type, torch.bfloat16):
+            y = invertible_checkpoint(torch.square, lambda y: y.sqrt().bfloat16(), x)
+        y.sum().backward()
+    torch.testing.assert_close([x, leaf.grad], [leaf, 2 * leaf])
+
+
+@pytest.mark.parametrize("view", [torch.conj, torch._neg_view])
+def test_an_input_with_a_conjugate_or_negative_bit(view):
+    leaf = torch.randn(5, 3, dtype=torch.complex128, requires_grad=True) / 4
+    x = view(leaf * 1)
+    with engine_runs():
+        actual = torch.autograd.grad(invertible_checkpoint(torch.sinh, torch.asinh, x).real.sum(), leaf)
+    torch.testing.assert_close([x, *actual], [view(leaf), *torch.autograd.grad(view(leaf).sinh().real.sum(), leaf)])
+
+
+def test_an_input_that_is_not_freed_and_then_changes_is_rebuilt_and_left_alone():
+    leaf = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+    x = leaf * 1
+    alias = x.detach()
+    with engine_runs():
+        y = invertible_checkpoint(lambda x: (2 * x).sinh(), lambda y: y.asinh() / 2, x)
+        alias.zero_()
+        y.sum().backward()
+    torch.testing.assert_close(leaf.grad, 2 * (2 * leaf.detach()).cosh())
+    assert not x.any()

@@ -49,6 +49,10 @@ def selected(x, scores):
     return x * x[scores > 0].sin().mean()
 
 
+def times_length(x, items):
+    return x.sin() * torch.full_like(x, len(items) - 69)
+
+
 def jagged(f, x):
     return reuse(f, torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 30, ROWS]))).values()
 
@@ -71,6 +75,11 @@ TERMS = {
     "selecting": lambda f, b, u, near, first: reuse(selected, b, u if first else -u),
     "indices": lambda f, b, u, near, first: reuse(permuted, f, b, torch.tensor(rolled(first))),
     "long list": lambda f, b, u, near, first: reuse(permuted, f, b, rolled(first)),
+    "by keyword": lambda f, b, u, near, first: reuse(torch.mul, b, other=u if first else u.cos()),
+    "in a tuple": lambda f, b, u, near, first: reuse(torch.stack, (b, u if first else u.cos())).prod(0),
+    "numbers": lambda f, b, u, near, first: reuse(torch.mul, b, 2.0 if first else 3.0),
+    "two dtypes": lambda f, b, u, near, first: reuse(torch.mul, b, u.float() if first else u.cos()),
+    "lists of two lengths": lambda f, b, u, near, first: reuse(times_length, b, [0] * (70 + first)),
     "subclass": lambda f, b, u, near, first: subclass(f, b if first else u),
     "jagged": lambda f, b, u, near, first: jagged(f, b if first else u),
     "sparse, one made inside": lambda f, b, u, near, first: reuse(propagate, f, b, near.t() if first else near),
@@ -248,3 +257,24 @@ def test_remember_tells_two_modules_of_one_class_apart(get):
 def test_remember_takes_a_module_that_is_new_in_each_call():
     f = small()
     assert_like_plain(as_layers, f, lambda b, u: remember(Gain()) * f(b) + remember(Gain()) * u, turns=3)
+
+
+def test_remember_tells_functions_apart_that_the_inverse_calls_in_another_order():
+    def gain():
+        return random.uniform(1, 2)
+
+    def function(x):
+        return (x * remember(gain) + remember(random.uniform, 3, 4) + remember(torch.rand, ())).sinh()
+
+    def inverse(y):
+        remember(random.random)  # Only the inverse makes this call.
+        return (y.asinh() - remember(torch.rand, ()) - remember(random.uniform, 3, 4)) / remember(gain)
+
+    def gradient(run):
+        random.seed(0), torch.manual_seed(0)
+        x = torch.randn(6, dtype=torch.float64, requires_grad=True)
+        return torch.autograd.grad(run(x * 1).sum(), x)
+
+    with engine_runs():
+        actual = gradient(lambda x: invertible_checkpoint(function, inverse, x))
+    torch.testing.assert_close(actual, gradient(function))

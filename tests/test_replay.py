@@ -526,6 +526,31 @@ def test_a_reuse_call_in_a_context_of_its_own(run, context, device):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_an_inverse_that_leaves_out_the_autocast_around_a_reuse_call(device):
+    f, inputs = mlp(4), [torch.randn(6, 4, requires_grad=True) for _ in range(2)]
+
+    def function(a, b):
+        with torch.autocast(device.type, torch.bfloat16):
+            return b, a + reuse(f, b)
+
+    expected = torch.autograd.grad(loss(function(*inputs)[1]), [*inputs, *f.parameters()])
+    with engine_runs():
+        _, y = invertible_checkpoint(function, lambda b, y: (y - reuse(f, b), b), *(each * 1 for each in inputs))
+        torch.testing.assert_close(torch.autograd.grad(loss(y), [*inputs, *f.parameters()]), expected)
+
+
+@all_forms
+def test_weights_that_are_widened_before_backward_stay_wide(form):
+    net, x = stack(form, dtype=torch.float32), batch(dtype=torch.float32)
+    plain = stack(Plain, dtype=torch.float32)
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(net.parameters()).detach(), plain.parameters())
+    with engine_runs():
+        y = net(x * 1)
+        net.double()
+        torch.testing.assert_close(torch.autograd.grad(loss(y), x), torch.autograd.grad(loss(plain(x)), x))
+    assert {each.dtype for each in net.parameters()} == {torch.float64}
+
+
 @pytest.mark.parametrize(
     ("replayed", "saved"),
     [([2, 2, 2], "the tensors of one more `reuse` call"), ([2, 1], "the tensors of another"), ([2], "nothing")],

@@ -181,6 +181,57 @@ def test_objects_that_pass_for_a_dict_or_a_module(form):
     assert_same(form, program, subnet=Configured)
 
 
+class Buffered(nn.Linear):
+    """It has what a search can stumble on: empty places, a buffer that needs a gradient, and one that moves."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_module("absent", None)
+        self.register_buffer("nothing", None)
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("table", torch.randn(70, 70))
+        self.register_buffer("gain", torch.ones(4, dtype=torch.float64, requires_grad=True))
+        self.moves = True
+
+    def forward(self, x):
+        if self.moves:
+            self.calls += 1
+        return (super().forward(x) * self.gain + self.calls + self.table[0, :4]).sin()
+
+
+@all_forms
+@pytest.mark.parametrize("moves", [True, False])
+@pytest.mark.parametrize("training", [True, False])
+def test_buffers_of_every_kind(form, training, moves):
+    def program(net):
+        for each in of_type(net.train(training), Buffered):
+            each.moves = moves
+        sum(loss(net(batch())) for _ in range(3)).backward()
+        return [each.gain.grad for each in of_type(net, Buffered)]
+
+    assert_same(form, program, subnet=Buffered)
+
+
+class Tabled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("table", torch.randn(70, 70))
+
+    def forward(self, x):
+        return (super().forward(x) + self.table[0, :4]).sin()
+
+
+@all_forms
+@pytest.mark.parametrize("earlier_calls", [0, 2])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_large_buffer_that_changes_before_backward_is_named(form, training, earlier_calls):
+    net = stack(form, subnet=Tabled).train(training)
+    *_, y = (net(batch()) for _ in range(earlier_calls + 1))
+    of_type(net, Tabled)[-1].table.add_(1e-9)
+    with pytest.raises(InversionError, match="table"):
+        loss(y).backward()
+
+
 class Switchboard(nn.Linear):
     """Only names tell what it does. Every value is the same object."""
 

@@ -136,3 +136,31 @@ def test_a_slice_has_the_tolerance():
 def test_a_bad_tolerance(value, error):
     with pytest.raises(error, match="`tolerance` is a relative error"):
         InvertibleSequential(tolerance=value)
+
+
+def test_layers_are_run_again_in_the_settings_of_their_own_run(device):
+    """The inverse is of no use, so backward recomputes each input from the first, across a change of autocast."""
+
+    class Narrow(Contracting):
+        def forward(self, a, b):
+            with torch.autocast(device.type, torch.bfloat16):
+                return super().forward(a, b)
+
+    class Wrong(Contracting):
+        def inverse(self, b, y):
+            return y, b
+
+    chain = InvertibleSequential(Contracting(), Narrow(), Contracting(), Wrong(), tolerance=1e-4)
+    twin, inputs = copy.deepcopy(list(chain)), torch.randn(2, 64, 8)
+
+    def plain(a, b):
+        for layer in twin:
+            with torch.autocast(device.type, torch.bfloat16, enabled=type(layer) is Narrow):
+                a, b = written_out([layer], a, b)
+        return a, b
+
+    with engine_runs(), pytest.warns(InversionWarning, match="Wrong.*of no use"):
+        train(chain, *(each.clone() for each in inputs))
+    train(plain, *inputs)
+    assert relative_error(gradients(chain[3]), gradients(twin[3])) < 1e-6
+    assert not torch.is_autocast_enabled(device.type)

@@ -1,0 +1,237 @@
+"""However a function reaches a setting, its replay sees the value that forward saw.
+
+Each setting is a gain, which goes from 2 to 3 between forward and backward. The checks are off, so that only the
+gradient can show a replay that sees 3.
+"""
+
+import functools
+import sys
+import types
+
+import pytest
+import torch
+from helpers import engine_runs
+from torch import nn
+
+from invtorch import InvertibleModule, invertible_checkpoint, reuse
+
+GAIN = 2.0
+settings = types.ModuleType("settings")
+
+
+@pytest.fixture(autouse=True)
+def gains_of_two(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "GAIN", 2.0)
+    monkeypatch.setattr(settings, "gain", 2.0, raising=False)
+
+
+def set_global():
+    global GAIN
+    GAIN = 3.0
+
+
+def set_gain(box):
+    return functools.partial(setattr, box, "gain", 3.0)
+
+
+def new_box():
+    return types.SimpleNamespace(gain=2.0)
+
+
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function(*args)
+
+    return wrapper
+
+
+class Box:
+    def __init__(self):
+        self.gain = 2.0
+        self.zero = 0  # If a function names this, the search does not take all of the box.
+
+    @property
+    def strength(self):
+        return self.gain
+
+    def read(self):
+        return self.gain
+
+    def __call__(self, x):
+        return x * self.gain
+
+
+# Each returns a function that multiplies by the gain, and one that changes the gain.
+
+
+def a_global():
+    return lambda x: x * GAIN, set_global
+
+
+def a_global_of_another_module():
+    return lambda x: x * settings.gain, set_gain(settings)
+
+
+def an_entry_of_a_large_dict():
+    table, key = dict.fromkeys(range(1000), 2.0), 700
+    return lambda x: x * table[key], lambda: table.update({key: 3.0})
+
+
+def an_item_counted_from_the_end():
+    boxes, index = [new_box() for _ in range(100)], -1
+    return lambda x: x * boxes[index].gain, set_gain(boxes[-1])
+
+
+def a_property():
+    box = Box()
+    return lambda x: x * box.strength + box.zero, set_gain(box)
+
+
+def a_method():
+    box = Box()
+    return lambda x: x * box.read() + box.zero, set_gain(box)
+
+
+def a_default_argument():
+    box = new_box()
+    return lambda x, box=box: x * box.gain, set_gain(box)
+
+
+def a_default_of_a_keyword():
+    box = new_box()
+    return lambda x, *, box=box: x * box.gain, set_gain(box)
+
+
+def an_argument_of_a_partial():
+    box = new_box()
+    return functools.partial(lambda box, x: x * box.gain, box), set_gain(box)
+
+
+def a_partial_of_a_callable_object():
+    box = Box()
+    return functools.partial(box), set_gain(box)
+
+
+def a_decorated_function():
+    box = new_box()
+    return decorated(lambda x: x * box.gain), set_gain(box)
+
+
+def a_decorator_of_pytorchs():
+    box = new_box()
+    return torch.enable_grad()(lambda x: x * box.gain), set_gain(box)
+
+
+def a_tensor_in_a_tuple_in_a_tuple():
+    module = nn.Identity()
+    module.gains = ((torch.tensor(2.0),),)
+    module.forward = lambda x: x * module.gains[0][0]
+    return module, lambda: setattr(module, "gains", ((torch.tensor(3.0),),))
+
+
+def a_module_that_only_a_hook_calls():
+    module, hidden = nn.Identity(), [[[[nn.Threshold(1e9, 2.0)]]]]
+    module.register_forward_hook(lambda module, args, y: y * hidden[0][0][0][0](y.detach()))
+    return module, lambda: setattr(hidden[0][0][0][0], "value", 3.0)
+
+
+def a_hook_that_takes_keywords():
+    module = nn.Identity()
+    handle = module.register_forward_hook(lambda module, args, kwargs, y: 2 * y, with_kwargs=True)
+    return module, handle.remove
+
+
+WAYS = [
+    a_global,
+    a_global_of_another_module,
+    an_entry_of_a_large_dict,
+    an_item_counted_from_the_end,
+    a_property,
+    a_method,
+    a_default_argument,
+    a_default_of_a_keyword,
+    an_argument_of_a_partial,
+    a_partial_of_a_callable_object,
+    a_decorated_function,
+    a_decorator_of_pytorchs,
+    a_tensor_in_a_tuple_in_a_tuple,
+    a_module_that_only_a_hook_calls,
+    a_hook_that_takes_keywords,
+]
+
+
+def assert_forwards_gradient(couple, change):
+    """`couple(a, b)` returns `b, a + sin(2 b)`. A first step fills whatever is cached."""
+    a, b = (torch.randn(6, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    for is_changed in False, True:
+        with engine_runs():
+            _, y = couple(a * 1, b * 1)
+            if is_changed:
+                change()
+            (gradient,) = torch.autograd.grad(y.sum(), b)
+        torch.testing.assert_close(gradient, 2 * (2 * b.detach()).cos())
+
+
+@pytest.mark.parametrize("is_marked", [False, True], ids=["called", "reused"])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_function_reaches_a_setting(way, is_marked):
+    scale, change = way()
+    if is_marked:
+        pair = lambda a, b: (b, a + reuse(scale, b).sin()), lambda b, y: (y - reuse(scale, b).sin(), b)
+    else:
+        pair = lambda a, b: (b, a + scale(b).sin()), lambda b, y: (y - scale(b).sin(), b)
+    assert_forwards_gradient(functools.partial(invertible_checkpoint, *pair, check=False), change)
+
+
+class ReadsGlobal(InvertibleModule):
+    def function(self, a, b):
+        return b, a + (GAIN * b).sin()
+
+    def inverse(self, b, y):
+        return y - (GAIN * b).sin(), b
+
+
+def a_layer_with_a_global():
+    return ReadsGlobal, set_global
+
+
+def a_layer_with_a_closure():
+    box = new_box()
+
+    class Layer(InvertibleModule):
+        def function(self, a, b):
+            return b, a + (box.gain * b).sin()
+
+        def inverse(self, b, y):
+            return y - (box.gain * b).sin(), b
+
+    return Layer, set_gain(box)
+
+
+def a_layer_with_a_default():
+    box = new_box()
+
+    class Layer(InvertibleModule):
+        def function(self, a, b, *, own=box):
+            return b, a + (own.gain * b).sin()
+
+        def inverse(self, b, y, *, own=box):
+            return y - (own.gain * b).sin(), b
+
+    return Layer, set_gain(box)
+
+
+def a_layer_with_decorated_methods():
+    class Layer(InvertibleModule):
+        function, inverse = map(torch.autocast("cpu", enabled=False), (ReadsGlobal.function, ReadsGlobal.inverse))
+
+    return Layer, set_global
+
+
+@pytest.mark.parametrize(
+    "way", [a_layer_with_a_global, a_layer_with_a_closure, a_layer_with_a_default, a_layer_with_decorated_methods]
+)
+def test_a_layers_own_methods_reach_a_setting(way):
+    kind, change = way()
+    assert_forwards_gradient(kind(check=False), change)
