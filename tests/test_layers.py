@@ -394,6 +394,9 @@ def call(layer, *shapes, **context):
         (call(Haar(), (2, 3, 7)), ["(2, 3, 7)"]),
         (call(Haar().reversed(), (2, 6, 4, 4)), ["(2, 6, 4, 4)"]),
         (call(AdditiveCoupling(dense(3, 1)), (2, 6)), ["(2, 3)", "(2, 1)"]),
+        (call(AdditiveCoupling(dense(3, 1), exact=True), (2, 6)), ["(2, 3)", "(2, 1)"]),
+        (call(AdditiveCoupling(dense(3, 3)), (2, 1)), ["dimension 1", "(2, 1)"]),
+        (call(AdditiveCoupling(dense(3, 3), dim=2), (2, 6)), ["dimension 2", "(2, 6)"]),
         (call(AffineCoupling(dense(3, 3)), (2, 6)), ["(2, 6)", "(2, 3)"]),
         (call(AffineCoupling(dense(3, 6), dense(3, 2)).reversed(), (2, 6)), ["`g`", "(2, 6)", "(2, 2)"]),
         (call(HINTCoupling(6, lambda i, o: dense(i, 1)), (2, 6)), ["(2, 2)", "(2, 1)"]),
@@ -424,3 +427,28 @@ def call(layer, *shapes, **context):
 def test_wrong_sizes_are_named(mistake, sizes):
     with pytest.raises(ValueError, match=".*".join(map(re.escape, sizes))):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: AdditiveCoupling(3), "takes subnetworks, but `f` is a int"),
+        (call(AdditiveCoupling(dense(3, 3)), (2, 3), (2, 3), (2, 3)), "one tensor or two streams"),
+        (lambda: AdditiveCoupling(nn.Identity(), exact=True)(torch.ones(2, 6).long()), "floating-point streams"),
+        (lambda: invtorch.InvertibleWrapper(torch.sin), "For a pair of functions, use `invertible_checkpoint`"),
+    ],
+)
+def test_wrong_types_are_named(mistake, message):
+    with pytest.raises(TypeError, match=message):
+        mistake()
+
+
+@every_square_layer
+def test_the_methods_for_a_log_determinant_give_what_the_call_does(name):
+    layer, inputs, context = prepare(name)
+    outputs, log_det = layer(*inputs, logdet=True, **context)
+    if name != "user_function_and_log_det":  # which has no `log_det`
+        assert_same(layer.log_det(*inputs, **context), log_det)
+    assert_same(layer.function_and_log_det(*inputs, **context), (outputs, log_det))
+    rebuilt, inverse_log_det = layer.inverse_and_log_det(*pack(outputs), **context)
+    assert_same([*pack(rebuilt), inverse_log_det], [*inputs, -log_det])
