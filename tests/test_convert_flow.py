@@ -12,7 +12,20 @@ from unittest import mock
 import pytest
 import torch
 from helpers import ROOT, engine_runs, gradients, is_freed, large, peak, relative_error
-from library_flows import FLOWS, Ff, Fm, ResidualNet, nflows_coupling, nflows_flow, nt, score, train_step, twins, zuko
+from library_flows import (
+    FLOWS,
+    Ff,
+    Fm,
+    ResidualNet,
+    nf,
+    nflows_coupling,
+    nflows_flow,
+    nt,
+    score,
+    train_step,
+    twins,
+    zuko,
+)
 from test_structure import imports_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -342,6 +355,17 @@ def test_frugal_layers_among_couplings_leave_the_flow_converted(first_call):
         score(y, log_det).backward()
     del y, log_det
     assert peak(flow_step(model, x)) < 0.3 * peak(flow_step(oracle, x))
+
+
+def test_a_flow_that_gains_only_by_inverting_stays_converted_after_diagnose():
+    """`diagnose` also tries checkpointing, which would take more memory here than it frees."""
+    couplings = (nf.flows.AffineCouplingBlock(nf.nets.MLP([16, 32, 32], init_zeros=True)) for _ in range(8))
+    layers = [layer for coupling in couplings for layer in (coupling, nf.flows.Permute(32, "swap"))]
+    oracle, x = nf.NormalizingFlow(nf.distributions.DiagGaussian(32), layers), torch.randn(2048, 32)
+    convert.flow(model := copy.deepcopy(oracle))
+    peaks = invtorch.diagnose(model.forward_kld, x).peak_bytes
+    assert peaks["invertible"] < 0.4 * peaks["plain"]
+    assert peak(lambda: model.forward_kld(x).backward()) < 0.4 * peak(lambda: oracle.forward_kld(x).backward())
 
 
 def test_a_layer_that_recurs_is_inverted():

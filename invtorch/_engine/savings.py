@@ -16,6 +16,7 @@ class Savings:
     def __init__(self) -> None:
         step = state.call
         self.step = weakref.ref(step)
+        self.is_typical = state.options.invertible  # or it keeps inputs that another call would drop
         self.sizes: dict[weakref.ref[Any], int] = {}  # of the storages that the call has saved
         self.in_graph: set[weakref.ref[Any]] = set()  # those of them that plain autograd would still hold
         (only_listed,) = map(sys.getrefcount, [[]])

@@ -90,7 +90,7 @@ class Layer:
             elif is_detached or self.is_outermost:
                 recorder.keep(inputs, _engine.reasons.START_OF_FLOW)
             result = _engine.checkpoint(recorder, step, inputs, context, False, True)[1]
-        if step.savings is not None and self.ledger is not None:
+        if step.savings is not None and step.savings.is_typical and self.ledger is not None:
             self.ledger.enter(step.savings, sum(shape.numel() * dtype.itemsize for shape, dtype in step.forms))
         return result
 
