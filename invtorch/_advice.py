@@ -13,11 +13,11 @@ _LARGE_SHARE = 0.2  # of a peak
 
 NOT_FINITE = "The gradients are not finite under plain autograd either. Fix that first, and diagnose the model again."
 _LINK_UP = (
-    "An output is freed only if the next invertible layer gets that very tensor. So move any operation between two "
-    "of them into a layer, or make it invertible. In 16 bits, a chain of exact couplings ends with a cast."
+    "An output is freed only if the next invertible layer gets that very tensor. So move any operation or cast between "
+    "two of them into a layer, or make it invertible."
 )
 _LOOK_FOR = (
-    "Look for context that differs from layer to layer, large results of `remember`, buffers that change, and tensors "
+    "Look for context or `xs` that forward computes, large results of `remember`, buffers that change, and tensors "
     "that a module, a hook or an `autograd.Function` stores."
 )
 
@@ -51,7 +51,7 @@ def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
         fix = "Make that invertible or checkpoint it. A head and its loss can run in chunks."
         parts.append((outside.total(), f"that plain autograd saves outside the invertible layers, in {names}", fix))
     if left_over := +counts.left_over:
-        what = f"in outputs that no invertible layer takes, those of {_some([*left_over])}"
+        what = f"in outputs that no invertible layer takes, returned by {_some([*left_over])}"
         parts.append((left_over.total(), what, _LINK_UP))
     if counts.unexplained >= _LARGE_SHARE * peak:
         parts.append((counts.unexplained, "that forward leaves allocated in other ways", _LOOK_FOR))
@@ -123,7 +123,7 @@ def _best_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, tria
     if as_it_is.is_sound() and as_it_is.error > _ACCURATE:
         return f"The gradients cannot be judged until the step repeats. As to memory, {saving}."
     if as_it_is.is_sound() and avoidable >= _LARGE_SHARE * ours:
-        return f"The gradients are accurate, and {saving}. The changes above bear on {size(avoidable)} of the peak."
+        return f"The gradients are accurate, and {saving}. The fixes above could free up to {size(avoidable)}."
     if as_it_is.is_sound():
         return (
             f"The model is well served as it is: {saving}, "

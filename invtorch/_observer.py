@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from . import _engine
 
+_FEW = 2  # So many outputs that are left over, as between a model's stages, are not worth any advice.
+
 
 @dataclass
 class LayerReport:
@@ -33,9 +35,8 @@ class Observer:
         self.outside: Counter[str] = Counter()
         self.stored: Counter[str] = Counter()  # by the reason
         self.left_over: Counter[str] = Counter()  # the bytes of outputs that no later layer has dropped
-        self.unexplained = 0  # the bytes that forward leaves allocated, beyond all these and its results
+        self.unexplained = 0  # the bytes that forward leaves allocated, beyond all these and its result
         self._bijections: list[_engine.Bijection] = []
-        self._ends: list[tuple[str, Sequence[Any]]] = []  # each run's last layer, and the streams that it returned
 
     def name(self, layer: Any) -> str:
         return f"{self.paths.get(id(layer), '')} {_engine.public_name(layer)}".strip()
@@ -57,16 +58,17 @@ class Observer:
             if _engine.reasons.FIXES[reason]:
                 self.avoidable += sum(map(self._avoidable.count, tensors))
 
-    def ended(self, layer: Any, outputs: Sequence[Any]) -> None:
+    def returned(self, layer: Any, tensors: Sequence[Tensor], streams: Sequence[Any]) -> None:
         if self.census is not None:
-            self._ends.append((self.name(layer), outputs))
+            _engine.mark_outputs(self.name(layer), tensors, streams)
 
     def saved_outside(self, size: int) -> None:
         """Charges it to the module that is running. Hooks would tell that too, but they end a run."""
         if _engine.backward_id() != -1:
             self.outside["a gradient taken with `create_graph=True`"] += size
             return
-        frame = inspect.currentframe()
+        # To read this frame's own `f_locals` would make a cycle, which would hold all the callers' tensors.
+        frame = inspect.currentframe().f_back  # type: ignore[union-attr]
         while frame is not None and id(frame.f_locals.get("self")) not in self.paths:
             frame = frame.f_back
         self.outside["the loss, or a function" if frame is None else self.name(frame.f_locals["self"])] += size
@@ -77,19 +79,19 @@ class Observer:
         prefixes = (f"{path} ", f"{path}.") if path else ""
         return Counter({each: size for each, size in self.outside.items() if each.startswith(prefixes)})
 
-    def count_the_rest(self, results: Any, allocated: int) -> None:
-        """After a forward that has returned `results`, and has left so many bytes `allocated`."""
+    def count_the_rest(self, result: Any, allocated: int) -> None:
+        """After a forward that has returned `result`, and has left so many bytes `allocated`."""
         assert self.census is not None
         count = self.census.count
         while self._bijections:  # On a device, a step learns only at the end of its run what it has to store.
             for reason, tensors in self._bijections.pop().stored().items():
                 self.stored[reason] += sum(map(count, _engine.tensors_in(tensors)))
-        ends, self._ends = self._ends, []
-        sizes = [(name, sum(count(each.value) for each in streams if each.value is not None)) for name, streams in ends]
-        for name, size in sizes[:-1]:  # Backward has to start from the last.
-            self.left_over[name] += size
-        for tensor in _engine.tensors_in(results):
+        for tensor in (tensors := _engine.tensors_in(result)):
             count(tensor)
+        sizes = [(name, count(each), is_followed) for name, each, is_followed in _engine.left_over(tensors)]
+        breaks = [(name, size) for name, size, is_followed in sizes if size and is_followed]
+        for name, size in breaks if len(breaks) > _FEW else ():
+            self.left_over[name] += size
         self.unexplained = allocated - self.census.total
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:

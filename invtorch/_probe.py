@@ -162,9 +162,8 @@ class Step:
                 results: list[Any] = []
 
                 def forward() -> None:
-                    results.append(self.model(*inputs, **context))
-                    if self.loss is not None:  # The user cannot change the default.
-                        results.append(self.loss(results[0]))
+                    output = self.model(*inputs, **context)
+                    results.append(output if self.loss is None else self.loss(output))  # The default is not the user's.
 
                 with _engine.scope(observer=observer), census.of_plain_autograd(observer.saved_outside):
                     allocated = _meter.added_bytes(forward, self.device)

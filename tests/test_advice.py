@@ -1,7 +1,9 @@
 """What `diagnose` advises, and that it helps."""
 
 import copy
+import functools
 import re
+import types
 
 import pytest
 import torch
@@ -46,8 +48,10 @@ def test_outputs_that_an_operation_between_two_layers_leaves_behind(between):
         return x
 
     result = diagnose(model, x)
-    assert "0.25 MiB in outputs that no invertible layer takes, those of layers.0 AdditiveCoupling," in result.advice[0]
-    assert "move any operation between" in result.advice[0] and "The changes above bear on" in result.advice[-1]
+    assert (
+        "0.25 MiB in outputs that no invertible layer takes, returned by layers.0 AdditiveCoupling," in result.advice[0]
+    )
+    assert "move any operation or cast" in result.advice[0] and "The fixes above could free" in result.advice[-1]
     linked = diagnose(layers, x)
     assert "no invertible layer takes" not in linked.advice[0]
     assert linked.peak_bytes["invertible"] < result.peak_bytes["invertible"] / 3
@@ -56,7 +60,39 @@ def test_outputs_that_an_operation_between_two_layers_leaves_behind(between):
 def test_outputs_that_nested_exact_chains_leave_behind():
     chains = [InvertibleSequential(AdditiveCoupling(mlp(8), mlp(8), exact=True)) for _ in range(16)]
     advice = diagnose(InvertibleSequential(*chains).bfloat16(), torch.randn(256, 16).bfloat16()).advice[0]
-    assert "above all 0.234 MiB in outputs that no invertible layer takes" in advice and "ends with a cast" in advice
+    assert "above all 0.234 MiB in outputs that no invertible layer takes" in advice and "or cast" in advice
+
+
+def with_a_budget(chains, x):
+    return InvertibleSequential(*chains, budget=2**17)(x)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda chains, x: sum(each(x) for each in chains),
+        lambda chains, x: [chains[0](x + shift) for shift in range(6)],
+        lambda chains, x: chains[0](x) - sum(each(x).detach().mean() for each in chains[1:]),
+        lambda chains, x: chains[1](chains[0](x).flip(1)),
+        with_a_budget,
+    ],
+    ids=["an ensemble", "several views", "discarded branches", "two stages", "a budget"],
+)
+def test_layers_that_need_no_linking(model):
+    chains = nn.ModuleList(chain(3) for _ in range(6))
+    advice = diagnose(functools.partial(model, chains), torch.randn(256, 16)).advice[0]
+    assert "no invertible layer takes" not in advice and "other ways" not in advice
+
+
+def test_temporaries_of_the_model_and_an_object_around_its_output_do_not_count_as_left_allocated():
+    layers = chain(3)
+
+    def head(x):
+        wide = x.repeat(1, 64)
+        return types.SimpleNamespace(logits=wide + x.sin().sum())
+
+    advice = diagnose(lambda x: head(layers(x)), torch.randn(256, 16), loss=lambda out: out.logits.sum()).advice[0]
+    assert "16 KiB that plain autograd saves" in advice and "other ways" not in advice
 
 
 class KeepsOnContext(torch.autograd.Function):

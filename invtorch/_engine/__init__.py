@@ -29,6 +29,7 @@ from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
 from .deferral import Asking, Deferral, read, refuse_capture
 from .errors import InversionError, InversionWarning, public_name
+from .leftovers import left_over, mark_outputs
 from .private import allocations, backward_id, children, is_bare_call, uncompiled, weight_dtype
 from .recorder import Recorder
 from .remembering import remember, replaying
@@ -77,7 +78,9 @@ __all__ = [
     "invertible_checkpoint",
     "is_bare_call",
     "is_recording",
+    "left_over",
     "map_leaves",
+    "mark_outputs",
     "must_leave_graph",
     "outside_graph",
     "public_name",

@@ -241,7 +241,7 @@ class OpenRun:
         if last.inverts or last.views:
             last.result, last.sources = result, [*last.sources, *outputs]
             if run.options.observer is not None:
-                run.options.observer.ended(last.layer, outputs)
+                run.options.observer.returned(last.layer, tensors_in(self.last.main), outputs)
         if last.result is not None or run.options.tolerance is not None:  # the next run has to find their maker
             last.products = [each for each in outputs if each not in inputs]
 

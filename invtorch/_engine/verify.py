@@ -88,7 +88,7 @@ class Observer(Protocol):
 
     def kept(self, layer: Any, reason: str, tensors: Sequence[Any]) -> None: ...
 
-    def ended(self, layer: Any, outputs: Sequence[Any]) -> None: ...  # a run, which holds those streams
+    def returned(self, layer: Any, tensors: Sequence[Any], streams: Sequence[Any]) -> None: ...  # at a run's end
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None: ...  # `is_off`: it would be reported
 
