@@ -116,13 +116,17 @@ def diagnose(
 
 def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]:
     counts = step.take_census()
-    reasons = {name: each.kept for name, each in result.layers.items() if each.kept}
+    # The census is of a second step. What only the first kept, as it initialised a layer, needs no advice.
+    unchecked = {name: each for name, each in result.layers.items() if each.kept is _engine.reasons.NO_CHECKPOINT}
+    reasons = {name: each.kept for name, each in (counts.reports | unchecked).items() if each.kept}
     sizes, switched_off = counts.kept_bytes.copy(), Counter[str]()
     for name, reason in reasons.items():
         if reason is _engine.reasons.NO_CHECKPOINT:
             saved = counts.saved_within(name)
             sizes[name] = saved.total()
             switched_off |= saved  # a union, since a chain includes its layers
+        elif reason is _engine.reasons.GAINS_NOTHING:
+            sizes[name] = counts.saved_within(name).total()
     avoidable = counts.avoidable + counts.stored[_engine.reasons.LOST] + switched_off.total()
     avoidable += counts.left_over.total()
     advice = [_advice.about_the_peak(result.peak_bytes["invertible"], counts)]

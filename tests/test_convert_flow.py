@@ -344,13 +344,15 @@ def test_a_flow_that_proves_to_gain_nothing_runs_as_the_original(name, monkeypat
     assert_trains_alike(model, oracle, calls["log_prob"])
 
 
-@pytest.mark.parametrize("first_call", ["all", "one layer", "no backward"])
+@pytest.mark.parametrize("first_call", ["all", "one layer", "no backward", "empty"])
 def test_frugal_layers_among_couplings_leave_the_flow_converted(first_call):
     couplings = [nt.AffineCouplingTransform([1, 0, 1, 0], lambda i, o: ResidualNet(i, o, 64)) for _ in range(8)]
     oracle, _ = nflows_flow([*(Own(torch.add) for _ in range(8)), *couplings])
     convert.flow(model := copy.deepcopy(oracle))
     x = torch.randn(256, 4)
-    y, log_det = (layers_of(model)[0] if first_call == "one layer" else model._transform)(x)
+    y, log_det = (layers_of(model)[0] if first_call == "one layer" else model._transform)(
+        x[:0] if first_call == "empty" else x
+    )
     if first_call != "no backward":
         score(y, log_det).backward()
     del y, log_det
@@ -366,6 +368,35 @@ def test_a_flow_that_gains_only_by_inverting_stays_converted_after_diagnose():
     peaks = invtorch.diagnose(model.forward_kld, x).peak_bytes
     assert peaks["invertible"] < 0.4 * peaks["plain"]
     assert peak(lambda: model.forward_kld(x).backward()) < 0.4 * peak(lambda: oracle.forward_kld(x).backward())
+
+
+def wide_couplings(count):
+    masks = [(torch.arange(4) + index) % 2 for index in range(count)]
+    return [nt.AffineCouplingTransform(mask, lambda i, o: ResidualNet(i, o, 64)) for mask in masks]
+
+
+def test_diagnose_says_that_a_conversion_has_switched_itself_off_and_how_to_undo_that():
+    model, _ = nflows_flow(wide_couplings(12))
+    x, handle = torch.randn(256, 4), convert.flow(model)
+    model.requires_grad_(False)
+    layers_of(model)[-1].requires_grad_(True)
+    for _ in range(2):
+        flow_step(model, x)()
+    model.requires_grad_(True)
+    before = invtorch.diagnose(model._transform, x)
+    assert "gains nothing, so it runs as the original" in before.advice[1] and "convert again" in before.advice[1]
+    handle.remove()
+    convert.flow(model)
+    after = invtorch.diagnose(model._transform, x)
+    assert "gains nothing" not in str(after) and after.peak_bytes["invertible"] < before.peak_bytes["invertible"] / 2
+
+
+def test_diagnose_gives_no_advice_on_the_step_that_sets_an_actnorm():
+    model, _ = nflows_flow([layer for coupling in wide_couplings(8) for layer in (nt.ActNorm(4), coupling)])
+    convert.flow(model)
+    result = invtorch.diagnose(model._transform, torch.randn(256, 4))
+    assert any("`tolerance` recomputes" in (each.kept or "") for each in result.layers.values())
+    assert "with nothing between" not in " ".join(result.advice)
 
 
 def test_a_layer_that_recurs_is_inverted():

@@ -44,7 +44,7 @@ from .sandbox import (
     sandbox_of_called,
     sandbox_of_data,
 )
-from .savings import Savings
+from .savings import Savings, note_plain_call
 from .scope import NextCheckpoint, disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
 from .trees import map_leaves, spread, tensors_in
@@ -82,6 +82,7 @@ __all__ = [
     "map_leaves",
     "mark_outputs",
     "must_leave_graph",
+    "note_plain_call",
     "outside_graph",
     "public_name",
     "read",

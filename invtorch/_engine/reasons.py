@@ -19,7 +19,13 @@ FITS_BUDGET = _reason("it fits the budget", "Lower `budget`.")
 START_OF_MENDING = _reason(
     "`tolerance` recomputes from it", "Let each layer take the very outputs of the one before, with nothing between."
 )
-START_OF_SCAN = _reason("`scan` recomputes from it", "Beyond the first state, give `scan` an inverse.")
+START_OF_SCAN = _reason(
+    "`scan` recomputes from it", "Beyond the first state, give `scan` an inverse. Merge loops that follow each other."
+)
+GAINS_NOTHING = _reason(
+    "the first training step found that converting the flow gains nothing, so it runs as the original",
+    "If that step was unlike the others, as with frozen layers, call `remove()` on the handle and convert again.",
+)
 
 # The input cannot be rebuilt
 

@@ -10,6 +10,12 @@ from .layout import is_plain
 from .scope import state
 
 
+def note_plain_call(layer: Any, reason: str) -> None:
+    """Tells `diagnose` of a call that the caller leaves plain."""
+    if (observer := state.options.observer) is not None:
+        observer.kept(layer, reason, [])
+
+
 class Savings:
     """Make one at the end of a step's function in forward, and read it once the run has ended. Sizes are bytes."""
 

@@ -77,10 +77,13 @@ class Layer:
         given: Any = args[0] if args else None
         inputs = tuple(given) if type(given) in (list, tuple) else (given,)
         has_tensors = inputs and all(isinstance(each, Tensor) for each in inputs)
-        if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)) or (pays := self._pays()) is False:
+        if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)):
+            return there(*args, **kwargs)
+        if (pays := self._pays()) is False:
+            _engine.note_plain_call(layer, _engine.reasons.GAINS_NOTHING)
             return there(*args, **kwargs)
         step = (_Inverted if self.inverts else _Checkpointed)(layer, there, back, given, state)
-        step.is_measured = pays is None
+        step.is_measured = pays is None and inputs[0].numel() > 0
         context = {"args": args[1:], "kwargs": kwargs}
         is_detached = any(each.grad_fn is None for each in inputs)  # so the step that could recompute it may be gone
         recorder = _engine.Recorder(True)
