@@ -171,3 +171,10 @@ def test_a_subnetwork_that_overwrites_its_stream_is_reported(kind, exact):
     layer = kind(*(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)) for _ in range(2)), exact=exact)
     with pytest.warns(InversionWarning, match=f"{kind.__name__}: a subnetwork changes its input.*`inplace=False`"):
         layer(torch.randn(5, 8, requires_grad=True) * 1)
+
+
+def test_an_ordinary_layer_after_exact_couplings_gets_the_16_bits_back():
+    net, seen = InvertibleSequential(*build(2), nn.Linear(16, 16), *build(2)).bfloat16(), []
+    net[2].register_forward_pre_hook(lambda layer, args: seen.append(args[0].dtype))
+    assert_bits_equal(net, torch.randn(8, 16).bfloat16())
+    assert seen == [torch.bfloat16] * 2

@@ -88,6 +88,17 @@ def test_conditional_glow_asks_for_its_condition():
         Glow(1, 1, 1, 2, cond_channels=3)(torch.randn(2, 1, 4, 4))
 
 
+def test_a_log_determinant_that_is_not_one_for_each_sample_is_refused():
+    class Summed(invtorch.InvertibleModule):
+        function, inverse = staticmethod(torch.exp), staticmethod(torch.log)
+
+        def log_det(self, x):
+            return x.sum()
+
+    with pytest.raises(ValueError, match=r"one log-determinant per sample: a tensor of shape \(5,\), not \(\)"):
+        Summed()(torch.randn(5, 3), logdet=True)
+
+
 def test_layer_without_a_log_determinant_says_what_to_override():
     class Negate(invtorch.InvertibleModule):
         function = inverse = staticmethod(torch.neg)

@@ -461,6 +461,7 @@ def test_a_dropped_result_frees_all_without_the_collector():
         ({"steps": 4}, ValueError, "`steps` is 4, but `xs` has length 3"),
         ({"xs": None, "steps": -1}, ValueError, "whole number"),
         ({"xs": None, "steps": 2.5}, ValueError, "whole number"),
+        ({"xs": None, "steps": True}, ValueError, "whole number"),
         ({"function": lambda h, x: ((h, h), x)}, ValueError, r"went from a tensor of shape \(2,\) to 2 items"),
         ({"function": lambda h, x: (h[:1], x)}, ValueError, r"shape \(2,\) to a tensor of shape \(1,\)"),
         ({"function": lambda h, x: (h + 1, h if x else None)}, ValueError, "`y` went from None to a tensor"),
