@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import _engine
 
-_FEW = 2  # So many outputs that are left over, as between a model's stages, are not worth any advice.
+_FEW = 2  # Up to this many left-over outputs get no advice, since a model of a few stages has them by design.
 
 
 @dataclass

@@ -19,7 +19,8 @@ feed each other, and a lone call is a run of one. The code refers to these rules
 8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`trial`, `mending`,
    `witness`). A loop makes one step of several turns (`stretch`).
 
-Every private PyTorch name is in `private`. What only a device needs is in `accelerator` and `deferral`.
+Every private PyTorch name is in `private`. What only a device needs is in `accelerator` and `deferral`, and what only
+`diagnose` needs is in `census` and `leftovers`.
 """
 
 from . import reasons

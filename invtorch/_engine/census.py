@@ -20,7 +20,7 @@ class Census:
         self._storages: dict[int, Any] = {}
         for tensor in given:
             self.count(tensor)
-        self.total = 0
+        self.total = 0  # which leaves those out
 
     def count(self, tensor: Tensor) -> int:
         """The bytes that `tensor` adds."""
