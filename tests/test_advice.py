@@ -40,7 +40,7 @@ def test_a_head_that_holds_the_peak():
 
 @pytest.mark.parametrize("between", [lambda x: 0.9 * x, lambda x: x.roll(1, 1), nn.Dropout()])
 def test_outputs_that_an_operation_between_two_layers_leaves_behind(between):
-    layers, x = chain(17), torch.randn(256, 16)
+    layers, x = chain(17), torch.randn(4096, 16)
 
     def model(x):
         for layer in layers:
@@ -49,7 +49,7 @@ def test_outputs_that_an_operation_between_two_layers_leaves_behind(between):
 
     result = diagnose(model, x)
     assert (
-        "0.25 MiB in outputs that no invertible layer takes, returned by layers.0 AdditiveCoupling," in result.advice[0]
+        " 4 MiB in outputs that no invertible layer takes, returned by layers.0 AdditiveCoupling," in result.advice[0]
     )
     assert "move any operation or cast" in result.advice[0] and "The fixes above could free" in result.advice[-1]
     linked = diagnose(layers, x)
@@ -64,7 +64,7 @@ def test_outputs_that_nested_exact_chains_leave_behind():
 
 
 def with_a_budget(chains, x):
-    return InvertibleSequential(*chains, budget=2**17)(x)
+    return InvertibleSequential(*chains, budget=2**21)(x)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def with_a_budget(chains, x):
 )
 def test_layers_that_need_no_linking(model):
     chains = nn.ModuleList(chain(3) for _ in range(6))
-    advice = diagnose(functools.partial(model, chains), torch.randn(256, 16)).advice[0]
+    advice = diagnose(functools.partial(model, chains), torch.randn(4096, 16)).advice[0]
     assert "no invertible layer takes" not in advice and "other ways" not in advice
 
 
