@@ -86,13 +86,14 @@ class Observer:
         while self._bijections:  # On a device, a step learns only at the end of its run what it has to store.
             for reason, tensors in self._bijections.pop().stored().items():
                 self.stored[reason] += sum(map(count, _engine.tensors_in(tensors)))
-        for tensor in (tensors := _engine.tensors_in(result)):
-            count(tensor)
+        tensors = _engine.tensors_in(result)
+        returned = sum(map(count, tensors))
         sizes = [(name, count(each), is_followed) for name, each, is_followed in _engine.left_over(tensors)]
         breaks = [(name, size) for name, size, is_followed in sizes if size and is_followed]
         for name, size in breaks if len(breaks) > _FEW else ():
             self.left_over[name] += size
-        self.unexplained = allocated - self.census.total
+        named = self.kept_bytes.total() + self.outside.total() + self.stored.total()
+        self.unexplained = allocated - named - returned - sum(size for _, size, _ in sizes)
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:
         if is_off and not self.complaint:

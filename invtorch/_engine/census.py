@@ -12,22 +12,18 @@ from .layout import is_plain
 class Census:
     """It counts each storage once."""
 
-    total = 0  # the bytes that have counted so far
-
     def __init__(self, given: Sequence[Tensor]) -> None:
         """`given` were there before, and do not count."""
         self.given = given
         self._storages: dict[int, Any] = {}
         for tensor in given:
             self.count(tensor)
-        self.total = 0  # which leaves those out
 
     def count(self, tensor: Tensor) -> int:
         """The bytes that `tensor` adds."""
         if not is_plain(tensor := tensor.detach()) or id(storage := tensor.untyped_storage()) in self._storages:
             return 0
         self._storages[id(storage)] = storage
-        self.total += storage.nbytes()
         return storage.nbytes()
 
     def of_plain_autograd(self, report: Callable[[int], None]) -> Any:

@@ -291,8 +291,11 @@ class Search:
 
 def _has_tensor(items: Any) -> bool:
     """Among `items`, or in tuples among them."""
-    items = map(referent, items)
-    return any(isinstance(item, Tensor) or (isinstance(item, tuple) and _has_tensor(item[:LONG])) for item in items)
+    for each in items:
+        item = referent(each) if type(each) in weakref.ProxyTypes else each
+        if isinstance(item, Tensor) or (isinstance(item, tuple) and _has_tensor(item[:LONG])):
+            return True
+    return False
 
 
 def _is_bookkeeping(kind: type) -> bool:
