@@ -11,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from imitation import imitate_accelerator
 
-from invtorch._engine import private, verify
+from invtorch._engine import fingerprint, private, verify
 from invtorch._engine.scope import state
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -108,6 +108,14 @@ def device(request):
         if name == "imitated":
             imitate_accelerator(patch)
         yield chosen
+
+
+@pytest.fixture(params=["at once", "deferred"])
+def checks(request, monkeypatch):
+    """Runs a test with both kinds. Deferred is how checks run on an accelerator."""
+    if request.param == "deferred":
+        monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
+    return request.param
 
 
 @pytest.fixture

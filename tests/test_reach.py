@@ -34,10 +34,6 @@ def set_gain(box):
     return functools.partial(setattr, box, "gain", 3.0)
 
 
-def new_box():
-    return types.SimpleNamespace(gain=2.0)
-
-
 def decorated(function):
     @functools.wraps(function)
     def wrapper(*args):
@@ -79,7 +75,7 @@ def an_entry_of_a_large_dict():
 
 
 def an_item_counted_from_the_end():
-    boxes, index = [new_box() for _ in range(100)], -1
+    boxes, index = [Box() for _ in range(100)], -1
     return lambda x: x * boxes[index].gain, set_gain(boxes[-1])
 
 
@@ -94,17 +90,17 @@ def a_method():
 
 
 def a_default_argument():
-    box = new_box()
+    box = Box()
     return lambda x, box=box: x * box.gain, set_gain(box)
 
 
 def a_default_of_a_keyword():
-    box = new_box()
+    box = Box()
     return lambda x, *, box=box: x * box.gain, set_gain(box)
 
 
 def an_argument_of_a_partial():
-    box = new_box()
+    box = Box()
     return functools.partial(lambda box, x: x * box.gain, box), set_gain(box)
 
 
@@ -114,12 +110,12 @@ def a_partial_of_a_callable_object():
 
 
 def a_decorated_function():
-    box = new_box()
+    box = Box()
     return decorated(lambda x: x * box.gain), set_gain(box)
 
 
 def a_decorator_of_pytorchs():
-    box = new_box()
+    box = Box()
     return torch.enable_grad()(lambda x: x * box.gain), set_gain(box)
 
 
@@ -197,7 +193,7 @@ def a_layer_with_a_global():
 
 
 def a_layer_with_a_closure():
-    box = new_box()
+    box = Box()
 
     class Layer(InvertibleModule):
         def function(self, a, b):
@@ -210,7 +206,7 @@ def a_layer_with_a_closure():
 
 
 def a_layer_with_a_default():
-    box = new_box()
+    box = Box()
 
     class Layer(InvertibleModule):
         def function(self, a, b, *, own=box):

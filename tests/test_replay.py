@@ -463,29 +463,23 @@ def test_attributes_that_forward_leaves_are_not_overwritten():
 
 
 class Surrounded(invtorch.InvertibleModule):
-    """`around(call)` makes the call of `f` in some context of its own."""
+    """It calls `f` in a `context` of its own."""
 
-    def __init__(self, f, around):
+    def __init__(self, f, context):
         super().__init__()
-        self.f, self.around = f, around
+        self.f, self.context = f, context
         self.gain = nn.Parameter(torch.randn(4))
 
     def update(self, b):
-        return self.gain * self.around(lambda: reuse(self.f, b))
+        with self.context():
+            result = reuse(self.f, b)
+        return self.gain * result
 
     def function(self, a, b):
         return b, a + self.update(b)
 
     def inverse(self, b, y):
         return y - self.update(b), b
-
-
-def under(context):
-    def around(call):
-        with context():
-            return call()
-
-    return around
 
 
 def in_a_chain(layers, a, b):
@@ -508,11 +502,13 @@ def test_a_reuse_call_in_a_context_of_its_own(run, context, device):
         "no_grad": torch.no_grad,
         "disabled": invtorch.disabled,
     }[context]
-    layer, inputs = Surrounded(mlp(4), under(inner)), [torch.randn(6, 4, requires_grad=True) for _ in range(2)]
+    layer, inputs = Surrounded(mlp(4), inner), [torch.randn(6, 4, requires_grad=True) for _ in range(2)]
 
     def plain(layers, a, b):
         for _ in layers:
-            a, b = b, a + layer.gain * under(inner)(functools.partial(layer.f, b))
+            with inner():
+                result = layer.f(b)
+            a, b = b, a + layer.gain * result
         return a, b
 
     def gradients_of(run):

@@ -17,8 +17,9 @@ from invtorch import (
     replaying,
     reuse,
 )
-from invtorch._engine import fingerprint
 from invtorch.nn import AdditiveCoupling
+
+pytestmark = pytest.mark.usefixtures("checks")
 
 # Any warning that a test does not expect fails it.
 PASSES, WARNS, RAISES = (
@@ -26,12 +27,6 @@ PASSES, WARNS, RAISES = (
     functools.partial(pytest.warns, InversionWarning, match="differs from forward's"),
     functools.partial(pytest.raises, InversionError, match="differs from forward's"),
 )
-
-
-@pytest.fixture(params=["at once", "deferred"], autouse=True)
-def checks(request, monkeypatch):
-    if request.param == "deferred":
-        monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
 
 
 @pytest.fixture(params=["bfloat16", "float16", "autocast"])

@@ -9,16 +9,14 @@ from helpers import gradients, mlp, relative_error
 from torch import nn
 
 from invtorch import InversionError, InversionWarning, InvertibleSequential, invertible_checkpoint
-from invtorch._engine import fingerprint
 from invtorch.nn import AdditiveCoupling, AffineCoupling, Glow
 
+pytestmark = pytest.mark.usefixtures("checks")
 SETTINGS = {"gain": 1.0}
 
 
-@pytest.fixture(params=["at once", "deferred"], autouse=True)
-def checks(request, monkeypatch):
-    if request.param == "deferred":
-        monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch):
     monkeypatch.setitem(SETTINGS, "gain", 1.0)
     random.seed(0)
 

@@ -18,13 +18,7 @@ from invtorch._engine import fingerprint
 from invtorch._engine.fingerprint import Fingerprint
 from invtorch._engine.sample import Sample
 
-
-@pytest.fixture(params=["at once", "deferred"], autouse=True)
-def checks(request, monkeypatch):
-    """Deferred is how checks run on an accelerator."""
-    if request.param == "deferred":
-        monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
-    return request.param
+pytestmark = pytest.mark.usefixtures("checks")
 
 
 class Skewed(InvertibleModule):
