@@ -1,13 +1,9 @@
-"""Flows of FrEIA, zuko, normflows and nflows, before and after `convert.flow`.
+"""Flows of FrEIA, zuko, normflows and nflows, before and after `convert.flow`."""
 
-Usage: python -m benchmarks.flows [memory] [shallow] [steep] [time]
-"""
-
+import argparse
 import copy
 import gc
 import statistics
-import sys
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -25,7 +21,7 @@ from nflows.nn.nets import ResidualNet
 from torch import Tensor, nn
 
 from invtorch import convert
-from invtorch._meter import peak_bytes
+from invtorch._meter import peak_bytes, seconds
 
 from .measure import gradient, relative_error
 from .report import print_header, print_row
@@ -35,6 +31,7 @@ class Size(NamedTuple):
     features: int = 16
     hidden: int = 128
     batch: int = 512
+    device: torch.device | None = None  # None for the default
 
 
 def mlp(inputs: int, outputs: int, hidden: int) -> nn.Module:
@@ -145,7 +142,8 @@ class Pair:
         numpy.random.seed(0)
         with torch.device("cpu"):  # the only place where some of the libraries can build a model
             plain, x = FLOWS[name](depth, size), torch.randn(size.batch, size.features)
-        self.plain, self.x = plain.to(torch.get_default_device()), x.to(torch.get_default_device())
+        device = size.device or torch.get_default_device()
+        self.plain, self.x = plain.to(device), x.to(device)
         with torch.no_grad():
             for parameter in self.plain.parameters():
                 parameter *= gain if parameter.requires_grad else 1
@@ -178,14 +176,12 @@ class Pair:
         return counts[0] / counts[1]
 
     def time(self, rounds: int) -> float:
-        """Of the converted flow against the original: the median over interleaved rounds, in CPU time."""
+        """Of the converted flow against the original: the median over interleaved rounds."""
 
-        def seconds(model: nn.Module) -> float:
-            start = time.thread_time()
-            self.step(model)
-            return time.thread_time() - start
+        def time_of(model: nn.Module) -> float:
+            return seconds(lambda: self.step(model), self.x.device)
 
-        return statistics.median(seconds(self.converted) / seconds(self.plain) for _ in range(rounds))
+        return statistics.median(time_of(self.converted) / time_of(self.plain) for _ in range(rounds))
 
 
 def memory(size: Size) -> None:
@@ -224,10 +220,20 @@ def times(size: Size) -> None:
         print_row(name, f"{Pair(name, 16, size).time(rounds=7):.2f}")
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+def main() -> None:
     tables = {"memory": memory, "shallow": shallow, "steep": steep, "time": times}
-    if unknown := set(sys.argv[1:]) - tables.keys():
-        sys.exit(f"No table is called {unknown.pop()}. {__doc__.splitlines()[-1]}")
-    for table in sys.argv[1:] or tables:
-        tables[table](Size())
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.flows", description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)} (default: all)")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    for name in "features", "hidden", "batch":
+        parser.add_argument(f"--{name}", type=int, default=getattr(Size(), name), help="(default: %(default)s)")
+    options = parser.parse_args()
+    if unknown := set(options.tables) - tables.keys():
+        parser.error(f"no table is called {unknown.pop()}: choose from {', '.join(tables)}")
+    torch.set_num_threads(1)
+    for table in options.tables or tables:
+        tables[table](Size(options.features, options.hidden, options.batch, options.device))
+
+
+if __name__ == "__main__":
+    main()
