@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-STEPS_PER_UNIT = {torch.float32: 2.0**16, torch.float64: 2.0**40}
+# bfloat16 has the range of float32, so it can be rounded to that grid as it is.
+STEPS_PER_UNIT = {torch.bfloat16: 2.0**16, torch.float32: 2.0**16, torch.float64: 2.0**40}
+RANGE = {torch.float32: 2.0**8, torch.float64: 2.0**13}  # below which the mantissa holds every point of the grid
 
 
 def snap(tensor: Tensor) -> Tensor:

@@ -16,13 +16,19 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._grid import STEPS_PER_UNIT, put_back, snap
+from .._grid import RANGE, STEPS_PER_UNIT, put_back, snap
 from ._packing import pack, unpack
 
 
 def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, /, **kwargs: Any) -> Any:
     """`block` is here for the engine to find its state. It gets a copy of `x`, which it may change in place."""
     return forward(x.clone(), *args, **kwargs)
+
+
+def _low_bits(stream: Tensor, count: int) -> Tensor:
+    """The last `count` bits of each element's number of steps on the grid, as bytes."""
+    steps = (stream * STEPS_PER_UNIT[stream.dtype]).to(torch.int32 if stream.itemsize == 4 else torch.int64)
+    return steps.to(torch.uint8) & (2**count - 1)
 
 
 def hidden_state(result: Any) -> Any:
@@ -55,25 +61,24 @@ class MomentumStep(_engine.Bijection):
                 f"{found}. A residual block returns the shape that it gets, alone or first in a tuple. Call `remove()` "
                 "on the handle, and convert only the slices that keep their shape, as in `residual(blocks[2:6])`."
             )
-        return snap(y.to(wide) - x.to(wide)), result
+        return snap(y - x if y.dtype is x.dtype is torch.bfloat16 else y.to(wide) - x.to(wide)), result
 
     def function(self, total: Tensor, lag: Tensor, *, args: Any, kwargs: Any) -> Any:
         f, result = self._update(total - lag, args, kwargs)
-        steps, unseen = STEPS_PER_UNIT[f.dtype], lag + f
-        new_lag = unseen * 2.0**-self.bits
-        new_lag.detach().mul_(steps).floor_().mul_(1 / steps)
+        new_total, unseen = total + f, lag + f
+        low_bits = _low_bits(unseen.detach(), self.bits)
         if self.may_invert and not _engine.replaying():
-            self.shifted_out = pack(unseen.detach().sub(new_lag.detach(), alpha=2**self.bits).mul_(steps), self.bits)
-            self._remember_lost(total.detach(), lag.detach(), f.detach())
-        return (total + f, new_lag), result
+            self.shifted_out = pack(low_bits, self.bits)
+            self._remember_lost(total.detach(), lag.detach(), new_total.detach(), unseen.detach())
+        new_lag = unseen.sub_(low_bits, alpha=1 / STEPS_PER_UNIT[unseen.dtype]).mul_(2.0**-self.bits)
+        return (new_total, new_lag), result
 
-    def _remember_lost(self, total: Tensor, lag: Tensor, f: Tensor) -> None:
-        """No sum in either direction exceeds `bound`, and a multiple of the grid's step below `limit` is a float."""
-        bound = total.abs().add_(lag.abs()).add_(f.abs())
-        limit = 2 / torch.finfo(f.dtype).eps / STEPS_PER_UNIT[f.dtype]
-        _engine.refuse_capture(bound, "A converted block", "Call `remove()` on the handle")
-        indices = (bound < limit).logical_not_().flatten().nonzero().squeeze(1)
-        if len(indices) * (indices.itemsize + 2 * f.itemsize) > 2 * f.nbytes:
+    def _remember_lost(self, total: Tensor, lag: Tensor, new_total: Tensor, unseen: Tensor) -> None:
+        """A sum within the grid's range is exact. `hypot` tests both at once, with a margin for its own rounding."""
+        _engine.refuse_capture(total, "A converted block", "Call `remove()` on the handle")
+        is_exact = torch.hypot(new_total, unseen) < 0.99 * RANGE[total.dtype]
+        indices = is_exact.logical_not_().flatten().nonzero().squeeze(1)
+        if len(indices) * (indices.itemsize + 2 * total.itemsize) > 2 * total.nbytes:
             self.lost = None, total.clone(), lag.clone()
         elif len(indices):
             self.lost = indices, total.take(indices), lag.take(indices)
@@ -86,12 +91,13 @@ class MomentumStep(_engine.Bijection):
 
     def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
         low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
-        x = new_total - (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
+        unseen = (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
+        x = new_total - unseen
         if self.lost is not None:
             indices, old_total, old_lag = self.lost
             x = put_back(x, indices, old_total - old_lag)
-        total = self._update(x, args, kwargs)[0].neg_().add_(new_total)
-        lag = total - x
+        f = self._update(x, args, kwargs)[0]
+        total, lag = new_total - f, unseen.sub_(f)
         if self.lost is not None:
             total, lag = put_back(total, indices, old_total), put_back(lag, indices, old_lag)
         return [total, lag]

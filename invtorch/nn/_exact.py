@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._engine import Asking, Deferral, read, refuse_capture, weight_dtype
-from .._grid import STEPS_PER_UNIT, put_back, snap
+from .._grid import RANGE, STEPS_PER_UNIT, put_back, snap
 from .._route import Route
 from ._coupling import Half
 
-_RANGE = {torch.float32: 2.0**8, torch.float64: 2.0**13}  # below which the mantissa holds every point of the grid
 _COUNTABLE = 2**24  # A larger count may have been rounded.
 
 
@@ -105,7 +104,7 @@ class ExactHalf(Half, Asking):
         else:  # the widened output becomes the sum, which spares a tensor
             step = snap(torch.empty_like(stream).copy_(output))
             updated = (step.neg_() if self.reverse else step).add_(stream)
-        self.questions, self.limit = updated.detach().aminmax(), _RANGE[updated.dtype]
+        self.questions, self.limit = updated.detach().aminmax(), RANGE[updated.dtype]
         if deferral.can_wait(stream):
             deferral.ask_later()
         elif self.take_answers(read(self.questions)):
