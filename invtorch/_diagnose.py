@@ -127,7 +127,8 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
             switched_off |= saved  # a union, since a chain includes its layers
         elif reason is _engine.reasons.GAINS_NOTHING:
             sizes[name] = counts.saved_within(name).total()
-    avoidable = counts.avoidable + counts.stored[_engine.reasons.LOST] + switched_off.total()
+    stored = counts.stored[_engine.reasons.LOST] + counts.stored[_engine.reasons.EDITED]
+    avoidable = counts.avoidable + stored + switched_off.total()
     avoidable += counts.left_over.total()
     advice = [_advice.about_the_peak(result.peak_bytes["invertible"], counts)]
     advice += _advice.about_kept_inputs(reasons, sizes)

@@ -11,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from imitation import imitate_accelerator
 
-from invtorch._engine import fingerprint, private, verify
+from invtorch._engine import accelerator, fingerprint, private, verify
 from invtorch._engine.scope import state
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -116,6 +116,12 @@ def checks(request, monkeypatch):
     if request.param == "deferred":
         monkeypatch.setattr(fingerprint, "reads_are_free", lambda tensor: False)
     return request.param
+
+
+@pytest.fixture
+def no_accelerator(monkeypatch):
+    """For tests that count work on the CPU. Once another test has started one, each call also reads its generator."""
+    monkeypatch.setattr(accelerator, "_backend", lambda: None)
 
 
 @pytest.fixture

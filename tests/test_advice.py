@@ -239,6 +239,16 @@ def test_a_converted_model():
     assert gradients(net) == [None] * 48
 
 
+def test_edits_between_converted_blocks_are_named():
+    net = nn.Sequential(*(Residual(mlp(16)) for _ in range(24)))
+    convert.residual(net)
+    for block in net[::2]:
+        block.register_forward_hook(lambda block, args, hidden: hidden.add_(0.1))
+    result = diagnose(net, torch.randn(256, 16))
+    assert "0.188 MiB for changes in place" in result.advice[0]
+    assert "Move them into the blocks" in result.advice[0] and result.gradient_error == 0
+
+
 def test_a_linear_layer_that_projects():
     layer = InvertibleLinear(4, 8)
     assert "the layer projects it" in diagnose(layer.reversed(), torch.randn(16, 8)).advice[1]

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from benchmarks.waits import host_waits
 from invtorch import InversionError, InversionWarning, convert
+from invtorch._meter import added_bytes
 from invtorch.convert._packing import pack, unpack
 
 
@@ -106,7 +107,7 @@ def test_with_gradients_off_and_after_remove_it_is_the_original():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scales", [1, 1e6, [1, 1, 1, 1, 250, 3e4]], ids=["small", "large", "outliers"])
-def test_a_deep_stack_is_exact_in_any_precision_and_range(dtype, scales):
+def test_a_deep_stack_is_exact_in_any_precision_and_range(dtype, scales, checks):
     model = stack(16, dtype=dtype)
     x = (torch.randn(5, 6) * torch.tensor(scales)).clamp(-6e4, 6e4).to(dtype).requires_grad_()
     expected = outcome(lambda x: momentum(model, x), model, x)
@@ -117,7 +118,7 @@ def test_a_deep_stack_is_exact_in_any_precision_and_range(dtype, scales):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("scales", [1, 1e6, [1, 1, 1, 1, 1, 3e4]], ids=["small", "large", "outliers"])
-def test_a_block_waits_for_a_device_twice_in_any_range_and_layout(scales):
+def test_a_block_reads_two_numbers_from_a_device_in_any_range_and_layout(scales):
     model, x = stack(5, dtype=torch.float32), torch.randn(6, 5).T * torch.tensor(scales)
     convert.residual(model)
     assert_exact(model, model, x.requires_grad_())
@@ -241,16 +242,50 @@ def test_blocks_and_the_model_may_change_the_hidden_state_in_place():
     assert_converted_gives(outcome(oracle, model, x), lambda x: model(x + 0).relu_(), model, x)
 
 
-def test_an_edit_between_blocks_is_added_to_the_stream():
-    def oracle(x):
-        v = 0
-        for index, block in enumerate(model):
-            v = 15 / 16 * (block(x) - x) + v / 16
-            x = x + v + (index == 1)
-        return x + v / 15
+def with_edits(model, edit, after):
+    """Calls the blocks, and has `edit` change the hidden state in place after those of the indices `after`."""
 
+    def run(x, *more):
+        for index, block in enumerate(model):
+            x = block(x)
+            if index in after:
+                edit(x, *more)
+        return x
+
+    return run
+
+
+def momentum_with_edits(model, shift, after, x):
+    v = 0
+    for index, block in enumerate(model):
+        v = 15 / 16 * (block(x) - x) + v / 16
+        x = x + v + (shift if index in after else 0)
+    return x + v / 15
+
+
+@pytest.mark.parametrize("is_tracked", [True, False])
+def test_an_edit_between_blocks_is_added_to_the_stream(is_tracked, checks):
+    model, inputs = stack(), (data(), data().requires_grad_(is_tracked))
+    expected = outcome(lambda x, shift: momentum_with_edits(model, shift, [1], x), model, *inputs)
+    run = with_edits(model, lambda x, shift: (x if is_tracked else x.data).add_(shift), [1])
+    assert_converted_gives(expected, run, model, *inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("start", "shift"), [(0, 0.3), (0, 3e3), (3e3, -3e3), (200, 100), (-200, 400)])
+def test_an_edit_is_undone_exactly_in_any_precision_and_range(dtype, start, shift, checks):
+    model, column = stack(6, dtype=dtype), torch.eye(6, dtype=dtype)[2]
+    x = (torch.randn(5, 6).to(dtype) + start * column).requires_grad_()
+    expected = outcome(lambda x: momentum_with_edits(model, shift * column, [1, 3], x), model, x)
+    convert.residual(model)
+    actual = assert_exact(with_edits(model, lambda x: x.data.add_(shift * column), [1, 3]), model, x)
+    assert relative_error(actual[:1], expected[:1]) < max(8 * torch.finfo(dtype).eps, 1e-4)
+
+
+def test_a_hidden_state_that_is_reshaped_in_place_begins_a_new_network():
     model, x = stack(), data()
-    assert_converted_gives(outcome(oracle, model, x), lambda x: model[2:](model[:2](x).add_(1)), model, x)
+    expected = outcome(lambda x: momentum(model[2:], momentum(model[:2], x)[:, None]), model, x)
+    assert_converted_gives(expected, with_edits(model, lambda x: x.unsqueeze_(1), [1]), model, x)
 
 
 def test_a_change_after_every_block_is_reported():
@@ -259,6 +294,13 @@ def test_a_change_after_every_block_is_reported():
     expected = outcome(lambda x: in_turn(blocks, x), model, x)
     with pytest.warns(InversionWarning, match="changes the hidden state between"):
         assert_converted_gives(expected, lambda x: in_turn(blocks, x), model, x)
+
+
+def test_an_edit_after_every_block_is_reported(checks):
+    model, x, after = stack(), data(), range(4)
+    expected = outcome(lambda x: momentum_with_edits(model, 1, after, x), model, x)
+    with pytest.warns(InversionWarning, match="changes the hidden state between"):
+        assert_converted_gives(expected, with_edits(model, lambda x: x.add_(1), after), model, x)
 
 
 def test_blocks_that_save_nothing_are_reported_once_from_their_second_call():
@@ -371,17 +413,29 @@ def test_a_stored_model_keeps_opening():
     torch.testing.assert_close(assert_exact(model, model, x), outcome(lambda x: momentum(layers, x, 3), model, x))
 
 
-def test_memory_grows_by_the_bits_alone():
+@pytest.mark.parametrize("calls_the_last", [True, False])
+def test_memory_grows_by_the_bits_alone(calls_the_last):
     def peak_at(depth):
-        model, x = stack(depth, lambda: Block(32), torch.float32), torch.randn(large(256), 32)
+        model, x = stack(depth + 1, lambda: Block(32), torch.float32), torch.randn(large(256), 32)
         convert.residual(model, bits=3)
-        return peak(lambda: model(x).sum().backward())
+        return peak(lambda: in_turn(model[1:] if calls_the_last else model[:-1], x).sum().backward())
 
     assert peak_at(12) - peak_at(4) == pytest.approx(8 * large(256) * 32 * 3 / 8, rel=0.1)
 
 
+@pytest.mark.parametrize(("between", "kept"), [(lambda x: x, 0), (torch.Tensor.neg_, 1), (torch.neg, 2)])
+@pytest.mark.filterwarnings("ignore:The model changes the hidden state")
+def test_what_forward_keeps_for_an_operation_between_blocks(between, kept, checks):
+    model, x, results = stack(6, lambda: Block(32), torch.float32), torch.randn(4096, 32), []
+    convert.residual(model)
+    blocks = [lambda x, block=block: between(block(x)) for block in model]
+    in_turn(blocks, x).sum().backward()
+    left = added_bytes(lambda: results.append(in_turn(blocks, x)), x.device) / x.nbytes
+    assert left == pytest.approx(1 + 2 + 6 / 8 + 5 * kept, abs=0.2)  # with the result, the last streams and the bits
+
+
 @pytest.mark.parametrize("fails", [False, True])
-def test_an_unfinished_pass_leaves_nothing_behind(fails):
+def test_an_unfinished_pass_leaves_nothing_behind(fails, checks):
     model, x = stack(), data()
     convert.residual(model)
     link = weakref.ref(x)

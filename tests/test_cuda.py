@@ -6,13 +6,14 @@ import pytest
 import torch
 from helpers import engine_runs, gradients, is_freed, mlp, relative_error
 from test_accelerator import Own, assert_parity, changed, couplings, lone_layers, precision, written_out
+from test_convert_residual import Block, data, momentum, outcome, stack
 from test_layers_on_devices import MODELS, gradient_error_under_tf32
 from torch import nn
 
 import invtorch
 from benchmarks.waits import host_waits
 from benchmarks.workloads import residual
-from invtorch import InversionError, InvertibleSequential, invertible_checkpoint
+from invtorch import InversionError, InvertibleSequential, convert, invertible_checkpoint
 from invtorch.nn import AdditiveCoupling, Glow
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -139,6 +140,54 @@ def test_a_freed_input_is_read_on_another_stream():
             y = invertible_checkpoint(lambda x: (keep_busy(), x.sinh())[1], torch.asinh, x)
         assert is_freed(x) and y.requires_grad
         torch.testing.assert_close(x.detach(), torch.ones_like(x))
+
+
+class SlowBlock(Block):
+    def forward(self, x):
+        keep_busy()
+        return super().forward(x)
+
+
+def converted_with_outliers():
+    """Some elements are beyond the range of exact sums, and so have to be stored."""
+    with CUDA:
+        model, x = stack(kind=SlowBlock), data()
+    x.detach()[0, 0] = 1e5
+    expected = outcome(lambda x: momentum(model, x), model, x)
+    convert.residual(model)
+    return model, x, expected
+
+
+def test_converted_blocks_leave_the_device_with_work_to_do():
+    (model, x, expected), is_idle = converted_with_outliers(), []
+    for block in model[:-1]:
+        block.register_forward_hook(lambda *_: is_idle.append(torch.cuda.current_stream().query()))
+    for _ in range(2):  # To load a kernel waits for the device.
+        is_idle.clear()
+        with engine_runs():
+            actual = outcome(model, model, x)
+    assert is_idle == [False] * 3
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_two_passes_through_converted_blocks_take_turns_on_their_own_streams():
+    (model, x, expected), streams = converted_with_outliers(), [torch.cuda.Stream(), torch.cuda.Stream()]
+
+    def run(x):
+        states = [x, x]
+        for stream in streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        for block in model:
+            for index, stream in enumerate(streams):
+                with stream:
+                    states[index] = block(states[index])
+        torch.cuda.synchronize()
+        return sum(states) / 2
+
+    for _ in range(2):
+        with engine_runs():
+            torch.testing.assert_close(outcome(run, model, x), expected)
 
 
 def test_a_chain_whose_subnetworks_run_on_streams_of_their_own(request):

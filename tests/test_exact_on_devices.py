@@ -42,6 +42,7 @@ class Operations(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+@pytest.mark.usefixtures("no_accelerator")
 def test_tensor_operations_for_each_subnetwork():
     step = overhead(with_peers=False).steps["invtorch, exact"]
     with engine_runs():

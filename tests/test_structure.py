@@ -15,14 +15,10 @@ from torch import nn
 import invtorch
 from benchmarks.overhead import SUBNETWORKS, Half, overhead, python_calls
 from benchmarks.wave import Wave
-from invtorch._engine import accelerator, fingerprint
+from invtorch._engine import fingerprint
 from invtorch._engine.search import Search
 
-
-@pytest.fixture(autouse=True)
-def no_accelerator(monkeypatch):
-    """Once another test has started one, each call also reads its generator."""
-    monkeypatch.setattr(accelerator, "_backend", lambda: None)
+pytestmark = pytest.mark.usefixtures("no_accelerator")
 
 
 @pytest.mark.parametrize(

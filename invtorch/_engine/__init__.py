@@ -19,8 +19,8 @@ feed each other, and a lone call is a run of one. The code refers to these rules
 8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`trial`, `mending`,
    `witness`). A loop makes one step of several turns (`stretch`).
 
-Every private PyTorch name is in `private`. What only a device needs is in `accelerator` and `deferral`, and what only
-`diagnose` needs is in `census` and `leftovers`.
+Every private PyTorch name is in `private`. What only a device needs is in `accelerator`, `deferral` and `reading`, and
+what only `diagnose` needs is in `census` and `leftovers`.
 """
 
 from . import reasons
@@ -32,6 +32,7 @@ from .deferral import Asking, Deferral, read, refuse_capture
 from .errors import InversionError, InversionWarning, public_name
 from .leftovers import left_over, mark_outputs
 from .private import allocations, backward_id, children, is_bare_call, uncompiled, weight_dtype
+from .reading import Reading
 from .recorder import Recorder
 from .remembering import remember, replaying
 from .reuse import reuse
@@ -64,6 +65,7 @@ __all__ = [
     "InversionWarning",
     "NextCheckpoint",
     "Pace",
+    "Reading",
     "Recorder",
     "ReuseLog",
     "Savings",

@@ -85,4 +85,5 @@ LOST = _reason(
     "elements that are too large for exact sums, or off their grid",
     "Scale the input and the updates to stay well below 256, and put no other layer between exact ones.",
 )
+EDITED = _reason("changes in place to the hidden state between converted blocks", "Move them into the blocks.")
 SHIFTED_OUT = _reason("the bits that each converted block stores", "Lower `bits`.")

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._grid import RANGE, STEPS_PER_UNIT, put_back, snap
+from .._grid import STEPS_PER_UNIT, put_back, snap
+from ._lost import Lost
 from ._packing import pack, unpack
 
 
@@ -40,18 +41,34 @@ class MomentumStep(_engine.Bijection):
 
     has_side_output = is_stateless = is_trusted = is_lossless = checks_bits = True
 
-    shifted_out: list[Tensor]
+    shifted_out: list[Tensor] | None = None
+    lost: Lost | None = None
+    goes_on = False  # from the streams of another block
+    edit: Tensor | None = None  # what the model has added in place to the hidden state, since that block
+    is_edited: _engine.Reading | None = None  # until it is known whether that is all zeros
     left_plain_because: str | None = None
-    # Where the streams are too large for exact sums: flat indices (None for all), and the inputs there
-    lost: tuple[Tensor | None, Tensor, Tensor] | None = None
 
     def __init__(self, block: nn.Module, forward: Any, dtype: torch.dtype, bits: int, may_invert: bool) -> None:
         """`forward` takes the hidden state first, in `dtype`."""
         self.layer, self.forward, self.dtype, self.bits, self.may_invert = block, forward, dtype, bits, may_invert
 
+    def go_on(self, edit: Tensor) -> None:
+        """Only its values tell whether there is an `edit`, since a write through `.data` leaves no other trace."""
+        self.goes_on, self.edit = True, edit
+        if self.may_invert:
+            self.is_edited = _engine.Reading(edit.any())
+            if self.is_edited.is_free:
+                self._drop_empty_edit()
+
+    def _drop_empty_edit(self) -> None:
+        if self.is_edited is not None and not self.is_edited.value():
+            self.edit = None
+        self.is_edited = None
+
     def _update(self, x: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Any]:
         """`f`, and what the block returned."""
         wide, x = x.dtype, x.to(self.dtype)
+        x = x if self.edit is None else x + self.edit
         result = _engine.reuse(_evaluate, self.layer, self.forward, x, args, **kwargs)
         y = hidden_state(result)
         if not (isinstance(y, Tensor) and y.shape == x.shape and y.is_floating_point()):
@@ -65,39 +82,36 @@ class MomentumStep(_engine.Bijection):
 
     def function(self, total: Tensor, lag: Tensor, *, args: Any, kwargs: Any) -> Any:
         f, result = self._update(total - lag, args, kwargs)
-        new_total, unseen = total + f, lag + f
+        sums = [unseen := lag + f, total + f]
+        self._drop_empty_edit()  # only now, when the device has the block to work on
+        if self.edit is not None:
+            sums.append(sums[-1] + snap(self.edit.to(total.dtype, copy=True)))
         low_bits = _low_bits(unseen.detach(), self.bits)
         if self.may_invert and not _engine.replaying():
-            self.shifted_out = pack(low_bits, self.bits)
-            self._remember_lost(total.detach(), lag.detach(), new_total.detach(), unseen.detach())
+            _engine.refuse_capture(total, "A converted block", "Call `remove()` on the handle")
+            self.shifted_out, self.lost = pack(low_bits, self.bits), Lost((total, lag), sums)
         new_lag = unseen.sub_(low_bits, alpha=1 / STEPS_PER_UNIT[unseen.dtype]).mul_(2.0**-self.bits)
-        return (new_total, new_lag), result
+        return (sums[-1], new_lag), result
 
-    def _remember_lost(self, total: Tensor, lag: Tensor, new_total: Tensor, unseen: Tensor) -> None:
-        """A sum within the grid's range is exact. `hypot` tests both at once, with a margin for its own rounding."""
-        _engine.refuse_capture(total, "A converted block", "Call `remove()` on the handle")
-        is_exact = torch.hypot(new_total, unseen) < 0.99 * RANGE[total.dtype]
-        indices = is_exact.logical_not_().flatten().nonzero().squeeze(1)
-        if len(indices) * (indices.itemsize + 2 * total.itemsize) > 2 * total.nbytes:
-            self.lost = None, total.clone(), lag.clone()
-        elif len(indices):
-            self.lost = indices, total.take(indices), lag.take(indices)
+    def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
+        assert self.shifted_out is not None and self.lost is not None
+        low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
+        unseen = (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
+        if self.edit is not None:
+            new_total = new_total - snap(self.edit.to(new_total.dtype, copy=True))
+        x = new_total - unseen
+        if (picked := self.lost.settle()) is not None:
+            indices, (old_total, old_lag) = picked
+            x = put_back(x, indices, old_total - old_lag)
+        f = self._update(x, args, kwargs)[0]
+        total, lag = new_total - f, unseen.sub_(f)
+        if picked is not None:
+            total, lag = put_back(total, indices, old_total), put_back(lag, indices, old_lag)
+        return [total, lag]
 
     def note_left_plain(self, reason: str) -> None:
         self.left_plain_because = reason
 
     def stored(self) -> dict[str, Any]:
-        return {_engine.reasons.LOST: self.lost, _engine.reasons.SHIFTED_OUT: self.may_invert and self.shifted_out}
-
-    def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
-        low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
-        unseen = (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
-        x = new_total - unseen
-        if self.lost is not None:
-            indices, old_total, old_lag = self.lost
-            x = put_back(x, indices, old_total - old_lag)
-        f = self._update(x, args, kwargs)[0]
-        total, lag = new_total - f, unseen.sub_(f)
-        if self.lost is not None:
-            total, lag = put_back(total, indices, old_total), put_back(lag, indices, old_lag)
-        return [total, lag]
+        reasons, lost = _engine.reasons, self.lost and self.lost.settle()
+        return {reasons.LOST: lost, reasons.SHIFTED_OUT: self.shifted_out, reasons.EDITED: self.edit}

@@ -20,6 +20,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .. import _engine
 from .._grid import snap
+from ._lost import Lost
 from ._momentum import MomentumStep, hidden_state
 from ._patch import Handle, Patch, apply
 
@@ -78,10 +79,12 @@ class Block:
         hidden, forward, args, kwargs = _split_arguments(block, forward, args, kwargs)
         recorder = _engine.Recorder(_engine.is_recording() and not hidden.is_meta)
         step = MomentumStep(block, forward, hidden.dtype, self.stack.bits, recorder.is_recording)
-        (total, lag), result = recorder.step(
-            step, self.stack.streams_of(hidden, self, recorder.is_recording), {"args": args, "kwargs": kwargs}
-        )
+        context = {"args": args, "kwargs": kwargs}
+        (total, lag), result = recorder.step(step, self.stack.streams_of(hidden, step), context)
         recorder.end_run()
+        if step.lost is not None:
+            self.stack.settle(step.lost, self.is_last)
+            self.stack.note_change(self, hidden, not step.goes_on or step.edit is not None)
         if step.left_plain_because:
             self.stack.note_plain_call(block, step.left_plain_because)
         hidden = total.to(hidden_state(result).dtype, copy=True)  # the model may keep it, or change it in place
@@ -98,8 +101,9 @@ class Stack:
     def __init__(self, bits: int) -> None:
         self.bits = bits
         self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
-        self.cut_before: Block | None = None  # the latest block, if it could not go on from another's streams
+        self.changed_before: Block | None = None  # the latest block, unless it got just what another had returned
         self.plain_calls: Counter[int] = Counter()  # that saved no memory, by the block's id
+        self.unsettled: weakref.ref[Lost] | None = None  # the latest block's
         self.knows_scale = False  # whether a first input has been held against the grid
 
     def __reduce__(self) -> Any:
@@ -108,24 +112,26 @@ class Stack:
     def set_aside(self, hidden: Tensor, total: Tensor, lag: Tensor) -> None:
         self.waiting[id(hidden)] = weakref.ref(hidden, functools.partial(self.waiting.pop, id(hidden))), total, lag
 
-    def streams_of(self, hidden: Tensor, block: Block, is_recording: bool) -> tuple[Tensor, Tensor]:
-        """The total and the lag for `block` to go on from. The gradient of the total goes to `hidden`."""
-        if (streams := self._take(hidden)) is None:  # a new stack begins here
+    def streams_of(self, hidden: Tensor, step: MomentumStep) -> tuple[Tensor, Tensor]:
+        """The total and the lag for `step` to go on from. The gradient of the total goes to `hidden`."""
+        if (streams := self._take(hidden)) is None or streams[0].shape != hidden.shape:  # a new stack begins here
             total = hidden.to(torch.promote_types(hidden.dtype, torch.float32), copy=True)
             lag = torch.zeros_like(total)
-            if is_recording and not self.knows_scale:
+            if step.may_invert and not self.knows_scale:
                 _warn_if_tiny(total.detach())
                 self.knows_scale = True
-        else:
-            total, lag = streams
-            returned = total.to(hidden.dtype)
-            if is_recording and torch.equal(hidden, returned):
-                self.cut_before = None
-                return _WithValues.apply(hidden, total), lag
-            total = total + (hidden - returned)  # the model may have changed it in place
-        if is_recording:
-            self._note_cut(hidden, block)
-        return snap(total), lag
+            return snap(total), lag
+        total, lag = streams
+        step.go_on(edit=hidden.detach() - total.to(hidden.dtype))
+        return _WithValues.apply(hidden, total) if step.may_invert else total + (hidden - hidden.detach()), lag
+
+    def settle(self, latest: Lost, is_last: bool) -> None:
+        """Each block settles for the one before. So the host does not wait for the work that it has queued last."""
+        link, self.unsettled = self.unsettled, weakref.ref(latest)
+        if link is not None and (earlier := link()) is not None:
+            earlier.settle()
+        if is_last:
+            latest.settle()
 
     def _take(self, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
         key = id(hidden)
@@ -146,14 +152,14 @@ class Stack:
                 stacklevel=2,
             )
 
-    def _note_cut(self, hidden: Tensor, block: Block) -> None:
-        """A cut keeps the streams before it. That is harmless now and then, but not after every block."""
-        before, self.cut_before = self.cut_before, None if block.is_first else block
-        if before not in (None, block) and not block.is_first and hidden.requires_grad and hidden.isfinite().all():
+    def note_change(self, block: Block, hidden: Tensor, is_changed: bool) -> None:
+        """A change before a block costs memory. That is harmless now and then, but not before every block."""
+        before, self.changed_before = self.changed_before, block if is_changed and not block.is_first else None
+        if self.changed_before and before not in (None, block) and hidden.requires_grad and hidden.isfinite().all():
             warnings.warn(
-                "The model changes the hidden state between one converted block and the next, so each block keeps two "
-                "tensors of its size, where checkpointing keeps one. Move that change into the blocks, or call "
-                "`remove()` on the handle and use checkpointing.",
+                "The model changes the hidden state between one converted block and the next, so each block keeps "
+                "more than it would under checkpointing. Move that change into the blocks, or call `remove()` on the "
+                "handle and use checkpointing.",
                 _engine.InversionWarning,
                 stacklevel=2,
             )

@@ -8,11 +8,9 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._engine import Asking, Deferral, read, refuse_capture, weight_dtype
-from .._grid import RANGE, STEPS_PER_UNIT, put_back, snap
+from .._grid import RANGE, STEPS_PER_UNIT, Picked, count_of, pick, put_back, snap
 from .._route import Route
 from ._coupling import Half
-
-_COUNTABLE = 2**24  # A larger count may have been rounded.
 
 
 def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
@@ -43,10 +41,6 @@ def _add_rounded(stream: Tensor, output: Tensor, reverse: bool, out: Tensor | No
     return torch.add(stream, scaled.round_(), alpha=(-1 if reverse else 1) / steps, out=out)
 
 
-def _count(mask: Tensor) -> Tensor:
-    return mask.sum(dtype=torch.float32)  # By default, it would first make a copy of 8 bytes for each element.
-
-
 def _evaluate(subnetwork: Any, stream: Tensor, /, **context: Any) -> Tensor:
     """Gives the same bits whether or not it is checkpointed, and whatever the stream's strides and dtype."""
     if isinstance(subnetwork, nn.Module):
@@ -66,11 +60,11 @@ class ExactHalf(Half, Asking):
     """
 
     is_lossless = checks_bits = True
-    lost: tuple[Tensor | None, Tensor] | None = None  # flat indices (None for all) and values
+    lost: Picked | None = None
     is_unsure = False  # whether it still has to find out what is lost
     deferral: Deferral | None = None  # until the function has run
     limit: float  # of the new stream's elements, above which the answers do not tell what is lost
-    suspect: tuple[Tensor, Tensor] | None = None  # until the answers come: a stream, and where it is lost
+    suspect: tuple[Tensor, list[Tensor]] | None = None  # until the answers come: where a stream is lost, and the stream
 
     def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
         super().__init__(layer, target, subnetwork, inputs, route)
@@ -116,8 +110,8 @@ class ExactHalf(Half, Asking):
         updated = snap(add(stream, snap(output.to(wide, copy=True)), self.reverse))
         if self.is_unsure and deferral is not None and deferral.can_wait(stream):
             is_lost = self._is_lost(stream.detach(), output.detach(), updated.detach())
-            self.suspect, self.limit = (stream.detach(), is_lost), math.inf
-            self.questions = (*updated.detach().aminmax(), _count(is_lost))
+            self.suspect, self.limit = (is_lost, [stream.detach()]), math.inf
+            self.questions = (*updated.detach().aminmax(), count_of(is_lost))
             deferral.ask_later()
         elif self.is_unsure:
             self._remember_lost(stream.detach(), output.detach(), updated.detach())
@@ -127,7 +121,7 @@ class ExactHalf(Half, Asking):
         suspect, self.suspect, self.questions = self.suspect, None, ()
         self.is_unsure = not -self.limit < answers[0] <= answers[1] < self.limit
         if suspect is not None and not self.is_unsure:
-            self._store(*suspect, int(answers[2]))
+            self.lost = pick(*suspect, int(answers[2]))
         return self.is_unsure
 
     def _is_lost(self, stream: Tensor, output: Tensor, updated: Tensor) -> Tensor:
@@ -136,20 +130,13 @@ class ExactHalf(Half, Asking):
     def _remember_lost(self, stream: Tensor, output: Tensor, updated: Tensor) -> None:
         refuse_capture(stream)
         is_lost, self.is_unsure = self._is_lost(stream, output, updated), False
-        count = int(_count(is_lost))
+        count = int(count_of(is_lost))
         if count and not math.isfinite(_largest(updated)) and math.isfinite(_largest(stream) + _largest(output)):
             raise _engine.InversionError(
                 f"An activation of {max(_largest(stream), _largest(output)):.3g} is beyond the range "
                 "of `exact=True`. Scale the subnetwork's output down, or use float64."
             )
-        self._store(stream, is_lost, count)
-
-    def _store(self, stream: Tensor, is_lost: Tensor, count: int) -> None:
-        if count >= _COUNTABLE or count * (torch.int64.itemsize + stream.itemsize) > stream.nbytes:
-            self.lost = None, stream.clone()
-        elif count:  # `nonzero` would wait for the device, to learn the count
-            indices = is_lost.flatten().to(torch.uint8).topk(count, sorted=False).indices
-            self.lost = indices, stream.flatten().index_select(0, indices)
+        self.lost = pick(is_lost, [stream], count)
 
     def stored(self) -> dict[str, Any]:
         return {_engine.reasons.LOST: self.lost}
@@ -161,8 +148,7 @@ class ExactHalf(Half, Asking):
                 f"activation is beyond {self.limit:g}. Take the gradient after the chain has returned."
             )
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
-        indices, values = self.lost or (None, None)
-        if values is not None and indices is None:
-            return values
-        rebuilt = _add_rounded(stream, output, not self.reverse)
-        return rebuilt if values is None else put_back(rebuilt, indices, values)
+        if self.lost is None:
+            return _add_rounded(stream, output, not self.reverse)
+        indices, (values,) = self.lost
+        return values if indices is None else put_back(_add_rounded(stream, output, not self.reverse), indices, values)
