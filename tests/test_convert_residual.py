@@ -81,7 +81,7 @@ def test_it_is_the_momentum_network(bits):
 @pytest.mark.parametrize("bits", range(1, 9))
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 7), (4, 16)])
 def test_packing_takes_only_the_bits(bits, shape):
-    values = torch.randint(2**bits, shape)
+    values = torch.randint(2**bits, shape).to(torch.uint8)
     fields = pack(values, bits)
     assert torch.equal(unpack(fields, bits, values.shape), values)
     assert sum(each.untyped_storage().nbytes() for each in fields) == -(-values.numel() // 8) * bits

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def _widths(bits: int) -> list[int]:
-    """Fields that add up to `bits`, each of which divides a byte."""
+    """Fields that add up to `bits`, from the lowest bit up. Each divides a byte."""
     return [width for width in (8, 4, 2, 1) if bits & width]
 
 
@@ -14,20 +14,22 @@ def _shifts(width: int, like: Tensor) -> Tensor:
 
 
 def pack(values: Tensor, bits: int) -> list[Tensor]:
-    """Packs whole numbers below `2**bits`, for `bits` from 1 to 8."""
-    rest = torch.nn.functional.pad(values.to(torch.uint8).flatten(), (0, -values.numel() % 8))
-    fields = []
+    """Packs bytes below `2**bits`, for `bits` from 1 to 8."""
+    values = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % 8))
+    fields, done = [], 0
     for width in _widths(bits):
-        first, *others = (rest & (2**width - 1)).view(8 // width, len(rest) * width // 8) << _shifts(width, rest)
+        part = values if width == bits else (values >> done) & (2**width - 1)
+        first, *others = part.view(8 // width, len(part) * width // 8) << _shifts(width, part)
         fields.append(sum(others, first))
-        rest = rest >> width
+        done += width
     return fields
 
 
 def unpack(fields: list[Tensor], bits: int, shape: torch.Size) -> Tensor:
-    """The numbers that `pack` was given, as bytes."""
-    parts, done = [], 0
-    for width, field in zip(_widths(bits), fields, strict=True):
-        parts.append(((field >> _shifts(width, field)) & (2**width - 1)).flatten() << done)
-        done += width
-    return sum(parts[1:], parts[0])[: shape.numel()].view(shape)
+    """The bytes that `pack` was given."""
+    values = None
+    for width, field in reversed([*zip(_widths(bits), fields, strict=True)]):
+        part = ((field >> _shifts(width, field)) & (2**width - 1)).flatten()
+        values = part if values is None else part.add_(values, alpha=2**width)
+    assert values is not None
+    return values[: shape.numel()].view(shape)
