@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# bfloat16 has the range of float32, so it can be rounded to that grid as it is.
+# Streams are float32 or float64. An update in bfloat16 has float32's exponents, so it can be rounded as it is.
 STEPS_PER_UNIT = {torch.bfloat16: 2.0**16, torch.float32: 2.0**16, torch.float64: 2.0**40}
 RANGE = {torch.float32: 2.0**8, torch.float64: 2.0**13}  # below which the mantissa holds every point of the grid
 _COUNTABLE = 2**24  # A larger count may have been rounded.

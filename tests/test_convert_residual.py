@@ -210,7 +210,7 @@ def test_the_last_block_ends_the_network_unless_it_is_shared():
     assert_converted_gives(outcome(lambda x: momentum(model, x), model, x), model, model, x)
 
 
-def test_two_passes_may_take_turns():
+def test_two_passes_may_take_turns(checks):
     def run(a, b):
         for block in model:
             a, b = block(a), block(b)
@@ -280,6 +280,33 @@ def test_an_edit_is_undone_exactly_in_any_precision_and_range(dtype, start, shif
     convert.residual(model)
     actual = assert_exact(with_edits(model, lambda x: x.data.add_(shift * column), [1, 3]), model, x)
     assert relative_error(actual[:1], expected[:1]) < max(8 * torch.finfo(dtype).eps, 1e-4)
+
+
+def test_an_edit_may_mask_with_minus_infinity(checks):
+    class Attending(Block):
+        def forward(self, x):
+            return x + self.f(x.softmax(1))
+
+    model, x = stack(2, Attending), data()
+    convert.residual(model)
+    run = with_edits(model, lambda x: x[:, 0].fill_(-torch.inf), [0])
+    with invtorch.disabled():
+        expected = run(x)
+    torch.testing.assert_close(run(x), expected, rtol=0, atol=0, equal_nan=True)
+    assert expected[:, 1:].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_blocks_may_return_another_dtype_than_the_streams_have(dtype, checks):
+    class Casting(Block):
+        def forward(self, x):
+            return super().forward(x.float()).to(dtype)
+
+    model, x = stack(kind=Casting, dtype=torch.float32), data(torch.float32)
+    expected = outcome(lambda x: momentum_with_edits(model, 1, [1], x), model, x)
+    convert.residual(model)
+    actual = assert_exact(with_edits(model, lambda x: x.add_(1), [1]), model, x)
+    assert actual[0].dtype is dtype and relative_error(actual[:1], expected[:1]) < max(8 * torch.finfo(dtype).eps, 1e-4)
 
 
 def test_a_hidden_state_that_is_reshaped_in_place_begins_a_new_network():
@@ -358,6 +385,17 @@ def test_function_transforms_and_the_meta_device():
     with invtorch.disabled():
         torch.testing.assert_close(torch.vmap(torch.func.grad(lambda x: model(x).sin().sum()))(x), expected)
     assert model.to("meta")(x.to("meta")).shape == x.shape
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")  # from inside PyTorch
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_forward_mode(dtype):
+    model, inputs = stack(dtype=dtype), [(data(dtype).detach(),) for _ in range(2)]
+    expected = torch.func.jvp(lambda x: momentum(model, x), *inputs)
+    convert.residual(model)
+    with invtorch.disabled():
+        actual = torch.func.jvp(model, *inputs)
+    assert actual[1].dtype is dtype and relative_error(actual, expected) < max(8 * torch.finfo(dtype).eps, 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:The .grad attribute")  # from inside Dynamo

@@ -24,6 +24,7 @@ what only `diagnose` needs is in `census` and `leftovers`.
 """
 
 from . import reasons
+from .accelerator import current_stream
 from .budget import Budget
 from .census import Census
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
@@ -74,6 +75,7 @@ __all__ = [
     "checkpoint",
     "children",
     "copy_tensors",
+    "current_stream",
     "disabled",
     "held_modules",
     "held_tensors",

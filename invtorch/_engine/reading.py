@@ -1,8 +1,5 @@
 """Reads a number from a device without leaving the device idle."""
 
-import contextlib
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from . import accelerator, fingerprint
@@ -13,18 +10,12 @@ class Reading:
 
     def __init__(self, scalar: Tensor) -> None:
         self.is_free = fingerprint.reads_are_free(scalar)  # Then there is no reason to put it off.
-        self._queue = queue = accelerator.current_stream(scalar)
+        queue = accelerator.current_stream(scalar)
         self._scalar = scalar if queue is None else scalar.to("cpu", non_blocking=True)
         self._arrival = None if queue is None else queue.record_event()
 
     def value(self) -> int:
-        """Waits only for the work that was queued before this was made, if the device has queues."""
+        """Waits only for the work that was queued before this was made. Where PyTorch shows no queue, for all."""
         if self._arrival is not None:
             self._arrival.synchronize()
         return int(self._scalar)
-
-    @contextlib.contextmanager
-    def in_its_queue(self) -> Iterator[None]:
-        """For work on the tensors that the scalar came from, whichever queue is current by now."""
-        with self._queue or contextlib.nullcontext():
-            yield

@@ -1,7 +1,12 @@
 """The elements of a converted block's streams that are too large for exact sums, and so are stored."""
 
+from __future__ import annotations
+
+import collections
 import functools
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,24 +14,41 @@ from torch import Tensor
 from .. import _engine
 from .._grid import RANGE, Picked, count_of, pick
 
+_unsettled: dict[Any, list[weakref.ref[Lost]]] = collections.defaultdict(list)  # by the device's queue
+
+
+def _are_within_range(sums: Sequence[Tensor]) -> Tensor:
+    """`hypot` bounds two tensors in one operation. The margin is for its own rounding."""
+    return functools.reduce(torch.hypot, sums) < 0.99 * RANGE[sums[0].dtype]
+
 
 class Lost:
-    """It holds the whole streams until it is settled, since only the device knows how many elements there are."""
+    """Only the device knows how many elements there are. So this holds the whole streams until it is settled."""
 
-    picked: Picked | None = None
+    _picked: Picked | None = None
 
     def __init__(self, streams: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
-        """`streams` are a step's inputs, and `sums` all that it has added up."""
-        largest = functools.reduce(torch.hypot, map(Tensor.detach, sums))  # or a little more, in fewer operations
-        is_lost = (largest < 0.99 * RANGE[largest.dtype]).logical_not_()  # NaN too. The margin is for `hypot`.
+        """`streams` are a step's inputs, and `sums` all that it has added up from them.
+
+        A sum within the grid's range is exact, however large its terms, so a subtraction gives either term back.
+        """
+        is_lost = _are_within_range([each.detach() for each in sums]).logical_not_()  # so NaN is lost too
         self._count = _engine.Reading(count_of(is_lost))
-        self._unsettled: tuple[Tensor, list[Tensor]] | None = is_lost, [each.detach() for each in streams]
+        self._held: tuple[Tensor, list[Tensor]] | None = is_lost, [each.detach() for each in streams]
         if self._count.is_free:
             self.settle()
+        else:
+            _unsettled[_engine.current_stream(is_lost)].append(weakref.ref(self))
 
     def settle(self) -> Picked | None:
-        if (unsettled := self._unsettled) is not None:
-            with self._count.in_its_queue():
-                self.picked = pick(*unsettled, self._count.value())
-            self._unsettled = None
-        return self.picked
+        """Waits for the count, unless it has before, and returns the elements."""
+        if (held := self._held) is not None:
+            self._picked, self._held = pick(*held, self._count.value()), None
+        return self._picked
+
+
+def settle_earlier(like: Tensor) -> None:
+    """Settles all that were made in the queue that operations on `like` go to now."""
+    for link in _unsettled.pop(_engine.current_stream(like), ()):
+        if (lost := link()) is not None:
+            lost.settle()

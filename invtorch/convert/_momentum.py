@@ -7,6 +7,9 @@ With `g = 2**-bits`,
 
 Both lie on a grid, where sums are exact. The product with `g` is a shift, and the bits that fall out are stored. So
 the inverse knows `lag + f`, and finds `x = total' - (lag + f)`, then `f`, and then both streams.
+
+If the model has changed the hidden state in place since the block before, that `edit` is stored, and is added to
+both `x` and `total'`. On a device, the block is queued before the host knows whether the edit is all zeros.
 """
 
 from collections.abc import Callable
@@ -17,7 +20,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._grid import STEPS_PER_UNIT, put_back, snap
-from ._lost import Lost
+from ._lost import Lost, settle_earlier
 from ._packing import pack, unpack
 
 
@@ -27,7 +30,10 @@ def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: An
 
 
 def _low_bits(stream: Tensor, count: int) -> Tensor:
-    """The last `count` bits of each element's number of steps on the grid, as bytes."""
+    """The last `count` bits of each element's number of steps on the grid, as bytes.
+
+    The integer overflows only for elements so large that the step stores them whole, and then any bits will do.
+    """
     steps = (stream * STEPS_PER_UNIT[stream.dtype]).to(torch.int32 if stream.itemsize == 4 else torch.int64)
     return steps.to(torch.uint8) & (2**count - 1)
 
@@ -43,27 +49,30 @@ class MomentumStep(_engine.Bijection):
 
     shifted_out: list[Tensor] | None = None
     lost: Lost | None = None
-    goes_on = False  # from the streams of another block
-    edit: Tensor | None = None  # what the model has added in place to the hidden state, since that block
-    is_edited: _engine.Reading | None = None  # until it is known whether that is all zeros
     left_plain_because: str | None = None
+    _any_edit: _engine.Reading | None = None  # until the host has read it
 
     def __init__(self, block: nn.Module, forward: Any, dtype: torch.dtype, bits: int, may_invert: bool) -> None:
         """`forward` takes the hidden state first, in `dtype`."""
         self.layer, self.forward, self.dtype, self.bits, self.may_invert = block, forward, dtype, bits, may_invert
+        self.edit: Tensor | None = None
 
-    def go_on(self, edit: Tensor) -> None:
-        """Only its values tell whether there is an `edit`, since a write through `.data` leaves no other trace."""
-        self.goes_on, self.edit = True, edit
+    def expect_edit(self, edit: Tensor) -> None:
+        """Only its values tell whether there is one, since a write through `.data` leaves no other trace."""
+        self.edit = edit
         if self.may_invert:
-            self.is_edited = _engine.Reading(edit.any())
-            if self.is_edited.is_free:
-                self._drop_empty_edit()
+            self._any_edit = _engine.Reading(edit.any())
+            if self._any_edit.is_free:
+                self._drop_edit_if_zero()
 
-    def _drop_empty_edit(self) -> None:
-        if self.is_edited is not None and not self.is_edited.value():
+    def _drop_edit_if_zero(self) -> None:
+        if self._any_edit is not None and not self._any_edit.value():
             self.edit = None
-        self.is_edited = None
+        self._any_edit = None
+
+    def _edit_on_grid(self, dtype: torch.dtype) -> Tensor:
+        assert self.edit is not None
+        return snap(self.edit.to(dtype, copy=True))
 
     def _update(self, x: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Any]:
         """`f`, and what the block returned."""
@@ -82,23 +91,28 @@ class MomentumStep(_engine.Bijection):
 
     def function(self, total: Tensor, lag: Tensor, *, args: Any, kwargs: Any) -> Any:
         f, result = self._update(total - lag, args, kwargs)
-        sums = [unseen := lag + f, total + f]
-        self._drop_empty_edit()  # only now, when the device has the block to work on
-        if self.edit is not None:
-            sums.append(sums[-1] + snap(self.edit.to(total.dtype, copy=True)))
-        low_bits = _low_bits(unseen.detach(), self.bits)
-        if self.may_invert and not _engine.replaying():
+        is_stored = self.may_invert and not _engine.replaying()
+        if is_stored:  # The device now has this block to work on, so the host can wait for what came before.
             _engine.refuse_capture(total, "A converted block", "Call `remove()` on the handle")
+            self._drop_edit_if_zero()
+            settle_earlier(total)
+        unseen, new_total = lag + f, total + f
+        sums = [unseen, new_total]
+        del f
+        if self.edit is not None:
+            sums.append(new_total := new_total + self._edit_on_grid(total.dtype))
+        low_bits = _low_bits(unseen.detach(), self.bits)
+        if is_stored:
             self.shifted_out, self.lost = pack(low_bits, self.bits), Lost((total, lag), sums)
-        new_lag = unseen.sub_(low_bits, alpha=1 / STEPS_PER_UNIT[unseen.dtype]).mul_(2.0**-self.bits)
-        return (sums[-1], new_lag), result
+        new_lag = unseen.sub_(low_bits, alpha=1 / STEPS_PER_UNIT[unseen.dtype]).mul_(2.0**-self.bits)  # its last use
+        return (new_total, new_lag), result
 
     def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
         assert self.shifted_out is not None and self.lost is not None
         low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
         unseen = (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
         if self.edit is not None:
-            new_total = new_total - snap(self.edit.to(new_total.dtype, copy=True))
+            new_total = new_total - self._edit_on_grid(new_total.dtype)
         x = new_total - unseen
         if (picked := self.lost.settle()) is not None:
             indices, (old_total, old_lag) = picked

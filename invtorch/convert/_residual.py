@@ -20,7 +20,6 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .. import _engine
 from .._grid import snap
-from ._lost import Lost
 from ._momentum import MomentumStep, hidden_state
 from ._patch import Handle, Patch, apply
 
@@ -79,12 +78,18 @@ class Block:
         hidden, forward, args, kwargs = _split_arguments(block, forward, args, kwargs)
         recorder = _engine.Recorder(_engine.is_recording() and not hidden.is_meta)
         step = MomentumStep(block, forward, hidden.dtype, self.stack.bits, recorder.is_recording)
-        context = {"args": args, "kwargs": kwargs}
-        (total, lag), result = recorder.step(step, self.stack.streams_of(hidden, step), context)
+        streams = self.stack.take(hidden)
+        if is_new := streams is None:
+            streams = self.stack.begin(hidden, recorder.is_recording)
+        else:
+            streams = _go_on(step, hidden, *streams)
+        (total, lag), result = recorder.step(step, streams, {"args": args, "kwargs": kwargs})
+        del streams  # or the engine would take them for the model's own, and guard them
         recorder.end_run()
-        if step.lost is not None:
-            self.stack.settle(step.lost, self.is_last)
-            self.stack.note_change(self, hidden, not step.goes_on or step.edit is not None)
+        if recorder.is_recording:
+            self.stack.note_change(self, hidden, is_new or step.edit is not None)
+        if self.is_last and step.lost is not None:  # No later block will.
+            step.lost.settle()
         if step.left_plain_because:
             self.stack.note_plain_call(block, step.left_plain_because)
         hidden = total.to(hidden_state(result).dtype, copy=True)  # the model may keep it, or change it in place
@@ -103,7 +108,6 @@ class Stack:
         self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
         self.changed_before: Block | None = None  # the latest block, unless it got just what another had returned
         self.plain_calls: Counter[int] = Counter()  # that saved no memory, by the block's id
-        self.unsettled: weakref.ref[Lost] | None = None  # the latest block's
         self.knows_scale = False  # whether a first input has been held against the grid
 
     def __reduce__(self) -> Any:
@@ -112,32 +116,21 @@ class Stack:
     def set_aside(self, hidden: Tensor, total: Tensor, lag: Tensor) -> None:
         self.waiting[id(hidden)] = weakref.ref(hidden, functools.partial(self.waiting.pop, id(hidden))), total, lag
 
-    def streams_of(self, hidden: Tensor, step: MomentumStep) -> tuple[Tensor, Tensor]:
-        """The total and the lag for `step` to go on from. The gradient of the total goes to `hidden`."""
-        if (streams := self._take(hidden)) is None or streams[0].shape != hidden.shape:  # a new stack begins here
-            total = hidden.to(torch.promote_types(hidden.dtype, torch.float32), copy=True)
-            lag = torch.zeros_like(total)
-            if step.may_invert and not self.knows_scale:
-                _warn_if_tiny(total.detach())
-                self.knows_scale = True
-            return snap(total), lag
-        total, lag = streams
-        step.go_on(edit=hidden.detach() - total.to(hidden.dtype))
-        return _WithValues.apply(hidden, total) if step.may_invert else total + (hidden - hidden.detach()), lag
-
-    def settle(self, latest: Lost, is_last: bool) -> None:
-        """Each block settles for the one before. So the host does not wait for the work that it has queued last."""
-        link, self.unsettled = self.unsettled, weakref.ref(latest)
-        if link is not None and (earlier := link()) is not None:
-            earlier.settle()
-        if is_last:
-            latest.settle()
-
-    def _take(self, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
+    def take(self, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The total and the lag that were set aside for `hidden`, if any."""
         key = id(hidden)
         if key not in self.waiting:
             key = next((key for key, (link, _, _) in self.waiting.copy().items() if _is_alias(hidden, link())), key)
-        return self.waiting.pop(key)[1:] if key in self.waiting else None
+        streams = self.waiting.pop(key)[1:] if key in self.waiting else None
+        return streams if streams and streams[0].shape == hidden.shape else None  # It may be reshaped in place.
+
+    def begin(self, hidden: Tensor, is_recording: bool) -> tuple[Tensor, Tensor]:
+        """The total and the lag of a new network."""
+        total = hidden.to(torch.promote_types(hidden.dtype, torch.float32), copy=True)
+        if is_recording and not self.knows_scale:
+            _warn_if_tiny(total.detach())
+            self.knows_scale = True
+        return snap(total), torch.zeros_like(total)
 
     def note_plain_call(self, block: nn.Module, reason: str) -> None:
         """A block's first such call may only have initialised it. One warning serves the whole stack."""
@@ -180,6 +173,16 @@ def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
     if returned is None or hidden.is_meta or hidden.device != returned.device:
         return False
     return (hidden.grad_fn is not None or not returned.requires_grad) and hidden.is_set_to(returned)
+
+
+def _go_on(step: MomentumStep, hidden: Tensor, total: Tensor, lag: Tensor) -> tuple[Tensor, Tensor]:
+    """The inputs of `step`, from the streams that were set aside. The gradient of the total goes to `hidden`."""
+    step.expect_edit(hidden.detach() - total.to(hidden.dtype))
+    if step.may_invert:
+        return _WithValues.apply(hidden, total), lag
+    copy = hidden.to(total.dtype, copy=True)  # which `torch.func` can transform too
+    copy.detach().copy_(total)
+    return copy, lag
 
 
 class _WithValues(torch.autograd.Function):
