@@ -91,7 +91,7 @@ class Fingerprint(Summary):
 
     def take(self, numbers: list[float]) -> None:
         if self.is_exact:
-            numbers, self.checksum = numbers[: self.count], _digest(numbers[self.count :], self.size)
+            numbers, self.checksum = numbers[: self.count], array("f", numbers[self.count :])
         self.numbers, self.length, self.pending = array("d", numbers), math.hypot(*numbers), None
 
     @property
@@ -114,7 +114,8 @@ class Fingerprint(Summary):
         return is_close and not (other.is_exact and self.differs_in_bits(other))
 
     def differs_in_bits(self, other: Fingerprint) -> bool:
-        return self.is_exact and other.is_exact and self.checksum != other.checksum
+        is_equal = not (self.is_exact and other.is_exact) or self.checksum == other.checksum
+        return not is_equal and _without_signs(self.checksum, self.size) != _without_signs(other.checksum, other.size)
 
 
 @functools.cache
@@ -173,7 +174,7 @@ def _checksum(dense: Tensor) -> Tensor:
     return bits.as_strided(_checksum_shape(bits.numel()), (_SUMS, 1)).sum(0, dtype=bits.dtype).view(torch.int16)
 
 
-def _digest(checksum: list[float], size: int) -> int:
+def _without_signs(checksum: Sequence[float], size: int) -> list[float]:
     """Subtraction may give 0.0 for -0.0. That changes only the top bit of a sum, so that bit is left out."""
     parts = len(checksum) // (_checksum_shape(size)[1] or 1)
-    return hash(tuple(map(mod, checksum, itertools.cycle([2**16] * (parts - 1) + [2**15]))))
+    return list(map(mod, checksum, itertools.cycle([2**16] * (parts - 1) + [2**15])))
