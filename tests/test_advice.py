@@ -247,6 +247,7 @@ def test_edits_between_converted_blocks_are_named():
     result = diagnose(net, torch.randn(256, 16))
     assert "0.188 MiB for changes in place" in result.advice[0]
     assert "Move them into the blocks" in result.advice[0] and result.gradient_error == 0
+    assert "could free up to 0.188 MiB" in result.advice[-1]
 
 
 def test_a_linear_layer_that_projects():

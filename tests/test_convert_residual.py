@@ -17,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from benchmarks.waits import host_waits
 from invtorch import InversionError, InversionWarning, convert
+from invtorch._engine import current_stream
 from invtorch._meter import added_bytes
+from invtorch.convert import _lost
 from invtorch.convert._packing import pack, unpack
 
 
@@ -123,6 +125,35 @@ def test_a_block_reads_two_numbers_from_a_device_in_any_range_and_layout(scales)
     convert.residual(model)
     assert_exact(model, model, x.requires_grad_())
     assert not x.is_contiguous() and host_waits(lambda: model(x).sum().backward(), x.device) == 2 * len(model)
+
+
+class Shift(nn.Module):
+    def __init__(self, amount, limit=torch.inf):
+        super().__init__()
+        self.amount, self.limit = nn.Parameter(amount + torch.rand(64)), limit
+
+    def forward(self, x):
+        return (x + self.amount + 0.1 * x.sin()).clamp(-self.limit, self.limit)
+
+
+@pytest.mark.parametrize(("start", "amounts"), [(-200, [1, 400, -1, 1]), (240, [1, 30, 1, 1]), (254, [1, 1, 1, 1])])
+def test_either_sum_may_be_just_too_large(start, amounts, checks):
+    model, x = nn.Sequential(*map(Shift, amounts)), (start + torch.rand(8, 64)).requires_grad_()
+    expected = outcome(lambda x: momentum(model, x), model, x)
+    convert.residual(model)
+    torch.testing.assert_close(assert_exact(model, model, x), expected, rtol=1e-3, atol=5e-3)
+
+
+def test_a_hidden_state_may_overflow_float16_if_the_next_blocks_input_does_not(checks):
+    model = nn.Sequential(*(Shift(amount, limit=64504) for amount in (40000, 40000, -30000, 0))).half()
+    x = torch.zeros(1, 64).half().requires_grad_()
+    expected = momentum(copy.deepcopy(model).float(), x.float())
+    convert.residual(model)
+    assert model[:2](x).isinf().all()
+    with engine_runs():
+        (actual := model(x)).backward(torch.ones_like(x))
+    torch.testing.assert_close(actual.float(), expected, rtol=2e-3, atol=0)
+    assert x.grad.isfinite().all()
 
 
 def test_an_overflow_gives_what_plain_autograd_gives():
@@ -485,6 +516,19 @@ def test_an_unfinished_pass_leaves_nothing_behind(fails, checks):
         assert link() is None and not model[0].forward.call.stack.waiting
     finally:
         gc.enable()
+
+
+def test_passes_that_stop_short_leave_no_memory_and_no_growing_list(checks):
+    model, x = stack(4, lambda: Block(32), torch.float32), torch.randn(large(256), 32)
+    convert.residual(model)
+
+    def passes():
+        for _ in range(5):
+            model[:3](x)
+
+    passes()
+    assert added_bytes(lambda: (passes(), model(x)), x.device) == 0 == added_bytes(passes, x.device)
+    assert len(_lost._unsettled[current_stream(x)]) <= 1
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

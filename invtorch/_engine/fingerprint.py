@@ -114,8 +114,9 @@ class Fingerprint(Summary):
         return is_close and not (other.is_exact and self.differs_in_bits(other))
 
     def differs_in_bits(self, other: Fingerprint) -> bool:
-        is_equal = not (self.is_exact and other.is_exact) or self.checksum == other.checksum
-        return not is_equal and _without_signs(self.checksum, self.size) != _without_signs(other.checksum, other.size)
+        if not (self.is_exact and other.is_exact) or self.checksum == other.checksum:
+            return False
+        return _without_top_bits(self.checksum, self.size) != _without_top_bits(other.checksum, other.size)
 
 
 @functools.cache
@@ -174,7 +175,7 @@ def _checksum(dense: Tensor) -> Tensor:
     return bits.as_strided(_checksum_shape(bits.numel()), (_SUMS, 1)).sum(0, dtype=bits.dtype).view(torch.int16)
 
 
-def _without_signs(checksum: Sequence[float], size: int) -> list[float]:
+def _without_top_bits(checksum: Sequence[float], size: int) -> list[float]:
     """Subtraction may give 0.0 for -0.0. That changes only the top bit of a sum, so that bit is left out."""
     parts = len(checksum) // (_checksum_shape(size)[1] or 1)
     return list(map(mod, checksum, itertools.cycle([2**16] * (parts - 1) + [2**15])))

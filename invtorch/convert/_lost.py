@@ -14,7 +14,8 @@ from torch import Tensor
 from .. import _engine
 from .._grid import RANGE, Picked, count_of, pick
 
-_unsettled: dict[Any, list[weakref.ref[Lost]]] = collections.defaultdict(list)  # by the device's queue
+# By the device's queue, in which their tensors may be used without more ado. Each block empties the list of its own.
+_unsettled: dict[Any, list[weakref.ref[Lost]]] = collections.defaultdict(list)
 
 
 def _are_within_range(sums: Sequence[Tensor]) -> Tensor:
@@ -23,7 +24,10 @@ def _are_within_range(sums: Sequence[Tensor]) -> Tensor:
 
 
 class Lost:
-    """Only the device knows how many elements there are. So this holds the whole streams until it is settled."""
+    """Only the device knows how many elements there are. So this holds the whole streams until it is settled.
+
+    On a CPU that is at once. Otherwise the next block does it, the last block does its own, and backward does the rest.
+    """
 
     _picked: Picked | None = None
 

@@ -55,7 +55,7 @@ class MomentumStep(_engine.Bijection):
     def __init__(self, block: nn.Module, forward: Any, dtype: torch.dtype, bits: int, may_invert: bool) -> None:
         """`forward` takes the hidden state first, in `dtype`."""
         self.layer, self.forward, self.dtype, self.bits, self.may_invert = block, forward, dtype, bits, may_invert
-        self.edit: Tensor | None = None
+        self.edit: Tensor | None = None  # It may be all zeros, until that has been read.
 
     def expect_edit(self, edit: Tensor) -> None:
         """Only its values tell whether there is one, since a write through `.data` leaves no other trace."""

@@ -84,7 +84,7 @@ class Block:
         else:
             streams = _go_on(step, hidden, *streams)
         (total, lag), result = recorder.step(step, streams, {"args": args, "kwargs": kwargs})
-        del streams  # or the engine would take them for the model's own, and guard them
+        del streams  # so that they go by themselves. The engine would have to empty and guard any that are still held.
         recorder.end_run()
         if recorder.is_recording:
             self.stack.note_change(self, hidden, is_new or step.edit is not None)
@@ -177,12 +177,18 @@ def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
 
 def _go_on(step: MomentumStep, hidden: Tensor, total: Tensor, lag: Tensor) -> tuple[Tensor, Tensor]:
     """The inputs of `step`, from the streams that were set aside. The gradient of the total goes to `hidden`."""
-    step.expect_edit(hidden.detach() - total.to(hidden.dtype))
+    step.expect_edit(_difference(hidden.detach(), total.to(hidden.dtype)))
     if step.may_invert:
         return _WithValues.apply(hidden, total), lag
     copy = hidden.to(total.dtype, copy=True)  # which `torch.func` can transform too
     copy.detach().copy_(total)
     return copy, lag
+
+
+def _difference(hidden: Tensor, returned: Tensor) -> Tensor:
+    """Only in float16 can a finite total be returned as an inf. That is no edit, though `inf - inf` is not 0."""
+    difference = hidden - returned
+    return difference.masked_fill_(hidden == returned, 0) if hidden.dtype is torch.float16 else difference
 
 
 class _WithValues(torch.autograd.Function):
