@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("no_accelerator")
     ("name", "most"),
     [
         ("invtorch", 100),
-        ("invtorch, exact", 224.5),
+        ("invtorch, exact", 220.5),
         ("own layers in a chain", 170),
         ("own layers, alone", 300),
         ("bare functions", 300),

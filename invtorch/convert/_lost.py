@@ -14,7 +14,8 @@ from torch import Tensor
 from .. import _engine
 from .._grid import RANGE, Picked, count_of, pick
 
-# By the device's queue, in which their tensors may be used without more ado. Each block empties the list of its own.
+# Listed by the device's queue, since only work in the same queue is sure to be ordered after theirs.
+# Each block empties the list of its queue, so none grows.
 _unsettled: dict[Any, list[weakref.ref[Lost]]] = collections.defaultdict(list)
 
 
