@@ -120,7 +120,7 @@ def checks(request, monkeypatch):
 
 @pytest.fixture
 def no_accelerator(monkeypatch):
-    """For tests that count work on the CPU. Once another test has started one, each call also reads its generator."""
+    """Once another test has started one, each call on the CPU also reads its generator."""
     monkeypatch.setattr(accelerator, "_backend", lambda: None)
 
 

@@ -630,6 +630,7 @@ class GraphDropout(nn.Module):
 
 @pytest.mark.parametrize("form", ["couplings", "alone", "scan"])
 @pytest.mark.parametrize(("middle", "graphs"), [(GraphDropout, 1), (GraphDropout, 2), (nn.Identity, 2)])
+@pytest.mark.usefixtures("no_accelerator")  # or a real device's generator would take the place of this one
 def test_random_numbers_are_drawn_again_only_in_forwards_graph(middle, graphs, form, monkeypatch):
     device, nets, x = GraphDropout.generator, nn.ModuleList(mlp(4, middle()) for _ in range(4)), torch.randn(6, 8)
     switch = (
@@ -637,7 +638,6 @@ def test_random_numbers_are_drawn_again_only_in_forwards_graph(middle, graphs, f
         lambda state: setattr(device, "offset", struct.unpack("<2q", state)[1]),
     )
     monkeypatch.setattr("invtorch._engine.run.generators", lambda devices: [*settings.generators(devices), switch])
-    monkeypatch.setattr(accelerator, "_backend", lambda: None)  # or a real device's generator would take its place
 
     def step(state, _):
         return (state[1], state[0] + reuse(nets[0], state[1])), None

@@ -323,7 +323,9 @@ def test_an_edit_may_mask_with_minus_infinity(checks):
     run = with_edits(model, lambda x: x[:, 0].fill_(-torch.inf), [0])
     with invtorch.disabled():
         expected = run(x)
-    torch.testing.assert_close(run(x), expected, rtol=0, atol=0, equal_nan=True)
+    with engine_runs(), overflow_is_reported():
+        actual = outcome(run, model, x)[0]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert expected[:, 1:].isfinite().all()
 
 

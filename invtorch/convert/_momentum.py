@@ -70,10 +70,6 @@ class MomentumStep(_engine.Bijection):
             self.edit = None
         self._any_edit = None
 
-    def _edit_on_grid(self, dtype: torch.dtype) -> Tensor:
-        assert self.edit is not None
-        return snap(self.edit.to(dtype, copy=True))
-
     def _update(self, x: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Any]:
         """`f`, and what the block returned."""
         wide, x = x.dtype, x.to(self.dtype)
@@ -100,11 +96,13 @@ class MomentumStep(_engine.Bijection):
         sums = [unseen, new_total]
         del f
         if self.edit is not None:
-            sums.append(new_total := new_total + self._edit_on_grid(total.dtype))
+            new_total = new_total + snap(self.edit.to(total.dtype, copy=True))
+            sums.append(new_total)
         low_bits = _low_bits(unseen.detach(), self.bits)
         if is_stored:
             self.shifted_out, self.lost = pack(low_bits, self.bits), Lost((total, lag), sums)
-        new_lag = unseen.sub_(low_bits, alpha=1 / STEPS_PER_UNIT[unseen.dtype]).mul_(2.0**-self.bits)  # its last use
+        # This overwrites `unseen`, so it has to come after `Lost` has read that.
+        new_lag = unseen.sub_(low_bits, alpha=1 / STEPS_PER_UNIT[unseen.dtype]).mul_(2.0**-self.bits)
         return (new_total, new_lag), result
 
     def inverse(self, new_total: Tensor, new_lag: Tensor, *, args: Any, kwargs: Any) -> list[Tensor]:
@@ -112,7 +110,7 @@ class MomentumStep(_engine.Bijection):
         low_bits = unpack(self.shifted_out, self.bits, new_lag.shape)
         unseen = (new_lag * 2**self.bits).add_(low_bits, alpha=1 / STEPS_PER_UNIT[new_lag.dtype])
         if self.edit is not None:
-            new_total = new_total - self._edit_on_grid(new_total.dtype)
+            new_total = new_total - snap(self.edit.to(new_total.dtype, copy=True))
         x = new_total - unseen
         if (picked := self.lost.settle()) is not None:
             indices, (old_total, old_lag) = picked
