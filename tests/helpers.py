@@ -1,4 +1,5 @@
 import contextlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -145,6 +146,10 @@ def random_state():
     device = torch.get_default_device()
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return torch.cat([torch.get_rng_state(), *on_device])
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def run_python(*arguments, **options):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass
-from helpers import gradients, is_freed, large, mlp, peak
+from helpers import ROOT, engine_runs, examples, gradients, is_freed, large, mlp, peak
 from torch import nn
 
 import invtorch
@@ -118,6 +118,15 @@ def without_compiling(backend, backward):
     graphs, runs = backend.graphs, backend.runs
     backward()
     assert backend.graphs == graphs and backend.runs > runs
+
+
+def test_the_manuals_subnetworks_share_compiled_code():
+    backend = Backend()
+    (example,) = (each for each in examples(ROOT / "docs" / "scaling.md") if "compile" in each)
+    exec(example.replace('"aot_eager"', "backend"), page := {"backend": backend})
+    with engine_runs():
+        page["net"](torch.randn(5, 32, requires_grad=True)).sum().backward()
+    assert 1 <= backend.graphs <= 2
 
 
 @ways

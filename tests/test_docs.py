@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, examples
 
 import invtorch
 import invtorch.testing
@@ -17,7 +17,7 @@ def test_page(page):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     for library in re.findall(r"^(?:import|from) (zuko|normflows|transformers)", text, re.MULTILINE):
         pytest.importorskip(library)
-    for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)
     links = re.findall(r"\]\((?!http|#)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []

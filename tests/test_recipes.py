@@ -2,11 +2,20 @@
 
 import contextlib
 import copy
-import re
 
 import pytest
 import torch
-from helpers import ROOT, engine_runs, gradients, large, on_accelerator, peak, relative_error, unrounded_memory
+from helpers import (
+    ROOT,
+    engine_runs,
+    examples,
+    gradients,
+    large,
+    on_accelerator,
+    peak,
+    relative_error,
+    unrounded_memory,
+)
 
 import invtorch
 from invtorch.nn import AdditiveCoupling
@@ -14,8 +23,8 @@ from invtorch.nn import AdditiveCoupling
 
 @pytest.fixture(scope="module")
 def page():
-    namespace, text = {}, (ROOT / "docs" / "recipes.md").read_text("utf-8")
-    for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    namespace = {}
+    for example in examples(ROOT / "docs" / "recipes.md"):
         exec(example, namespace)
     return namespace
 
