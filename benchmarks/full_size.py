@@ -39,13 +39,19 @@ class SelfAttention(nn.Module):
         return self.merge(mixed.transpose(1, 2).flatten(2))
 
 
+def _with_capture(case: Case) -> Case:
+    if next(case.weights.parameters()).is_cuda:
+        case.steps["invtorch, captured"] = Captured(case.steps["invtorch"], case.weights)
+    return case
+
+
 def _with_variants(title: str, pairs: Pairs, x: Tensor, dim: int) -> Case:
     case = couplings(title, pairs, x, dim)
     unchecked = with_invtorch(pairs, dim)
     unchecked.check = False
     case.steps["invtorch, unchecked"] = step_of(unchecked, x)
     case.steps["invtorch, exact"] = step_of(with_invtorch(pairs, dim, exact=True), x)
-    return case
+    return _with_capture(case)
 
 
 def transformer(width: int, blocks: int, batch: int, tokens: int, is_causal: bool, compiled: bool = False) -> Case:
@@ -69,10 +75,11 @@ def transformer(width: int, blocks: int, batch: int, tokens: int, is_causal: boo
 def revnet(channels: int, blocks: int, batch: int, size: int) -> Case:
     pairs = [(residual(channels), residual(channels)) for _ in range(blocks)]
     title = f"RevNet: {blocks} blocks, streams of {channels} channels, batch {batch} x {size} x {size}"
-    case = _with_variants(title, pairs, x := torch.randn(batch, 2 * channels, size, size), 1)
-    if x.is_cuda:
-        case.steps["invtorch, captured"] = Captured(case.steps["invtorch"], case.weights)
-    return case
+    return _with_variants(title, pairs, torch.randn(batch, 2 * channels, size, size), 1)
+
+
+def flow(hidden: int, steps: int, batch: int, size: int) -> Case:
+    return _with_capture(glow(hidden, steps, batch, size))
 
 
 def volumes(channels: int, blocks: int, batch: int, size: int) -> Case:
@@ -155,7 +162,7 @@ FULL_SIZE: dict[str, partial[Case]] = {
     "llama": partial(llama, width=2048, blocks=32, batch=4, tokens=2048),
     "revnet-110": partial(revnet, channels=16, blocks=27, batch=100, size=32),
     "conv-3d": partial(volumes, channels=32, blocks=6, batch=2, size=96),
-    "glow-32": partial(glow, hidden=512, steps=32, batch=64, size=32),
-    "glow-128": partial(glow, hidden=512, steps=32, batch=16, size=128),
+    "glow-32": partial(flow, hidden=512, steps=32, batch=64, size=32),
+    "glow-128": partial(flow, hidden=512, steps=32, batch=16, size=128),
     "wave": partial(wave, steps=300, segment=25, batch=8, size=512),
 }

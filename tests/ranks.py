@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from blocks import Plain, Subclass
 from helpers import Counted, engine_runs, gradients, is_freed, mlp, peak
+from test_convert_residual import momentum, stack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import invtorch
@@ -21,14 +22,21 @@ from invtorch.nn import ActNorm, AdditiveCoupling
 
 RANK = int(os.environ.get("RANK", 0))
 forms = pytest.mark.parametrize("form", [AdditiveCoupling, Subclass])
-pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture(scope="module")
+def kind(pytestconfig):
+    """Of the one device that `--devices` names."""
+    return pytestconfig.getoption("devices")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def demo_output():
+def demo_output(kind):
     """The demo starts the process group, which is kept for the other tests."""
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as output:
-        patch.setattr("sys.argv", ["demo", "--depth", "1", "--steps", "3", "--device", "cpu"])
+        patch.setattr("sys.argv", ["demo", "--depth", "1", "--steps", "3", "--device", kind])
+        if kind == "cuda" and torch.cuda.device_count() == 1:  # NCCL refuses two ranks on a GPU of the same host.
+            os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank-{RANK}")
         patch.setattr(dist, "destroy_process_group", lambda: None)
         demo.main()
     yield output.getvalue()
@@ -36,8 +44,8 @@ def demo_output():
 
 
 @pytest.fixture(scope="module")
-def mesh():
-    return init_device_mesh("cpu", (2,))
+def mesh(kind):
+    return init_device_mesh(kind, (2,))
 
 
 def test_the_demo_reports_from_one_rank(demo_output):
@@ -85,16 +93,22 @@ def test_actnorm_is_set_from_the_batch_of_all_ranks(sharded, mesh):
     y.sum().backward()
 
 
-def test_ddp_with_batch_norm():
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_ddp_with_batch_norm(norm, kind):
+    if (norm, kind) == (nn.SyncBatchNorm, "cpu"):
+        pytest.skip("it needs an accelerator")
+
     def run(chain, form):
         torch.manual_seed(0)
-        net = chain(*(form(mlp(8, nn.BatchNorm1d(16)), mlp(8)) for _ in range(3))).double()
+        net = chain(*(form(mlp(8, norm(16)), mlp(8)) for _ in range(3))).double()
         ddp = DistributedDataParallel(net)
         for x in batches(2):
             ddp(x[RANK]).square().mean().backward()
         return gradients(net), list(net.buffers())
 
-    torch.testing.assert_close(run(InvertibleSequential, AdditiveCoupling), run(nn.Sequential, Plain))
+    with engine_runs():
+        actual = run(InvertibleSequential, AdditiveCoupling)
+    torch.testing.assert_close(actual, run(nn.Sequential, Plain))
 
 
 def shard(net, what, mesh, **options):
@@ -132,6 +146,35 @@ def test_fsdp(form, what, reverse, mesh):
 
 
 @shardings
+def test_fsdp_with_the_shards_on_the_host(what, mesh):
+    def run(chain, form):
+        policy = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
+        net, data = build(chain, form), batches(2)
+        with torch.device("cpu"):
+            shard(net, what, mesh, offload_policy=policy)
+            for x in data:
+                net(x[RANK].clone()).square().mean().backward()
+        return [each.to_local() for each in gradients(net)]
+
+    with engine_runs():
+        actual = run(InvertibleSequential, AdditiveCoupling)
+    torch.testing.assert_close(actual, run(nn.Sequential, Plain))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_converted_blocks(sharded, mesh):
+    oracle, x = copy.deepcopy(net := stack()), batches(1)[0, ..., :6]
+    invtorch.convert.residual(net)
+    for module in [*net, net] if sharded else ():
+        fully_shard(module, mesh=mesh)
+    parallel = net if sharded else DistributedDataParallel(net)
+    with engine_runs():
+        parallel(x[RANK].clone()).square().mean().backward()
+    momentum(oracle, x.flatten(0, 1)).square().mean().backward()
+    torch.testing.assert_close([each.full_tensor() if sharded else each for each in gradients(net)], gradients(oracle))
+
+
+@shardings
 def test_fsdp_memory_is_flat(what, mesh):
     def peak_at(depth):
         net, x = shard(build(InvertibleSequential, AdditiveCoupling, depth), what, mesh), torch.randn(8192, 16).double()
@@ -165,7 +208,7 @@ def test_a_sharded_block_outside_its_own_backward_is_an_error(mesh):
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_blocks_under_the_older_fsdp(use_orig_params):
     def wrap(module):
-        return FullyShardedDataParallel(module, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+        return FullyShardedDataParallel(module, device_id=torch.get_default_device(), use_orig_params=use_orig_params)
 
     net, oracle = (wrap(nn.Sequential(*map(wrap, build(nn.Sequential, form)))) for form in (AdditiveCoupling, Plain))
     with engine_runs():

@@ -7,7 +7,7 @@ import torch
 from helpers import BARE_PYTEST, run_python
 
 pytestmark = [
-    pytest.mark.cpu_only,
+    pytest.mark.not_simulated("collectives"),
     pytest.mark.skipif(not torch.distributed.is_available(), reason="PyTorch was built without it"),
 ]
 
@@ -16,10 +16,11 @@ def torchrun(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     child = run_python(*launch, *arguments, env=environment)
     assert child.returncode == 0, child.stdout + child.stderr
 
 
-def test_the_demo_ddp_and_fsdp_on_two_processes():
-    torchrun(*BARE_PYTEST, "-x", "tests/ranks.py")
+def test_the_demo_ddp_and_fsdp_on_two_processes(device):
+    torchrun(*BARE_PYTEST, "-x", "--devices", device.type, "tests/ranks.py")
