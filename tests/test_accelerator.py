@@ -18,6 +18,7 @@ import torch
 from helpers import capturing, engine_runs, gradients, is_freed, mlp, peak, relative_error, run_python
 from test_scan import loop
 from torch import nn
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, get_container
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -179,6 +180,40 @@ def test_compiled_subnetworks_run_the_same_code_on_another_thread():
         before = len(graphs)
         on_another_thread(loss.backward)
     assert len(graphs) == before > 0 and next(runs) == 12
+
+
+class GraphTrees(CUDAGraphTreeManager):
+    """PyTorch's own rule for when an iteration of `mode="reduce-overhead"` begins, without the graphs."""
+
+    def __init__(self):
+        self.current_gen, self.running_forwards_with_pending_backwards, self.iterations = None, False, 0
+
+    def note_run(self, is_forward):
+        self.iterations += self.can_start_new_generation()
+        self.update_generation()
+        self.running_forwards_with_pending_backwards = is_forward
+
+    def backend(self, graph, inputs):
+        def run(*args):
+            self.note_run(is_forward=True)
+            (output,) = graph(*args)
+            output.register_hook(lambda _: self.note_run(is_forward=False))
+            return (output,)
+
+        return run
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("with_graphs", [range(4), [0, 3], []])
+def test_a_replay_begins_no_iteration_of_compiled_cuda_graphs(with_graphs, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(get_container(0), "tree_manager", trees := GraphTrees())
+    stem, head = (torch.compile(mlp(8), backend=trees.backend) for _ in range(2))
+    nets = [torch.compile(mlp(4), backend=trees.backend if index in with_graphs else "eager") for index in range(4)]
+    for count in (1, 2):
+        with engine_runs():
+            head(couplings(nets)(stem(torch.randn(6, 8)))).sum().backward()
+        assert trees.iterations == count
 
 
 # Backend flags
@@ -615,6 +650,15 @@ def test_once_there_is_a_graph_no_tensor_of_the_callers_moves(monkeypatch):
         assert not is_freed(a) and not is_freed(b)
         loss.backward()
     torch.testing.assert_close(gradients(layers), list(expected))
+
+
+def test_a_graphed_subnetwork_is_left_to_plain_autograd():
+    nets = [mlp(4) for _ in range(2)]
+    nets[0].forward = lambda x: nn.Sequential.forward(nets[0], x)
+    nets[0].forward.__module__ = torch.cuda.make_graphed_callables.__module__
+    assert "`make_graphed_callables` keeps" in " ".join(
+        str(invtorch.diagnose(couplings(nets), torch.randn(6, 8))).split()
+    )
 
 
 class GraphDropout(nn.Module):

@@ -1,19 +1,23 @@
 """What only a real GPU can show: its waits, streams, TF32, cuDNN and graphs. Each has a stand-in elsewhere."""
 
 import copy
+import functools
+import importlib.util
 
 import pytest
 import torch
-from helpers import engine_runs, gradients, is_freed, mlp, relative_error
+from helpers import engine_runs, gradients, is_freed, mlp, relative_error, run_python
 from test_accelerator import Own, assert_parity, changed, couplings, lone_layers, precision, written_out
 from test_convert_residual import Block, data, momentum, outcome, stack
 from test_layers_on_devices import MODELS, gradient_error_under_tf32
 from torch import nn
+from torch.multiprocessing.reductions import reduce_tensor
 
 import invtorch
 from benchmarks.waits import host_waits
 from benchmarks.workloads import residual
 from invtorch import InversionError, InvertibleSequential, convert, invertible_checkpoint
+from invtorch._engine import private
 from invtorch.nn import AdditiveCoupling, Glow
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -218,6 +222,36 @@ def test_exact_couplings_on_data_parallel_replicas():
     assert relative_error(actual, torch.autograd.grad(net(x).square().sum(), list(net.parameters()))) == 0
 
 
+# Addresses
+
+
+def test_an_input_that_is_shared_with_another_process_stays_where_it_is():
+    weight = torch.ones((), device=CUDA, requires_grad=True)
+    shared, own = (torch.ones(8, device=CUDA) for _ in range(2))
+    reduce_tensor(shared)  # as a queue does
+    outputs = [invertible_checkpoint(lambda x: x * weight, lambda y: y / weight, x) for x in (shared, own)]
+    assert not is_freed(shared) and is_freed(own)
+    assert torch.autograd.grad(sum(outputs).sum(), weight) == (16,)
+
+
+@pytest.mark.parametrize(("library", "export"), [("cupy", "asarray"), ("numba.cuda", "as_cuda_array")])
+def test_so_does_one_that_another_library_has_made_an_array_of(library, export):
+    if importlib.util.find_spec(library.split(".")[0]) is None:
+        pytest.skip(f"needs {library}")
+    child = run_python(  # since the import affects every later call
+        "-c",
+        f"""
+        import torch, invtorch, {library}
+        x, weight = torch.ones(2**20, device="cuda"), torch.ones((), device="cuda", requires_grad=True)
+        array = {library}.{export}(x)
+        y = invtorch.invertible_checkpoint(lambda x: x * weight, lambda y: y / weight, x)
+        others = [torch.zeros_like(y) for _ in range(16)]  # one would get the input's memory
+        assert torch.as_tensor(array, device="cuda").eq(1).all()
+        """,
+    )
+    assert child.returncode == 0, child.stderr
+
+
 # Graphs
 
 
@@ -259,6 +293,46 @@ def test_dropout_refuses_a_graph_for_each_pass_by_name():
     net = couplings([mlp(4, nn.Dropout()) for _ in range(4)]).cuda()
     with pytest.raises(InversionError, match="`make_graphed_callables`"):
         torch.cuda.make_graphed_callables(net, (torch.randn(6, 8, device=CUDA),))
+
+
+class WithTemporaries(nn.Linear):
+    """It saves none of its sums, so graphs that share its memory put their gradients where those were."""
+
+    def forward(self, x):
+        return super().forward(sum([x + shift for shift in range(8)]) / 32).tanh()
+
+
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_graphed_subnetworks_that_share_their_memory():
+    with CUDA:
+        nets, x = nn.ModuleList(WithTemporaries(32, 32) for _ in range(6)), torch.randn(32, 64, requires_grad=True)
+    written_out(twin := copy.deepcopy(nets), x).square().sum().backward()
+    torch.cuda.make_graphed_callables(tuple(nets), tuple((x[:, :32].detach().clone().requires_grad_(),) for _ in nets))
+    with engine_runs(fallback=True):
+        couplings(nets)(x).square().sum().backward()
+        assert relative_error(gradients(nets), gradients(twin)) < 1e-5
+
+
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore:The .grad attribute", "ignore:Unable to hit fast path"
+)
+@pytest.mark.parametrize("form", ["chain", "alone", "whole"])
+def test_the_graphs_of_the_compiler(form, request):
+    request.addfinalizer(torch.compiler.reset)
+    with CUDA:
+        nets = nn.ModuleList([mlp(8), *(mlp(4) for _ in range(4))])
+    twin, with_graphs = copy.deepcopy(nets), functools.partial(torch.compile, mode="reduce-overhead")
+    stem, *subnetworks = nets if form == "whole" else map(with_graphs, nets)
+    layers = couplings(subnetworks)
+    model = nn.Sequential(stem, *layers) if form == "alone" else nn.Sequential(stem, layers)
+    model = with_graphs(model) if form == "whole" else model
+    for x in torch.randn(5, 6, 8, device=CUDA):  # The graphs warm up, are recorded, and then run.
+        nets.zero_grad()
+        with engine_runs():
+            model(x).square().sum().backward()
+        expected = torch.autograd.grad(written_out(twin[1:], twin[0](x)).square().sum(), list(twin.parameters()))
+        assert relative_error(gradients(nets), expected) < 1e-5
+    assert private.graph_trees()[0].debug_fail_counter  # which counts the recordings
 
 
 def test_the_output_of_a_graph_stays_where_the_graph_writes_it():

@@ -39,6 +39,7 @@ class Pass(verify.Judge):
         self.in_backward, self.lock = in_backward, threading.RLock()
         self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
         self.is_batched = in_backward and private.is_batched()
+        self.graph_trees = private.graph_trees()
         self.reached: dict[int, weakref.ref[Step]] = {}  # the step that was replayed most recently, by its run's id
 
     def settle(self) -> None:
@@ -146,6 +147,8 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
                 keep_backward_on_this_thread(undo)
             run.settings.apply(undo)
             current.settings = run.settings if fill and not undo else None
+        for trees in current.graph_trees:
+            enter(private.same_iteration(trees), undo)
         state.options = run.options
         torch.set_autocast_cache_enabled(False)
         outputs: Any = _last_outputs(step) if later is None else later.inputs

@@ -114,6 +114,8 @@ class Call(Tape):
             self.not_replayable_because = reasons.LAZY
         if any(map(accelerator.has_hidden_random_state, filter(None, map(call, snapshot.recurrents)))):
             self.not_replayable_because = reasons.RECURRENT_DROPOUT
+        if snapshot.has_cuda_graph:  # Out of its turn, it may overwrite the results of graphs that share its memory.
+            self.not_replayable_because = reasons.GRAPHED
 
     def note_new_tensors(self) -> None:
         """Those that the snapshot has come to watch since the call began."""

@@ -37,7 +37,7 @@ def why_not_free(tensor: Tensor) -> str | None:
         return reasons.CANNOT_FREE
     if hasattr(storage, "invtorch_rebuilt"):
         return reasons.REBUILT_BEFORE
-    if hasattr(storage, "invtorch_pinned") or private.has_static_address(tensor):
+    if hasattr(storage, "invtorch_pinned") or private.has_known_address(tensor):
         return reasons.PINNED
     if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
         return reasons.SHARED

@@ -144,6 +144,32 @@ def is_compiled_function(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+_GRAPH_TREES, _IS_PENDING = "tree_manager_containers", "running_forwards_with_pending_backwards"
+
+
+def graph_trees() -> Sequence[Any]:
+    """What runs the CUDA graphs of `mode="reduce-overhead"` on each device, if this thread or its caller has any."""
+    try:
+        if not _C._is_key_in_tls(_GRAPH_TREES):
+            return ()
+        managers = [each.tree_manager for each in _C._get_obj_in_tls(_GRAPH_TREES).values()]
+    except AttributeError:
+        return ()
+    return [each for each in managers if hasattr(each, _IS_PENDING) and hasattr(each, "update_generation")]
+
+
+@contextlib.contextmanager
+def same_iteration(trees: Any) -> Iterator[None]:
+    """Once backward has begun, `trees` would take a compiled call for the next iteration, and overwrite gradients."""
+    was_pending = getattr(trees, _IS_PENDING)
+    try:
+        setattr(trees, _IS_PENDING, True)
+        yield
+    finally:
+        setattr(trees, _IS_PENDING, was_pending)
+        trees.update_generation()  # so that the calls in the block do not count later either
+
+
 def undo_script_optimisation(scripted: Any) -> None:
     """Makes a TorchScript module or function forget its optimised code, if it has any."""
     with contextlib.suppress(RuntimeError, AttributeError):  # it has no such code, or no `forward`
@@ -423,13 +449,22 @@ def allocations(profile: Any) -> list[int]:
 without_subclasses = _find("_C.DisableTorchFunctionSubclass", None)
 
 
-def has_static_address(tensor: Tensor) -> bool:
-    """Whether a CUDA graph may know where the tensor's memory is.
+_is_allocators = _find("_C._has_Standard_Deleter", lambda storage: True)
+_ARRAY_LIBRARIES = "cupy", "numba.cuda"
 
-    `torch.compile` marks such tensors. `torch.cuda.graph` does not, so once it has made its stream, any may be one.
-    """
-    has_graphs = getattr(torch.cuda.graph, "default_capture_stream", None) is not None
-    return has_graphs or hasattr(tensor, "_dynamo_static_input_type")
+
+def has_known_address(tensor: Tensor) -> bool:
+    """Whether something that holds no reference to the tensor's storage may know where that is."""
+    if hasattr(tensor, "_dynamo_static_input_type"):  # the mark of `torch.compile`, for its CUDA graphs
+        return True
+    if getattr(torch.cuda.graph, "default_capture_stream", None) is not None:  # This marks nothing, so any may be.
+        return True
+    if not tensor.is_cuda:
+        return False
+    if not _is_allocators(tensor.untyped_storage()._cdata):  # as when it was sent to another process
+        return True
+    # These take the address of a leaf, and leave no mark either. NumPy does leave one.
+    return tensor.is_leaf and not sys.modules.keys().isdisjoint(_ARRAY_LIBRARIES)
 
 
 def _holders(tensor: Tensor) -> tuple[Any, ...]:

@@ -53,7 +53,7 @@ SHARED = _reason("its memory is shared with NumPy or another process", "Pass a c
 REBUILT_BEFORE = _reason("it was rebuilt once, and rounding must not pile up", _DELETE)
 COMPILED = _reason("it comes from compiled code", _DELETE)
 COLLECTIVE = _reason("all ranks would have to read it together", _DELETE)
-PINNED = _reason("a CUDA graph may know its address")
+PINNED = _reason("a CUDA graph, another process, CuPy or Numba may know its address")
 CANNOT_FREE = _reason("this version of PyTorch cannot tell who holds its storage", _DELETE)
 
 # The step cannot be replayed
@@ -76,6 +76,10 @@ LAZY = _reason("the call initialised a lazy module", _ONCE)
 RECURRENT_DROPOUT = _reason(
     "cuDNN's dropout between recurrent layers cannot be drawn again",
     "Use recurrent modules of one layer each, with `nn.Dropout` between them.",
+)
+GRAPHED = _reason(
+    "`make_graphed_callables` keeps a subnetwork's activations in its graph",
+    "Capture the whole step in one `torch.cuda.graph` instead.",
 )
 UNSTEADY = _reason("the loop began to draw random numbers or to change state")
 

@@ -47,6 +47,7 @@ class Search:
     arguments: Sequence[Any] = ()  # of the call, which its code may use as indices
     has_user_code = False  # which may call modules that the search cannot see
     has_compiled_code = False
+    has_cuda_graph = False  # of `make_graphed_callables`
     has_hooks = False
     names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
     is_collective = False  # whether a call may communicate with other ranks, which then have to make it too
@@ -243,6 +244,8 @@ class Search:
                 self.visit(value, name, can_rebind=False)
             if type(function) is not FunctionType:
                 self.visit(function)
+            elif function.__module__ == torch.cuda.make_graphed_callables.__module__:
+                self.has_cuda_graph = True
         elif (key := (function, *[id(value) for _, _, value in variables])) not in self.seen:
             self.seen[key] = variables
             self._variables(function, variables)

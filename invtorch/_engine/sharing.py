@@ -28,7 +28,8 @@ def snapshot_of(module: nn.Module) -> Snapshot:
         return snapshot_of(referent(module))
     _latest.pop(id(module), None)
     snapshot = Snapshot((module,))
-    is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.recurrents or snapshot.has_lazy_module
+    may_fall_back = snapshot.recurrents or snapshot.has_lazy_module or snapshot.has_cuda_graph
+    is_special = snapshot.has_hooks or snapshot.is_sharded or may_fall_back
     if not (is_special or snapshot.stand_ins or len(snapshot.places) > len(snapshot.in_training)):
         shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot
         shared.seen, shared.is_shared = dict.fromkeys(shared.seen), True
