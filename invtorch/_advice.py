@@ -95,6 +95,11 @@ def about_noise(noise: float) -> list[str]:
     return [paragraph] if noise > _ACCURATE else []
 
 
+def about_a_flow_without_inverses(peaks: Mapping[str, int]) -> str:
+    times = peaks["plain"] / max(peaks["invertible"], 1)
+    return f"The conversion can only checkpoint this flow. Plain autograd takes {times:.1f} times the memory."
+
+
 def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, trials: Sequence[Trial]) -> str:
     """`avoidable` is the bytes that layers keep or store for a reason that the user can remove."""
     complaint = as_it_is.complaint and f", and backward would report {as_it_is.complaint}"
@@ -114,8 +119,8 @@ def _best_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, tria
     if is_plain_as_small:
         return "Plain autograd serves this model better: it takes about as little memory, and recomputes nothing."
     use_checkpointing = (
-        f"Ordinary checkpointing (`invertible=False`, or `inverse=None` for `scan`) takes {size(checkpoint)}, and "
-        "rebuilds no input."
+        "Ordinary checkpointing (`invertible=False`, `inverse=None` for `scan`, or `torch.utils.checkpoint` in place "
+        f"of a conversion or of MemCNN's wrapper) takes {size(checkpoint)}, and rebuilds no input."
     )
     if checkpoint <= _ABOUT_EQUAL * ours:
         return f"Checkpointing serves this model better at this depth. {use_checkpointing} Its peak grows with depth."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
 import textwrap
@@ -135,6 +136,8 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
     if math.isnan(as_it_is.noise):
         return [*advice, _advice.NOT_FINITE]
     advice += _advice.about_noise(as_it_is.noise)
+    if as_it_is.is_sound() and {each.kept for each in counts.reports.values()} == {_engine.reasons.NO_CHEAP_INVERSE}:
+        return [*advice, _advice.about_a_flow_without_inverses(result.peak_bytes)]
     trials = [] if as_it_is.is_sound() else _try_remedies(step, as_it_is.noise)
     return [*advice, _advice.about_the_method(result.peak_bytes, avoidable, as_it_is, trials)]
 
@@ -158,5 +161,6 @@ def _try_remedies(step: Step, noise: float) -> list[_advice.Trial]:
     where = "a new `InvertibleSequential` around the layers" if needs_chain else "an `InvertibleSequential` or a `scan`"
     trials = [measure(f"`tolerance=1e-5` on {where}", [], tolerance=1e-5)]
     if not all(layer.exact for layer in couplings):
-        trials.append(measure("`exact=True` on the additive couplings", couplings))
+        with contextlib.suppress(RuntimeError):  # Outside a chain they return float32, which a 16-bit model may refuse.
+            trials.append(measure("`exact=True` on the additive couplings", couplings))
     return trials

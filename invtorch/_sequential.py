@@ -151,5 +151,6 @@ class InvertibleSequential(Composite):
             if not isinstance(_engine.uncompiled(layer), InvertibleModule):
                 raise _engine.InversionError(
                     f"This chain has no {what}: its layer {index}, a {type(layer).__name__}, is not an "
-                    "InvertibleModule. Take a slice without it, or wrap it in `InvertibleWrapper`."
+                    "InvertibleModule. Take a slice without it, or give it an `inverse` method and wrap it in "
+                    "`InvertibleWrapper`."
                 )

@@ -187,6 +187,12 @@ def test_drift_in_16_bits_calls_for_exact_couplings():
     assert not any(layer.exact for layer in net)
 
 
+def test_a_remedy_that_the_model_refuses_is_not_advised():
+    net = nn.Sequential(*chain(16), nn.Linear(16, 4)).bfloat16()
+    assert "Checkpointing serves this model better" in diagnose(net, torch.randn(256, 16).bfloat16()).advice[-1]
+    assert not any(layer.exact for layer in net[:-1])
+
+
 class Contracting(InvertibleModule):
     def __init__(self):
         super().__init__()
@@ -237,6 +243,12 @@ def test_a_converted_model():
     assert "11 Residual" in result.layers and "well served" in result.advice[-1]
     torch.testing.assert_close(net.state_dict(), before)
     assert gradients(net) == [None] * 48
+
+
+def test_a_converted_flow_that_is_checkpointed_already():
+    convert.flow(flow := pytest.importorskip("zuko").flows.MAF(8, transforms=8))
+    advice = diagnose(lambda x: flow().log_prob(x), torch.randn(256, 8)).advice[-1]
+    assert float(re.fullmatch(r"The conversion can only checkpoint .* takes ([\d.]+) times the memory.", advice)[1]) > 2
 
 
 def test_edits_between_converted_blocks_are_named():

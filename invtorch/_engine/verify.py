@@ -27,7 +27,7 @@ FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked
 
 _ROUNDING = (
     "If rounding has piled up, give the `InvertibleSequential` or `scan` a `tolerance`, set `keep_input=True` on some "
-    "layers, or use `AdditiveCoupling(..., exact=True)`."
+    "layers, or use `invtorch.nn.AdditiveCoupling(..., exact=True)`."
 )
 INVERSE = (
     f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
@@ -57,7 +57,7 @@ COMPILED = (
     "call backward under `torch.autograd.set_multithreading_enabled(False)`. "
 )
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
-_REDUCED = "In 16 bits, rounding is the likely cause, and `AdditiveCoupling(..., exact=True)` has none."
+_REDUCED = "In 16 bits, rounding is the likely cause. An `InvertibleSequential` of `exact=True` couplings has none."
 _NOT_DETERMINISTIC = (
     "`exact=True` and converted blocks need code that gives the same bits for the same input, and this is not "
     "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`. "

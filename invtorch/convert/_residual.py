@@ -257,8 +257,9 @@ def _refuse_checkpointing(block: nn.Module) -> None:
         raise _engine.InversionError(
             f"{type(block).__name__} is checkpointed by the model, but a converted block recomputes itself, and the "
             "two do not combine. Switch the model's checkpointing off. In transformers, call "
-            "`model.gradient_checkpointing_disable()`, and give `Trainer` `gradient_checkpointing=False`. TRL's "
-            "trainers and PEFT's `prepare_model_for_kbit_training` switch it on by default."
+            "`model.activation_checkpointing_disable()`, and give `Trainer` `activation_checkpointing=False`. Older "
+            "versions have `gradient_checkpointing_disable` and `gradient_checkpointing` for those. TRL's trainers and "
+            "PEFT's `prepare_model_for_kbit_training` switch it on by default."
         )
 
 
