@@ -1,12 +1,15 @@
 """What only a real GPU can show: its waits, streams, TF32, cuDNN and graphs. Each has a stand-in elsewhere."""
 
+import contextlib
 import copy
 import functools
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
 from helpers import engine_runs, gradients, is_freed, mlp, relative_error, run_python
+from layers import CASES
 from test_accelerator import Own, assert_parity, changed, couplings, lone_layers, precision, written_out
 from test_convert_residual import Block, data, momentum, outcome, stack
 from test_layers_on_devices import MODELS, gradient_error_under_tf32
@@ -17,7 +20,8 @@ import invtorch
 from benchmarks.waits import host_waits
 from benchmarks.workloads import residual
 from invtorch import InversionError, InvertibleSequential, convert, invertible_checkpoint
-from invtorch._engine import private
+from invtorch._engine import private, spread
+from invtorch._engine.recording import Recording
 from invtorch.nn import AdditiveCoupling, Glow
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -255,13 +259,13 @@ def test_so_does_one_that_another_library_has_made_an_array_of(library, export):
 # Graphs
 
 
-def captured(step):
+def captured(step, watch=engine_runs):
     """A graph of `step`, and the tensors that each replay writes its results to."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()
-    with engine_runs(), torch.cuda.graph(graph, stream=side):
+    with watch(), torch.cuda.graph(graph, stream=side):
         return graph, step()
 
 
@@ -361,6 +365,66 @@ def test_glow_in_a_graph():
     graph.replay()
     with invtorch.disabled():
         assert relative_error(actual, step()) < 1e-5
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"user_function_and_log_det", "chain_conditional"}))
+def test_each_layer_in_a_graph(name, reverse):
+    """The two that are left out have a layer that, reversed, makes two `reuse` calls of one function."""
+    case = CASES[name]
+    with CUDA, torch.no_grad():
+        layer, (inputs, context) = case.trained(), case.draw()
+        if reverse:
+            layer, inputs = layer.reversed(), spread(layer(*inputs, **context))
+
+    def step():
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        result = layer(*(x * 1 for x in leaves), logdet=case.is_square, **context)
+        outputs = [*spread(result[0]), result[1]] if case.is_square else [result]
+        return torch.autograd.grad(sum(each.sin().sum() for each in outputs), [*leaves, *layer.parameters()])
+
+    with mock.patch.object(Recording, "drop", autospec=True, side_effect=Recording.drop) as drop:
+        graph, actual = captured(step, watch=contextlib.nullcontext)  # Some layers save nothing, and so drop nothing.
+    inputs[0].mul_(0.5)
+    graph.replay()
+    with invtorch.disabled():
+        assert drop.called and relative_error(actual, step()) < 1e-9
+
+
+@pytest.mark.parametrize("form", ["scan", "budget"])
+def test_a_loop_or_a_budget_in_a_graph(form):
+    with CUDA:
+        net, x = mlp(4).double(), torch.randn(6, 8, dtype=torch.float64)
+
+    def there(state, _):
+        return (state[1], state[0] + invtorch.reuse(net, state[1])), None
+
+    def back(state, _):
+        return state[1] - invtorch.reuse(net, state[0]), state[0]
+
+    def gradient(y):
+        return torch.autograd.grad(y.square().sum(), list(net.parameters()))
+
+    chain = couplings([net] * 24, budget=4096)
+    loop = functools.partial(invtorch.scan, there, back, steps=24, tolerance=None)
+    graph, actual = captured(
+        lambda: gradient(chain(x) if form == "budget" else torch.cat(loop((x[:, :4] * 1, x[:, 4:] * 1))[0], 1)),
+        watch=functools.partial(engine_runs, fallback=form == "budget"),
+    )
+    x.normal_()
+    graph.replay()
+    assert relative_error(actual, gradient(written_out([net] * 24, x))) < 1e-9
+
+
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_a_graph_for_each_pass():
+    with CUDA:
+        nets, x = nn.ModuleList(mlp(4) for _ in range(4)), torch.randn(6, 8)
+    written_out(twin := copy.deepcopy(nets), x).square().sum().backward()
+    with engine_runs():
+        net = torch.cuda.make_graphed_callables(couplings(nets), (torch.randn_like(x),))
+    net(x).square().sum().backward()
+    assert relative_error(gradients(nets), gradients(twin)) < 1e-5
 
 
 def test_exact_couplings_refuse_a_graph_by_name():
