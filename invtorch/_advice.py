@@ -100,6 +100,14 @@ def about_a_flow_without_inverses(peaks: Mapping[str, int]) -> str:
     return f"The conversion can only checkpoint this flow. Plain autograd takes {times:.1f} times the memory."
 
 
+def about_refused_exactness(error: Exception) -> str:
+    cause = str(error).partition("\n")[0].rstrip(".")
+    return (
+        f"`exact=True` may serve best of all, but the model raised with it: {cause}. Exact couplings return float32 "
+        "unless an `InvertibleSequential` holds them, so put them in one, and diagnose the model again."
+    )
+
+
 def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, trials: Sequence[Trial]) -> str:
     """`avoidable` is the bytes that layers keep or store for a reason that the user can remove."""
     complaint = as_it_is.complaint and f", and backward would report {as_it_is.complaint}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import statistics
 import textwrap
@@ -138,11 +137,12 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
     advice += _advice.about_noise(as_it_is.noise)
     if as_it_is.is_sound() and {each.kept for each in counts.reports.values()} == {_engine.reasons.NO_CHEAP_INVERSE}:
         return [*advice, _advice.about_a_flow_without_inverses(result.peak_bytes)]
-    trials = [] if as_it_is.is_sound() else _try_remedies(step, as_it_is.noise)
-    return [*advice, _advice.about_the_method(result.peak_bytes, avoidable, as_it_is, trials)]
+    trials, untried = ([], []) if as_it_is.is_sound() else _try_remedies(step, as_it_is.noise)
+    return [*advice, *untried, _advice.about_the_method(result.peak_bytes, avoidable, as_it_is, trials)]
 
 
-def _try_remedies(step: Step, noise: float) -> list[_advice.Trial]:
+def _try_remedies(step: Step, noise: float) -> tuple[list[_advice.Trial], list[str]]:
+    """The trials, and a paragraph for each that the model refuses."""
     modules: list[Any] = [each for _, each in step.modules]
     couplings = [each for each in modules if getattr(each, "_can_be_exact", False)]
 
@@ -161,6 +161,8 @@ def _try_remedies(step: Step, noise: float) -> list[_advice.Trial]:
     where = "a new `InvertibleSequential` around the layers" if needs_chain else "an `InvertibleSequential` or a `scan`"
     trials = [measure(f"`tolerance=1e-5` on {where}", [], tolerance=1e-5)]
     if not all(layer.exact for layer in couplings):
-        with contextlib.suppress(RuntimeError):  # Outside a chain they return float32, which a 16-bit model may refuse.
+        try:
             trials.append(measure("`exact=True` on the additive couplings", couplings))
-    return trials
+        except RuntimeError as error:
+            return trials, [_advice.about_refused_exactness(error)]
+    return trials, []

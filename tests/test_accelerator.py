@@ -18,7 +18,7 @@ import torch
 from helpers import capturing, engine_runs, gradients, is_freed, mlp, peak, relative_error, run_python
 from test_scan import loop
 from torch import nn
-from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, get_container
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, MarkStepBox, get_container
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -188,32 +188,54 @@ class GraphTrees(CUDAGraphTreeManager):
     def __init__(self):
         self.current_gen, self.running_forwards_with_pending_backwards, self.iterations = None, False, 0
 
-    def note_run(self, is_forward):
+    def note_run(self, is_pending):
         self.iterations += self.can_start_new_generation()
         self.update_generation()
-        self.running_forwards_with_pending_backwards = is_forward
+        self.running_forwards_with_pending_backwards = is_pending
 
     def backend(self, graph, inputs):
         def run(*args):
-            self.note_run(is_forward=True)
             (output,) = graph(*args)
-            output.register_hook(lambda _: self.note_run(is_forward=False))
+            self.note_run(output.requires_grad or self.running_forwards_with_pending_backwards)
+            if output.requires_grad:
+                output.register_hook(lambda _: self.note_run(is_pending=False))
             return (output,)
 
         return run
 
 
+@pytest.fixture
+def trees(monkeypatch):
+    torch.compiler.reset()
+    assert not private.graph_trees()
+    monkeypatch.setattr(MarkStepBox, "mark_step_counter", 0)
+    monkeypatch.setattr(get_container(0), "tree_manager", manager := GraphTrees())
+    assert private.graph_trees() == [manager]
+    return manager
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
 @pytest.mark.parametrize("with_graphs", [range(4), [0, 3], []])
-def test_a_replay_begins_no_iteration_of_compiled_cuda_graphs(with_graphs, monkeypatch):
-    torch.compiler.reset()
-    monkeypatch.setattr(get_container(0), "tree_manager", trees := GraphTrees())
+def test_a_replay_begins_no_iteration_of_compiled_cuda_graphs(with_graphs, trees):
     stem, head = (torch.compile(mlp(8), backend=trees.backend) for _ in range(2))
     nets = [torch.compile(mlp(4), backend=trees.backend if index in with_graphs else "eager") for index in range(4)]
     for count in (1, 2):
         with engine_runs():
             head(couplings(nets)(stem(torch.randn(6, 8)))).sum().backward()
         assert trees.iterations == count
+
+
+@pytest.mark.parametrize("marks_steps", [False, True])
+def test_nor_does_it_keep_one_from_beginning(marks_steps, trees):
+    net, other = couplings([mlp(4) for _ in range(2)]), torch.compile(mlp(4), backend=trees.backend)
+    for _ in range(3):
+        if marks_steps:
+            torch.compiler.cudagraph_mark_step_begin()
+        with engine_runs():
+            net(torch.randn(6, 8)).sum().backward()
+        with torch.no_grad():
+            other(torch.randn(6, 4))
+    assert trees.iterations == 3
 
 
 # Backend flags

@@ -187,10 +187,11 @@ def test_drift_in_16_bits_calls_for_exact_couplings():
     assert not any(layer.exact for layer in net)
 
 
-def test_a_remedy_that_the_model_refuses_is_not_advised():
-    net = nn.Sequential(*chain(16), nn.Linear(16, 4)).bfloat16()
-    assert "Checkpointing serves this model better" in diagnose(net, torch.randn(256, 16).bfloat16()).advice[-1]
-    assert not any(layer.exact for layer in net[:-1])
+def test_a_head_that_refuses_what_lone_exact_couplings_return():
+    layers, head, x = chain(16).bfloat16(), nn.Linear(16, 4).bfloat16(), torch.randn(256, 16).bfloat16()
+    assert re.search("raised with it: .*dtype.* put them in one", diagnose(nn.Sequential(*layers, head), x).advice[-2])
+    assert not any(layer.exact for layer in layers)
+    assert "`exact=True` on the additive couplings serves" in diagnose(nn.Sequential(layers, head), x).advice[-1]
 
 
 class Contracting(InvertibleModule):

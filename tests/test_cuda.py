@@ -321,8 +321,15 @@ def test_graphed_subnetworks_that_share_their_memory():
     "ignore::DeprecationWarning", "ignore:The .grad attribute", "ignore:Unable to hit fast path"
 )
 @pytest.mark.parametrize("form", ["chain", "alone", "whole"])
-def test_the_graphs_of_the_compiler(form, request):
+def test_the_graphs_of_the_compiler(form, request, monkeypatch):
     request.addfinalizer(torch.compiler.reset)
+    make_graph = torch.cuda.graph.__init__
+
+    def leave_no_default_stream(*args, **kwargs):  # as PyTorch does from 2.13 on
+        make_graph(*args, **kwargs)
+        torch.cuda.graph.default_capture_stream = None
+
+    monkeypatch.setattr(torch.cuda.graph, "__init__", leave_no_default_stream)
     with CUDA:
         nets = nn.ModuleList([mlp(8), *(mlp(4) for _ in range(4))])
     twin, with_graphs = copy.deepcopy(nets), functools.partial(torch.compile, mode="reduce-overhead")

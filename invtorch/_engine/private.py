@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the library uses. `tests/test_private.py` has a test for each.
+"""Every private PyTorch name that the library uses. Each has a test, most of them in `tests/test_private.py`.
 
 A name that a later PyTorch lacks disables only what needs it. Without one that every replay needs, layers run as
 plain autograd, and say so.
@@ -142,32 +142,6 @@ def is_compiled_class(kind: type) -> bool:
 
 def is_compiled_function(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
-
-
-_GRAPH_TREES, _IS_PENDING = "tree_manager_containers", "running_forwards_with_pending_backwards"
-
-
-def graph_trees() -> Sequence[Any]:
-    """What runs the CUDA graphs of `mode="reduce-overhead"` on each device, if this thread or its caller has any."""
-    try:
-        if not _C._is_key_in_tls(_GRAPH_TREES):
-            return ()
-        managers = [each.tree_manager for each in _C._get_obj_in_tls(_GRAPH_TREES).values()]
-    except AttributeError:
-        return ()
-    return [each for each in managers if hasattr(each, _IS_PENDING) and hasattr(each, "update_generation")]
-
-
-@contextlib.contextmanager
-def same_iteration(trees: Any) -> Iterator[None]:
-    """Once backward has begun, `trees` would take a compiled call for the next iteration, and overwrite gradients."""
-    was_pending = getattr(trees, _IS_PENDING)
-    try:
-        setattr(trees, _IS_PENDING, True)
-        yield
-    finally:
-        setattr(trees, _IS_PENDING, was_pending)
-        trees.update_generation()  # so that the calls in the block do not count later either
 
 
 def undo_script_optimisation(scripted: Any) -> None:
@@ -444,6 +418,34 @@ def allocations(profile: Any) -> list[int]:
     return [event.nbytes() for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
 
 
+# The CUDA graphs of `torch.compile(mode="reduce-overhead")`, which PyTorch calls trees
+
+_TREES, _IS_PENDING = "tree_manager_containers", "running_forwards_with_pending_backwards"
+_thread_has, _thread_value = _find("_C._is_key_in_tls", lambda key: False), _find("_C._get_obj_in_tls", lambda key: {})
+
+
+def graph_trees() -> Sequence[Any]:
+    """What runs them on each device, for this thread or for the one whose backward it serves."""
+    if not _thread_has(_TREES):
+        return ()
+    managers = [getattr(each, "tree_manager", None) for each in _thread_value(_TREES).values()]
+    names = _IS_PENDING, "update_generation", "user_invoked_mark_step"
+    return [each for each in managers if all(hasattr(each, name) for name in names)]
+
+
+@contextlib.contextmanager
+def same_iteration(trees: Any) -> Iterator[None]:
+    """Once backward has begun, `trees` would take a compiled call for the next iteration, and overwrite gradients."""
+    was_pending = getattr(trees, _IS_PENDING)
+    try:
+        setattr(trees, _IS_PENDING, True)
+        yield
+    finally:
+        setattr(trees, _IS_PENDING, was_pending)
+        if not trees.user_invoked_mark_step():  # Otherwise it counts the user's marks, and not calls.
+            trees.update_generation()  # so that the calls in the block do not count later either
+
+
 # Ownership
 
 without_subclasses = _find("_C.DisableTorchFunctionSubclass", None)
@@ -462,6 +464,8 @@ def has_known_address(tensor: Tensor) -> bool:
     if not tensor.is_cuda:
         return False
     if not _is_allocators(tensor.untyped_storage()._cdata):  # as when it was sent to another process
+        return True
+    if _thread_has(_TREES) and graph_trees():  # which do not mark their outputs
         return True
     # These take the address of a leaf, and leave no mark either. NumPy does leave one.
     return tensor.is_leaf and not sys.modules.keys().isdisjoint(_ARRAY_LIBRARIES)
