@@ -8,6 +8,7 @@ import itertools
 import queue
 import re
 import struct
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -633,6 +634,22 @@ def test_a_write_through_data_between_two_steps_is_seen():
     nets.train()
     loss.backward()
     torch.testing.assert_close(gradients(nets), list(expected))
+
+
+@pytest.mark.parametrize("why", [None, "sent", "cupy", "numba.cuda", "trees"])
+def test_who_may_know_an_address_on_cuda(why, monkeypatch, request):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(private, "_is_allocators", lambda storage: why != "sent")
+    if why in ("cupy", "numba.cuda"):
+        monkeypatch.setitem(sys.modules, why, mock.Mock())
+    if why == "trees":
+        request.getfixturevalue("trees")
+    leaf = torch.ones(3, requires_grad=True)
+    inputs = leaf, torch.ones(3, requires_grad=True) * 1
+    outputs = [invertible_checkpoint(torch.sinh, torch.asinh, x) for x in inputs]
+    assert [is_freed(x) for x in inputs] == [why is None, why not in ("sent", "trees")]
+    sum(outputs).sum().backward()
+    torch.testing.assert_close(leaf.grad, leaf.cosh())
 
 
 # Graph capture
