@@ -51,7 +51,7 @@ def _with_variants(title: str, pairs: Pairs, x: Tensor, dim: int) -> Case:
     unchecked.check = False
     case.steps["invtorch, unchecked"] = step_of(unchecked, x)
     case.steps["invtorch, exact"] = step_of(with_invtorch(pairs, dim, exact=True), x)
-    return _with_capture(case)
+    return case
 
 
 def transformer(width: int, blocks: int, batch: int, tokens: int, is_causal: bool, compiled: bool = False) -> Case:
@@ -69,13 +69,14 @@ def transformer(width: int, blocks: int, batch: int, tokens: int, is_causal: boo
     ]
     kind = ("GPT" if is_causal else "ViT") + ", compiled" * compiled
     title = f"{kind}: {blocks} blocks, streams of {width}, batch {batch} x {tokens}, bf16 autocast"
-    return _with_variants(title, pairs, torch.randn(batch, tokens, 2 * width), 2)
+    case = _with_variants(title, pairs, torch.randn(batch, tokens, 2 * width), 2)
+    return case if compiled else _with_capture(case)
 
 
 def revnet(channels: int, blocks: int, batch: int, size: int) -> Case:
     pairs = [(residual(channels), residual(channels)) for _ in range(blocks)]
     title = f"RevNet: {blocks} blocks, streams of {channels} channels, batch {batch} x {size} x {size}"
-    return _with_variants(title, pairs, torch.randn(batch, 2 * channels, size, size), 1)
+    return _with_capture(_with_variants(title, pairs, torch.randn(batch, 2 * channels, size, size), 1))
 
 
 def flow(hidden: int, steps: int, batch: int, size: int) -> Case:
