@@ -639,7 +639,7 @@ def test_a_write_through_data_between_two_steps_is_seen():
 @pytest.mark.parametrize("why", [None, "sent", "cupy", "numba.cuda", "trees"])
 def test_who_may_know_an_address_on_cuda(why, monkeypatch, request):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(private, "_is_allocators", lambda storage: why != "sent")
+    monkeypatch.setattr(private, "_allocator_owns", lambda storage: why != "sent")
     if why in ("cupy", "numba.cuda"):
         monkeypatch.setitem(sys.modules, why, mock.Mock())
     if why == "trees":

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import ROOT, Counted, engine_runs, gradients, large, mlp, peak, relative_error
+from helpers import ROOT, Counted, engine_runs, examples, gradients, large, mlp, peak, relative_error
 from torch import nn
 from torch.testing import assert_close
 
@@ -268,9 +268,9 @@ def test_the_benchmark_compares_the_same_network(pyg):
 
 def test_the_migration_guide(pyg, deterministic):
     """Its examples are marked `py`, to run here, where the warnings from importing the library are let pass."""
-    text, namespace = (ROOT / "docs" / "migration.md").read_text("utf-8"), {}
+    namespace = {}
     with engine_runs():
-        exec("".join(re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE)), namespace)
+        exec("".join(examples(ROOT / "docs" / "migration.md", "py")), namespace)
     assert relative_error(gradients(namespace["new"]), gradients(namespace["old"])) < 1e-5
 
 

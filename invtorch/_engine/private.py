@@ -449,9 +449,7 @@ def same_iteration(trees: Any) -> Iterator[None]:
 # Ownership
 
 without_subclasses = _find("_C.DisableTorchFunctionSubclass", None)
-
-
-_is_allocators = _find("_C._has_Standard_Deleter", lambda storage: True)
+_allocator_owns = _find("_C._has_Standard_Deleter", lambda storage: True)
 _ARRAY_LIBRARIES = "cupy", "numba.cuda"
 
 
@@ -463,11 +461,11 @@ def has_known_address(tensor: Tensor) -> bool:
         return True
     if not tensor.is_cuda:
         return False
-    if not _is_allocators(tensor.untyped_storage()._cdata):  # as when it was sent to another process
+    if not _allocator_owns(tensor.untyped_storage()._cdata):  # as when it was sent to another process
         return True
-    if _thread_has(_TREES) and graph_trees():  # which do not mark their outputs
+    if _thread_has(_TREES) and graph_trees():  # They mark no output. The first test spares a Python call.
         return True
-    # These take the address of a leaf, and leave no mark either. NumPy does leave one.
+    # CuPy and Numba can take the address of a leaf. Unlike NumPy, they leave no mark on its storage.
     return tensor.is_leaf and not sys.modules.keys().isdisjoint(_ARRAY_LIBRARIES)
 
 
