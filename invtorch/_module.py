@@ -112,8 +112,8 @@ class InvertibleModule(nn.Module):
         if self._checkpoint and _engine.must_leave_graph():
             return _engine.outside_graph(InvertibleModule.forward, self, *inputs, logdet=logdet, **context)
         reverse = in_chain = False
-        if waiting.request is not None and waiting.request.layer is self:
-            reverse, in_chain = waiting.request.take()
+        if (request := waiting.request) is not None and request.layer is self:
+            reverse, in_chain = request.take()
         route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording()), inputs, logdet, reverse)
         try:
             self._enter(route, context, in_chain)
@@ -121,6 +121,9 @@ class InvertibleModule(nn.Module):
         except BaseException:
             route.recorder.abandon()
             raise
+        finally:
+            if reverse:
+                waiting.request = request
         route.recorder.end_run()
         return result
 

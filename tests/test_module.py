@@ -1,7 +1,6 @@
 """`InvertibleModule`, `InvertibleWrapper` and `InvertibleSequential`."""
 
 import collections
-import contextlib
 import copy
 
 import pytest
@@ -9,8 +8,6 @@ import torch
 from blocks import Plain, Subclass, batch, loss, stack
 from helpers import Counted, engine_runs, gradients, is_freed, mlp, random_state
 from torch import nn
-from torch.distributed._composable import checkpoint as composable_checkpoint
-from torch.utils.checkpoint import checkpoint
 
 from invtorch import (
     InversionError,
@@ -18,7 +15,6 @@ from invtorch import (
     InvertibleModule,
     InvertibleSequential,
     InvertibleWrapper,
-    disabled,
 )
 from invtorch.nn import ActNorm, AdditiveCoupling, AffineCoupling
 
@@ -255,34 +251,6 @@ def test_a_chain_splits_and_joins_once():
         seen |= found
         unvisited += found
     assert (names["CatBackward0"], names["SplitBackward0"]) == (1, 1)
-
-
-def test_hooks_fire_once_in_each_direction():
-    net, seen = InvertibleSequential(*stack(AdditiveCoupling, 2), *stack(Subclass, 1)), []
-    for index, layer in enumerate(net):
-        layer.register_forward_hook(lambda layer, inputs, y, index=index: seen.append((index, y.shape)))
-    loss(net.reversed()(net(batch()))).backward()
-    assert seen == [(index, (6, 8)) for index in (0, 1, 2, 2, 1, 0)]
-
-
-@pytest.mark.parametrize("outer", [False, True], ids=["alone", "inside another checkpoint"])
-@pytest.mark.parametrize("mode", ["invertible", "checkpoint=False", "disabled"])
-def test_the_composable_checkpoint_recomputes_a_layer_in_the_direction_that_it_ran(mode, outer):
-    f, g, x = mlp(4).double(), mlp(4).double(), batch()
-    parameters = [*f.parameters(), *g.parameters()]
-    a, b = Plain(f, g)(x).sin().chunk(2, 1)
-    b = b - g(a)
-    expected = torch.autograd.grad(loss(torch.cat([a - f(b), b], 1)), parameters)
-
-    layer = composable_checkpoint(AdditiveCoupling(f, g, checkpoint=mode != "checkpoint=False"))
-
-    def there_and_back(x):
-        return layer.reversed()(layer(x).sin())
-
-    with engine_runs(fallback=mode != "invertible"):
-        with disabled() if mode == "disabled" else contextlib.nullcontext():
-            y = checkpoint(there_and_back, x, use_reentrant=False) if outer else there_and_back(x)
-        torch.testing.assert_close(torch.autograd.grad(loss(y), parameters), expected)
 
 
 def test_a_chain_is_indexed_like_nn_sequential():

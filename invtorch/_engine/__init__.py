@@ -30,7 +30,7 @@ from .census import Census
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
 from .compiler import must_leave_graph, outside_graph
 from .deferral import Asking, Deferral, read, refuse_capture
-from .errors import InversionError, InversionWarning, public_name
+from .errors import InversionError, InversionWarning, describe, public_name, refuse_backward
 from .leftovers import left_over, mark_outputs
 from .private import allocations, backward_id, children, is_bare_call, uncompiled, weight_dtype
 from .reading import Reading
@@ -76,6 +76,7 @@ __all__ = [
     "children",
     "copy_tensors",
     "current_stream",
+    "describe",
     "disabled",
     "held_modules",
     "held_tensors",
@@ -92,6 +93,7 @@ __all__ = [
     "public_name",
     "read",
     "reasons",
+    "refuse_backward",
     "refuse_capture",
     "remember",
     "replaying",

@@ -73,6 +73,17 @@ def modified(layer: Any, what: str) -> InversionError:
     )
 
 
+def refuse_backward(layer: Any, outputs: list[Tensor], why: str) -> None:
+    """For `outputs` that are right, but whose gradients would not be."""
+
+    def refuse(gradient: Tensor) -> None:
+        raise InversionError(f"{describe(layer)} {why}")
+
+    for output in outputs:
+        if output.grad_fn is not None:
+            output.register_hook(refuse)
+
+
 def failed_replay(layer: Any, error: Exception, may_differentiate_reuse: bool) -> InversionError:
     """Explains an exception from the user's code. The result is of its class too, so handlers still catch it."""
     suspect = (
