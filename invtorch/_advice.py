@@ -103,8 +103,8 @@ def about_a_flow_without_inverses(peaks: Mapping[str, int]) -> str:
 def about_refused_exactness(error: Exception) -> str:
     cause = str(error).partition("\n")[0].rstrip(".")
     return (
-        f"`exact=True` may serve best of all, but the model raised with it: {cause}. Exact couplings return float32 "
-        "unless an `InvertibleSequential` holds them, so put them in one, and diagnose the model again."
+        f"`exact=True` may serve best of all, but the model raised with it: {cause}. If that is about a dtype: exact "
+        "couplings return float32 unless an `InvertibleSequential` holds them, so put them in one."
     )
 
 
