@@ -22,6 +22,8 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Scalar C++ compiles in
 torch.backends.cudnn.allow_tf32 = False
 gc.set_threshold(50_000)  # Deep graphs and the compilers make many objects, and little garbage.
 
+CHOOSE_THEIR_DEVICE = "test_accelerator", "test_cuda", "test_cuda_graphs", "test_private", "test_structure"
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -41,7 +43,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     devices = metafunc.config.getoption("devices", "cpu").split(",")
-    is_exempt = metafunc.module.__name__ in ("test_accelerator", "test_cuda", "test_private", "test_structure")
+    is_exempt = metafunc.module.__name__ in CHOOSE_THEIR_DEVICE
     if devices != ["cpu"] and not (is_exempt or metafunc.definition.get_closest_marker("cpu_only")):
         metafunc.parametrize("device", devices, indirect=True)
 
