@@ -63,6 +63,23 @@ def test_the_report_of_drift_names_a_tolerance_and_that_cures_it():
     assert error_of(chain) < 1e-3
 
 
+@pytest.mark.cpu_only
+def test_a_loose_tolerance_lets_no_activation_pass_that_would_be_reported_without_one():
+    def steep():
+        linear = nn.Linear(8, 8)
+        linear.weight.data *= 4 / 1.5  # The streams grow to 3e4, so the first inputs are smaller than the tolerance.
+        return nn.Sequential(linear, nn.Softplus())
+
+    chain = InvertibleSequential(*(AdditiveCoupling(steep(), steep()) for _ in range(12)), tolerance=1e-3)
+    x, first = torch.randn(64, 16), chain[0].f[0].weight
+    a, b = x.chunk(2, 1)
+    for layer in chain:
+        b = b + layer.g(a := a + layer.f(b))
+    with engine_runs():
+        actual = torch.autograd.grad(chain(x).sin().sum(), first)
+    assert relative_error(actual, torch.autograd.grad(torch.cat([a, b], 1).sin().sum(), first)) < 1e-2
+
+
 def with_hooks(layers):
     for layer in layers:
         layer.register_forward_hook(lambda *args: None)

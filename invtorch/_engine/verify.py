@@ -20,14 +20,15 @@ from .scope import Options
 
 # The relative errors above which backward warns, in full precision and in reduced precision
 STREAM_LIMIT, REDUCED_STREAM_LIMIT = 1e-4, 1e-2
-REDUCED_ACTIVATION_LIMIT = 1e-1  # in full precision, it is a hundred times that of streams
+ACTIVATION_LIMIT, REDUCED_ACTIVATION_LIMIT = 1e-2, 1e-1
 RAISE_ABOVE = 0.25
 RAISE_ABOVE_IF_SUSPECT = 0.01
 FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked into however small it is.
 
 _ROUNDING = (
-    "If rounding has piled up, give the `InvertibleSequential` or `scan` a `tolerance`, set `keep_input=True` on some "
-    "layers, or use `invtorch.nn.AdditiveCoupling(..., exact=True)`."
+    "If rounding has piled up, as it does where the streams grow or shrink from layer to layer, give the "
+    "`InvertibleSequential` or `scan` a `tolerance` such as 1e-5, set `keep_input=True` on some layers, or use "
+    "additive couplings with `exact=True`."
 )
 INVERSE = (
     f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
@@ -251,7 +252,9 @@ class Judge:
 
 
 def activation_limit(gauge: Gauge, stream_limit: float) -> float:
-    return max(100 * stream_limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
+    """A small input may be far off within `stream_limit`. So a loose limit must not let all activations pass."""
+    limit = max(min(100 * stream_limit, ACTIVATION_LIMIT), 10 * stream_limit)
+    return max(limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
 
 
 def is_news(gauge: Gauge, error: float) -> bool:
