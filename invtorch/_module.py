@@ -158,6 +158,7 @@ class InvertibleModule(nn.Module):
     # What the library's own layers override
 
     _is_coupling = False
+    _may_hold_exact_row = False  # whether its `_parts` are layers that may all be exact couplings
     _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` has defaults for
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -267,6 +268,7 @@ def _of_module(name: str) -> Any:
 class Reversed(Composite):
     """`module`, run the other way. It shares the module's options, and the module's hooks fire."""
 
+    _may_hold_exact_row = True
     _invertible, _checkpoint = _of_module("_invertible"), _of_module("_checkpoint")
     keep_input, check = _of_module("keep_input"), _of_module("check")
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from . import _engine
 
+SIXTEEN_BITS = torch.bfloat16, torch.float16
+
 
 def zero_log_det(like: Tensor) -> Tensor:
     return (like.real if like.is_complex() else like).new_zeros(like.shape[:1])
@@ -40,6 +42,10 @@ class Route:
         if self.split_by is not None:
             self.step(_Join(self.split_by, self.args), {})
             self.split_by = None
+
+    def widen(self) -> None:
+        """Casts streams of 16 bits to float32."""
+        self.advance(_engine.map_leaves(lambda x: x.float() if x.dtype in SIXTEEN_BITS else x, self.value))
 
     def narrow(self, dtypes: list[torch.dtype]) -> None:
         """Joins the streams, and gives them back the `dtypes` that they had before exact couplings widened them."""

@@ -183,6 +183,11 @@ def call(count, *inputs, **options):
             ["2 groups has shape (5, 3)", "subnetwork 1 must take that shape"],
         ),
         (
+            lambda: GroupCoupling(*[lambda x: x[:, 5]] * 2)(torch.ones(3, 6, 4)),  # as a graph's nodes are indexed
+            IndexError,
+            ["2 groups has shape (3, 3, 4)", "`dim=1`"],
+        ),
+        (
             lambda: AdditiveCoupling(mlp(7), mlp(7))(torch.ones(5, 7)),
             RuntimeError,
             ["`f` gets one of the two streams, of shape (5, 3)", "(5, 4)"],

@@ -48,7 +48,7 @@ class Half(_engine.Bijection):
             streams[other] = streams[other].clone()  # a view would keep all of the input in memory
         try:
             streams[target], log_derivative = self.update(streams[target], streams[other], context)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             self.add_shapes(error, streams[target], streams[other])
             raise
         return (tuple(streams), sum_per_sample(log_derivative)) if self.has_side_output else tuple(streams)
@@ -70,9 +70,9 @@ class Half(_engine.Bijection):
                 stacklevel=2,
             )
 
-    def add_shapes(self, error: RuntimeError, stream: Tensor, other: Tensor) -> None:
+    def add_shapes(self, error: Exception, stream: Tensor, other: Tensor) -> None:
         """A subnetwork that was built for the whole width fails inside PyTorch, whose message knows of no split."""
-        if type(error) is RuntimeError and not _engine.replaying():
+        if type(error) in (RuntimeError, IndexError) and not _engine.replaying():
             error.args = (f"{error}\n{type(self.layer).__name__}: {self.what_it_gets(stream, other)}",)
 
     def what_it_gets(self, stream: Tensor, other: Tensor) -> str:

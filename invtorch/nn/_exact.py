@@ -60,6 +60,7 @@ class ExactHalf(Half, Asking):
     """
 
     is_lossless = checks_bits = True
+    may_read_a_later_part = False  # of a joined input, which no step has updated yet
     lost: Picked | None = None
     is_unsure = False  # whether it still has to find out what is lost
     deferral: Deferral | None = None  # until the function has run
@@ -76,6 +77,10 @@ class ExactHalf(Half, Asking):
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         if not stream.is_floating_point():
             raise TypeError(f"`exact=True` needs real floating-point streams, not {stream.dtype}.")
+        if self.is_joined or self.may_read_a_later_part:
+            # A part of the input is a slice or a copy, depending on whether that is dropped. With a node of its own,
+            # the gradients of the subnetwork's reads are summed in the same order in both cases.
+            other = other.view_as(other)
         output = _engine.reuse(_evaluate, self.subnetwork, other, **context)
         if not isinstance(output, Tensor) or output.shape != stream.shape:
             raise self.wrong_shape(output, stream.shape, stream, other)

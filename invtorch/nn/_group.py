@@ -21,7 +21,7 @@ class _GroupStep(Half):
 
     def __init__(self, layer: Any, target: int, subnetwork: Any, count: int, route: Route) -> None:
         super().__init__(layer, target, subnetwork, route.args, route)
-        self.count = count
+        self.count, self.may_read_a_later_part = count, route.reverse and target > 0
 
     def _source(self, groups: Sequence[Tensor]) -> Tensor:
         """What the subnetwork reads."""
@@ -33,7 +33,7 @@ class _GroupStep(Half):
             groups = [group if index == self.target else group.clone() for index, group in enumerate(groups)]
         try:
             groups[self.target], _ = self.update(groups[self.target], self._source(groups), context)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             self.add_shapes(error, groups[self.target], groups[self.target - 1])
             raise
         return tuple(groups)
@@ -46,7 +46,7 @@ class _GroupStep(Half):
     def what_it_gets(self, stream: Tensor, other: Tensor) -> str:
         return (
             f"each of the {self.count} groups has shape {tuple(stream.shape)}, so subnetwork {self.target} must take "
-            "that shape and return it."
+            f"that shape and return it. The input is split along `dim={self.dim}`."
         )
 
     def wrong_shape(self, output: Any, expected: tuple[int, ...], stream: Tensor, other: Tensor) -> ValueError:
