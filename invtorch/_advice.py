@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ._engine.reasons import FIXES
+from ._engine.reasons import FIXES, NESTED
 from ._observer import Observer
 
 _ACCURATE = 1e-3  # a gradient error that needs no remedy
@@ -43,6 +43,14 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+def _about_a_step(name: str, counts: Observer) -> str:
+    if inner := counts.nested.get(name):
+        return f"That shrinks with the batch. It includes all that {_some([*inner])} saves, since {NESTED}. {FIXES[NESTED]}"
+    if name in counts.stretches:
+        return "That does not grow with the length of the loop, which sizes its stretches to a fixed budget."
+    return "That does not grow with depth. A smaller batch, or a subnetwork that saves less, would lower it."
+
+
 def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
     """The bytes, what they are for, and what would lower them. The largest comes first."""
     parts = [(counts.kept_bytes.total(), "in inputs that layers kept", "See below.")]
@@ -58,8 +66,8 @@ def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
     for reason, number in counts.stored.items():
         parts.append((number, f"for {reason}", f"That grows with depth. {FIXES[reason]}"))
     for name, number in counts.recomputed.most_common(1):
-        fix = "That does not grow with depth. A smaller batch, or a subnetwork that saves less, would lower it."
-        parts.append((number, f"for one step of {name}, while it is recomputed", fix))
+        what = "one stretch" if name in counts.stretches else "one step"
+        parts.append((number, f"for {what} of {name}, while it is recomputed", _about_a_step(name, counts)))
     rest = peak - sum(number for number, _, _ in parts)
     parts.append((rest, "for outputs, gradients and temporary results", "Those shrink with the input and the widths."))
     return sorted((part for part in parts if part[0] > 0), reverse=True)

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from . import _advice, _engine, _meter
-from ._module import InvertibleModule
+from ._module import Composite, InvertibleModule
 from ._observer import LayerReport, Observer
 from ._probe import Step
 from ._sequential import InvertibleSequential
@@ -118,7 +118,8 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
     counts = step.take_census()
     # The census is of a second step. What only the first kept, as it initialised a layer, needs no advice.
     unchecked = {name: each for name, each in result.layers.items() if each.kept is _engine.reasons.NO_CHECKPOINT}
-    reasons = {name: each.kept for name, each in (counts.reports | unchecked).items() if each.kept}
+    reports = (counts.reports | unchecked).items()
+    reasons = {name: each.kept for name, each in reports if each.kept and each.kept is not _engine.reasons.NESTED}
     sizes, switched_off = counts.kept_bytes.copy(), Counter[str]()
     for name, reason in reasons.items():
         if reason is _engine.reasons.NO_CHECKPOINT:
@@ -130,6 +131,8 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
     stored = counts.stored[_engine.reasons.LOST] + counts.stored[_engine.reasons.EDITED]
     avoidable = counts.avoidable + stored + switched_off.total()
     avoidable += counts.left_over.total()
+    for name, number in counts.recomputed.most_common(1):  # A composite layer would make several steps of that one.
+        avoidable += number * any(isinstance(each, Composite) for each in counts.nested.get(name, {}).values())
     advice = [_advice.about_the_peak(result.peak_bytes["invertible"], counts)]
     advice += _advice.about_kept_inputs(reasons, sizes)
     if math.isnan(as_it_is.noise):

@@ -114,7 +114,7 @@ class InvertibleModule(nn.Module):
         reverse = in_chain = False
         if (request := waiting.request) is not None and request.layer is self:
             reverse, in_chain = request.take()
-        route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording()), inputs, logdet, reverse)
+        route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording(False, self)), inputs, logdet, reverse)
         try:
             self._enter(route, context, in_chain)
             result = route.finish(inputs)

@@ -29,6 +29,8 @@ class Observer:
         self.reports: dict[str, LayerReport] = {}
         self.complaint = ""  # what backward would report
         self.recomputed: Counter[str] = Counter()
+        self.stretches: set[str] = set()  # the loops that recompute several turns at once
+        self.nested: dict[str, dict[str, Any]] = {}  # the layers that ran inside each layer's steps, by their names
         self.kept_bytes: Counter[str] = Counter()
         self.avoidable = 0  # bytes kept for a reason that has a fix, even if plain autograd saves them too
         self._avoidable = _engine.Census(census.given if census else ())
@@ -47,8 +49,15 @@ class Observer:
     def ran(self, bijection: _engine.Bijection, recomputed: int) -> None:
         self._report(bijection.layer)
         self.recomputed |= Counter({self.name(bijection.layer): recomputed})
+        if bijection.log is not None:
+            self.stretches.add(self.name(bijection.layer))
         if self.census is not None:
             self._bijections.append(bijection)
+
+    def ran_inside(self, layer: Any, outer: Any) -> None:
+        if layer is not outer:
+            self.nested.setdefault(self.name(outer), {})[self.name(layer)] = layer
+            self.reports.setdefault(self.name(layer), LayerReport(kept=_engine.reasons.NESTED))
 
     def kept(self, layer: Any, reason: str, tensors: Sequence[Tensor]) -> None:
         report = self._report(layer)

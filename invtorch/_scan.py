@@ -57,7 +57,7 @@ def scan(
     length, loop = _length(xs, steps), _Loop(function, inverse, state)
     if length == 0:
         return state, None
-    recorder = _engine.Recorder(_engine.is_recording())
+    recorder = _engine.Recorder(_engine.is_recording(layer=function))
     try:
         with _engine.scope(**({} if inverse is None or tolerance is None else {"tolerance": tolerance})):
             result = loop.run(recorder, state, xs, length, context)

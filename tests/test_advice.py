@@ -362,3 +362,42 @@ def test_wrong_gradients_are_named_even_where_plain_autograd_is_the_better_metho
     scale = nn.Parameter(torch.tensor(2.0))
     result = diagnose(lambda x: invertible_checkpoint(lambda x: x * scale, lambda y: y, x), torch.randn(4))
     assert re.match("The gradients are off by 1e.00.* Plain autograd serves", result.advice[-1])
+
+
+class Around(InvertibleModule):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def function(self, x):
+        return self.inner(x)
+
+    def inverse(self, y):
+        return self.inner.inverse(y)
+
+
+@pytest.mark.parametrize("form", ["layer", "scan"])
+def test_a_chain_inside_a_step_is_named_and_the_fix_helps(form):
+    inner, x = chain(8), torch.randn(4096, 16)
+
+    def loop(x):
+        return scan(lambda x, _: (inner(x), None), lambda x, _: inner.inverse(x), x, steps=2)[0]
+
+    result = diagnose(loop if form == "scan" else InvertibleSequential(*[Around(inner)] * 2), x)
+    (name,) = [name for name, each in result.layers.items() if "runs inside a step" in (each.kept or "")]
+    assert name.endswith("inner InvertibleSequential")
+    assert re.search(f"all that {name} saves.*`InvertibleSequential\\(\\*\\[layer\\] \\* steps\\)`", result.advice[0])
+    assert "does not grow" not in result.advice[0] and "Make them, and diagnose it again" in result.advice[-1]
+    fixed = diagnose(InvertibleSequential(*[inner] * 2), x)
+    assert fixed.peak_bytes["invertible"] < result.peak_bytes["invertible"] / 3
+
+
+def test_a_stretch_is_not_called_a_step():
+    net = mlp(8)
+
+    def loop(a, b):
+        there, back = (lambda s, _: ((s[1], s[0] + net(s[1])), None)), lambda s, _: (s[1] - net(s[0]), s[0])
+        return scan(there, back, (a, b), steps=41)[0]
+
+    advice = diagnose(loop, *torch.randn(2, 256, 8)).advice[0]
+    assert "for one stretch of" in advice and "fixed budget" in advice and "smaller batch" not in advice

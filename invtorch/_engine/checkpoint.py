@@ -61,7 +61,7 @@ def invertible_checkpoint(
     owner = getattr(function, "__self__", None)
     bijection = Bijection(function, inverse, owner if isinstance(owner, nn.Module) else function)
     bijection.replays_random = preserve_rng_state
-    return checkpoint(Recorder(is_recording()), bijection, args, context, keep_input, check)
+    return checkpoint(Recorder(is_recording(layer=bijection.layer)), bijection, args, context, keep_input, check)
 
 
 def checkpoint(

@@ -81,6 +81,10 @@ GRAPHED = _reason(
     "`make_graphed_callables` keeps a subnetwork's activations in its graph",
     "Capture the whole step in one `torch.cuda.graph` instead.",
 )
+NESTED = _reason(
+    "it runs inside a step of another layer, as plain autograd",
+    "Where you can, make each a layer of the chain itself. `InvertibleSequential(*[layer] * steps)` repeats one.",
+)
 UNSTEADY = _reason("the loop began to draw random numbers or to change state")
 
 # A lossless step stores what its inverse cannot work out

@@ -101,8 +101,8 @@ def _warn_once(message: str) -> None:
         warnings.warn(message, InversionWarning, stacklevel=3)
 
 
-def is_recording(without_grad: bool = False) -> bool:
-    """Whether a run that starts now saves memory. If not, its steps are plain calls."""
+def is_recording(without_grad: bool = False, layer: Any = None) -> bool:
+    """Whether a run that starts now saves memory. If not, its steps are plain calls. `layer` is for `diagnose`."""
     if torch.compiler.is_compiling() or not (torch.is_grad_enabled() or without_grad):
         return False
     if state.options.is_disabled:
@@ -111,6 +111,8 @@ def is_recording(without_grad: bool = False) -> bool:
             private.decorate_recomputation(saver, disabled(), "disabled")
         return False
     if state.call is not None and is_inside_step():
+        if state.options.observer is not None and layer is not None and state.call.to_recall is None:  # in forward
+            state.options.observer.ran_inside(layer, state.call.layer)
         return False
     if private.MISSING:
         _warn_once(

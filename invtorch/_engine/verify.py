@@ -87,6 +87,8 @@ class Observer(Protocol):
 
     def ran(self, bijection: Any, recomputed: int) -> None: ...  # in bytes
 
+    def ran_inside(self, layer: Any, outer: Any) -> None: ...  # a step of `outer`, and so as plain autograd
+
     def kept(self, layer: Any, reason: str, tensors: Sequence[Any]) -> None: ...
 
     def returned(self, layer: Any, tensors: Sequence[Any], streams: Sequence[Any]) -> None: ...  # at a run's end

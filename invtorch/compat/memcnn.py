@@ -82,7 +82,7 @@ class InvertibleModuleWrapper(nn.Module):
     def _checkpoint(self, inputs: tuple[Any, ...], reverse: bool) -> Any:
         function, inverse = (self._fn.inverse, self._fn) if reverse else (self._fn, self._fn.inverse)
         keep = self.keep_input_inverse if reverse else self.keep_input
-        recorder = _engine.Recorder(_engine.is_recording(without_grad=not keep), even_without_grad=not keep)
+        recorder = _engine.Recorder(_engine.is_recording(not keep, self._fn), even_without_grad=not keep)
         outputs = _engine.checkpoint(
             recorder, _engine.Bijection(function, inverse, self._fn), inputs, {}, keep, self.check
         )
