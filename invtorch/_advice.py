@@ -16,6 +16,7 @@ _LINK_UP = (
     "An output is freed only if the next invertible layer gets that very tensor. So move any operation or cast between "
     "two of them into a layer, or make it invertible."
 )
+_STAY_WIDE = " Each exact chain or `UNet` casts back to an input of 16 bits, so give the first of them `x.float()`."
 _LOOK_FOR = (
     "Look for context or `xs` that forward computes, large results of `remember`, buffers that change, and tensors "
     "that a module, a hook or an `autograd.Function` stores."
@@ -45,7 +46,8 @@ def _some(names: Sequence[str]) -> str:
 
 def _about_a_step(name: str, counts: Observer) -> str:
     if inner := counts.nested.get(name):
-        return f"That shrinks with the batch. It includes all that {_some([*inner])} saves, since {NESTED}. {FIXES[NESTED]}"
+        cause = f"It includes all that {_some([*inner])} saves, since {NESTED}."
+        return f"That shrinks with the batch. {cause} {FIXES[NESTED]}"
     if name in counts.stretches:
         return "That does not grow with the length of the loop, which sizes its stretches to a fixed budget."
     return "That does not grow with depth. A smaller batch, or a subnetwork that saves less, would lower it."
@@ -60,7 +62,7 @@ def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
         parts.append((outside.total(), f"that plain autograd saves outside the invertible layers, in {names}", fix))
     if left_over := +counts.left_over:
         what = f"in outputs that no invertible layer takes, returned by {_some([*left_over])}"
-        parts.append((left_over.total(), what, _LINK_UP))
+        parts.append((left_over.total(), what, _LINK_UP + _STAY_WIDE * counts.has_exact_couplings))
     if counts.unexplained >= _LARGE_SHARE * peak:
         parts.append((counts.unexplained, "that forward leaves allocated in other ways", _LOOK_FOR))
     for reason, number in counts.stored.items():

@@ -114,7 +114,7 @@ class InvertibleModule(nn.Module):
         reverse = in_chain = False
         if (request := waiting.request) is not None and request.layer is self:
             reverse, in_chain = request.take()
-        route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording(False, self)), inputs, logdet, reverse)
+        route = Route(_engine.Recorder(self._checkpoint and _engine.is_recording(layer=self)), inputs, logdet, reverse)
         try:
             self._enter(route, context, in_chain)
             result = route.finish(inputs)
@@ -158,7 +158,6 @@ class InvertibleModule(nn.Module):
     # What the library's own layers override
 
     _is_coupling = False
-    _may_hold_exact_row = False  # whether its `_parts` are layers that may all be exact couplings
     _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` has defaults for
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -229,8 +228,9 @@ class Composite(InvertibleModule):
         return _context.union_of(self._parts()) if self._is_stock() else super()._keywords()
 
     def _is_stock(self) -> bool:
-        """False for a subclass with a map of its own, which the steps know nothing of."""
-        return type(self).function is Composite.function and type(self).inverse is Composite.inverse
+        """False for a layer with a map of its own, which the steps know nothing of."""
+        is_stock_class = type(self).function is Composite.function and type(self).inverse is Composite.inverse
+        return is_stock_class and "function" not in self.__dict__
 
     def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
         (self._add_parts if self._is_stock() else super()._add_steps)(route, context)
@@ -268,7 +268,6 @@ def _of_module(name: str) -> Any:
 class Reversed(Composite):
     """`module`, run the other way. It shares the module's options, and the module's hooks fire."""
 
-    _may_hold_exact_row = True
     _invertible, _checkpoint = _of_module("_invertible"), _of_module("_checkpoint")
     keep_input, check = _of_module("keep_input"), _of_module("check")
 
@@ -303,7 +302,9 @@ def pass_through(layer: Any, route: Route, context: dict[str, Any], in_chain: bo
     route.join()
     route.recorder.end_run()
     keywords = {**context, "logdet": True} if route.wants_log_det else context
-    if isinstance(inner, InvertibleModule) and (route.reverse or torch.is_grad_enabled()):
+    if isinstance(inner, InvertibleModule) and (
+        route.reverse or torch.is_grad_enabled() or waiting.request is not None
+    ):
         result = Request(inner, route.reverse, in_chain).call(layer, *route.args, **keywords)
     else:
         result = layer(*route.args, **keywords)

@@ -29,6 +29,7 @@ class Observer:
         self.reports: dict[str, LayerReport] = {}
         self.complaint = ""  # what backward would report
         self.recomputed: Counter[str] = Counter()
+        self.has_exact_couplings = False
         self.stretches: set[str] = set()  # the loops that recompute several turns at once
         self.nested: dict[str, dict[str, Any]] = {}  # the layers that ran inside each layer's steps, by their names
         self.kept_bytes: Counter[str] = Counter()
@@ -49,6 +50,7 @@ class Observer:
     def ran(self, bijection: _engine.Bijection, recomputed: int) -> None:
         self._report(bijection.layer)
         self.recomputed |= Counter({self.name(bijection.layer): recomputed})
+        self.has_exact_couplings |= getattr(bijection.layer, "exact", None) is True
         if bijection.log is not None:
             self.stretches.add(self.name(bijection.layer))
         if self.census is not None:

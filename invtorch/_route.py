@@ -1,13 +1,12 @@
 """One call of a layer, on its way through the layers inside it."""
 
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _engine
-
-SIXTEEN_BITS = torch.bfloat16, torch.float16
 
 
 def zero_log_det(like: Tensor) -> Tensor:
@@ -16,6 +15,8 @@ def zero_log_det(like: Tensor) -> Tensor:
 
 class Route:
     """Each layer takes the value that has come so far, and adds its steps to one run of the engine."""
+
+    updated: Set[int] = frozenset()  # the streams that exact couplings have updated since they split their input
 
     def __init__(self, recorder: _engine.Recorder, inputs: tuple[Any, ...], wants_log_det: bool, reverse: bool) -> None:
         self.recorder, self.wants_log_det, self.reverse = recorder, wants_log_det, reverse
@@ -42,10 +43,6 @@ class Route:
         if self.split_by is not None:
             self.step(_Join(self.split_by, self.args), {})
             self.split_by = None
-
-    def widen(self) -> None:
-        """Casts streams of 16 bits to float32."""
-        self.advance(_engine.map_leaves(lambda x: x.float() if x.dtype in SIXTEEN_BITS else x, self.value))
 
     def narrow(self, dtypes: list[torch.dtype]) -> None:
         """Joins the streams, and gives them back the `dtypes` that they had before exact couplings widened them."""

@@ -36,7 +36,6 @@ class InvertibleSequential(Composite):
     True
     """
 
-    _may_hold_exact_row = True
     _tolerance: float | None = None  # a chain that was stored without one has none
 
     def __init__(
@@ -128,18 +127,14 @@ class InvertibleSequential(Composite):
                 budget.settle()
 
     def _add_layers(self, route: Route, context: dict[str, Any], budget: _engine.Budget | None) -> None:
-        layers = self._parts()[::-1] if route.reverse else self._parts()
+        layers = self._parts()
         dtypes: list[torch.dtype] = []  # from before a row of exact couplings, which may widen their streams
-        for done, layer in enumerate(layers, 1):
+        for done, layer in enumerate(layers[::-1] if route.reverse else layers, 1):
             if budget is not None:
                 budget.progress = done / len(layers)
             is_invertible = isinstance(layer, InvertibleModule)
             if is_invertible and layer._is_coupling and layer.exact:
                 dtypes = dtypes or [tensor.dtype for tensor in _engine.tensors_in(route.value)]
-            elif is_invertible and layer._may_hold_exact_row and _is_exact(layer):
-                dtypes = dtypes or [tensor.dtype for tensor in _engine.tensors_in(route.value)]
-                if done < len(layers) and _is_exact(layers[done]):
-                    route.widen()  # or `layer` would cast back at its end, and the streams there would be kept
             elif dtypes:
                 route.narrow(dtypes)
                 dtypes = []
@@ -159,13 +154,3 @@ class InvertibleSequential(Composite):
                     "InvertibleModule. Take a slice without it, or give it an `inverse` method and wrap it in "
                     "`InvertibleWrapper`."
                 )
-
-
-def _is_exact(layer: Any) -> bool:
-    """Whether it is an exact coupling, or only a row of them. A hook on such a row has to see it cast back."""
-    if not isinstance(layer, InvertibleModule):
-        return False
-    if not (isinstance(layer, Composite) and layer._may_hold_exact_row):
-        return bool(layer._is_coupling and layer.exact)
-    is_exact = bool(parts := layer._parts()) and all(map(_is_exact, parts)) and layer._is_stock()
-    return is_exact and type(layer).forward is InvertibleModule.forward and _engine.is_bare_call(layer)

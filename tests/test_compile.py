@@ -312,3 +312,15 @@ def test_without_gradients_there_is_one_graph(build, shape, context):
             exported = torch.export.export(model, (x,), context, strict=strict)
             torch.testing.assert_close(exported.module()(x, **context), expected)
     assert backend.graphs == 1
+
+
+def test_exact_couplings_with_16_bit_weights_in_a_compiled_model():
+    model = Model(InvertibleSequential, lambda f, g: AdditiveCoupling(f, g, exact=True), 2).bfloat16()
+    x, backend = torch.randn(4, 16).bfloat16(), Backend()
+    with invtorch.disabled():
+        expected = torch.autograd.grad((y := model(x)).sum(), list(model.parameters()))
+    with engine_runs():
+        actual = torch.autograd.grad(torch.compile(model, backend=backend)(x).sum(), list(model.parameters()))
+    assert backend.runs and all(map(torch.equal, actual, expected))
+    with torch.no_grad():
+        assert torch.equal(torch.compile(model, backend=Backend(), fullgraph=True)(x), y)

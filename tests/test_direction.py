@@ -104,6 +104,35 @@ def test_every_call_of_forward_runs_in_reverse(name, form):
     torch.testing.assert_close(net(net.inverse(x)), x)
 
 
+def offloaded(forward, x):
+    with torch.autograd.graph.save_on_cpu():
+        return forward(x)
+
+
+@pytest.mark.parametrize("inner", [checkpointed, offloaded])
+def test_a_checkpoint_further_out_recomputes_it_in_reverse_too(inner):
+    net, x = InvertibleSequential(*stack(AdditiveCoupling)), batch()
+    around_forward(lambda forward, x: checkpointed(lambda x: inner(forward, x).sin(), x))(net[1])
+    with engine_runs():
+        actual = outcome(net.reversed()(x), x, net)
+    torch.testing.assert_close(actual, outcome(undone(net[:1], undone(net[1:], x).sin()), x, net))
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_chain_that_a_hook_runs_has_its_own_direction(has_grad):
+    net, x, seen = InvertibleSequential(*stack(AdditiveCoupling, 1)), batch(), []
+
+    def round_trip(layer, inputs, output):
+        if not seen:
+            seen.append(None)
+            seen[0] = net(output)
+
+    net[0].register_forward_hook(round_trip)
+    with torch.set_grad_enabled(has_grad):
+        net.reversed()(x)
+    torch.testing.assert_close(seen, [x])
+
+
 def test_an_inverse_that_calls_its_own_layer_gets_the_function():
     class ByIteration(Subclass):
         def inverse(self, y):
@@ -129,9 +158,10 @@ def test_a_forward_that_cannot_be_told_the_direction_is_refused(wrapper):
     torch.testing.assert_close(net.inverse(y), x)
 
 
-def test_a_layer_that_is_skipped_is_skipped_in_both_directions():
+@pytest.mark.parametrize("skip", [lambda x: x, lambda x: x.view_as(x)])
+def test_a_layer_that_is_skipped_is_skipped_in_both_directions(skip):
     net, x = InvertibleSequential(*stack(AdditiveCoupling)), batch()
-    net[1].forward = lambda x: x
+    net[1].forward = skip
     with engine_runs():
         actual = outcome(net.reversed()(x), x, net)
     torch.testing.assert_close(actual, outcome(undone([net[0], net[2]], x), x, net))
@@ -139,15 +169,16 @@ def test_a_layer_that_is_skipped_is_skipped_in_both_directions():
 
 def test_a_reentrant_checkpoint_gives_the_values_and_refuses_the_gradients():
     net, x = InvertibleSequential(*stack(AdditiveCoupling)), batch()
-    around_forward(functools.partial(checkpoint, use_reentrant=True))(net[1])
+    around_forward(lambda forward, x: (forward(x) + checkpoint(forward, x, use_reentrant=True)) / 2)(net[1])
     torch.testing.assert_close(y := net.reversed()(x), undone(net, x))
     with pytest.raises(InversionError, match=r"1\) ran in reverse.*`use_reentrant=False`"):
         loss(y).backward()
 
 
-def test_a_layer_that_runs_without_gradients_cuts_the_graph():
+def test_a_layer_may_run_without_gradients():
     net, x = InvertibleSequential(*stack(AdditiveCoupling)), batch()
-    net[1].forward = torch.no_grad()(net[1].forward)
+    around_forward(lambda forward, x: x + (torch.no_grad()(forward)(x) - x).detach())(net[1])
     with engine_runs():
         actual = outcome(net.reversed()(x), x, net)
-    torch.testing.assert_close(actual, outcome(undone(net[:1], undone(net[1:], x).detach()), x, net))
+    h = undone(net[2:], x)
+    torch.testing.assert_close(actual, outcome(undone(net[:1], h + (undone(net[1:2], h) - h).detach()), x, net))

@@ -180,36 +180,6 @@ def test_an_ordinary_layer_after_exact_couplings_gets_the_16_bits_back():
     assert seen == [torch.bfloat16] * 2
 
 
-def row_of(kind, count):
-    """In bfloat16. Each layer of the chain is exact, and none is a coupling."""
-    make = {
-        "chains": lambda: build(1),
-        "chains of chains": lambda: InvertibleSequential(build(1), build(1).reversed()),
-        "reversed couplings": lambda: build(1)[0].reversed(),
-    }[kind]
-    return InvertibleSequential(*(make() for _ in range(count)), nn.Linear(16, 4)).bfloat16()
-
-
-@pytest.mark.parametrize("kind", ["chains", "chains of chains", "reversed couplings"])
-def test_exact_layers_of_any_kind_make_one_row(kind, device):
-    x = torch.randn(large(256), 16).bfloat16()
-    assert_bits_equal(row_of(kind, 3), x[:8])
-    shallow, deep = row_of(kind, 2), row_of(kind, 8)
-    assert peak(lambda: deep(x).sum().backward()) < 1.05 * peak(lambda: shallow(x).sum().backward())
-
-
-def test_chains_in_a_chain_compute_what_one_flat_chain_does(device):
-    net, x = row_of("chains", 3), torch.randn(8, 16).bfloat16()
-    assert torch.equal(net(x), InvertibleSequential(*net[0], *net[1], *net[2], net[3])(x))
-
-
-def test_a_hook_on_an_inner_chain_sees_16_bits(device):
-    net, seen = row_of("chains", 4), []
-    net[2].register_forward_hook(lambda _, inputs, output: seen.extend([inputs[0].dtype, output.dtype]))
-    assert_bits_equal(net, torch.randn(8, 16).bfloat16())
-    assert set(seen) == {torch.bfloat16}
-
-
 class ReadsTwice(nn.Linear):
     def forward(self, x):
         return super().forward(x).tanh() * x.sin()
@@ -221,3 +191,10 @@ def test_lone_couplings_sum_their_gradients_in_plain_autograds_order(kind, parts
     layers = [kind(*(ReadsTwice(8, 8) for _ in range(parts)), exact=True) for _ in range(3)]
     net = nn.Sequential(nn.Linear(8, 8 * parts), *(each.reversed() if reverse else each for each in layers))
     assert_bits_equal(net, torch.randn(32, 8))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_so_do_couplings_of_one_subnetwork(reverse, device):
+    layers = [AdditiveCoupling(*(ReadsTwice(8, 8) for _ in range(count)), exact=True) for count in (1, 1, 2, 1, 1)]
+    chain = InvertibleSequential(*layers, keep_input=False)
+    assert_bits_equal(nn.Sequential(nn.Linear(8, 16), chain.reversed() if reverse else chain), torch.randn(32, 8))

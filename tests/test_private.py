@@ -1,5 +1,6 @@
 """Each private PyTorch name that the engine uses still does what the engine expects."""
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,6 +117,26 @@ def test_the_innermost_saver():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_savers_above_one():
+    lists = [[], [], []]
+    with contextlib.ExitStack() as stack:
+        for saved in lists:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(saved.append, print))
+        assert list(map(id, private.savers_above(lists[0]))) == [id(lists[2]), id(lists[1])]
+        assert len(private.savers_above(None)) == 3 and private.saver() is lists[2]
+    assert private.saver() is None
+
+
+def test_is_inside_function():
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx: private.is_inside_function())
+
+    assert Asking.apply()
+    for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+        with mode():
+            assert not private.is_inside_function()
+
+
 def test_the_compiler():
     module = nn.Identity()
     assert private.uncompiled(torch.compile(module, backend="eager")) is private.uncompiled(module) is module

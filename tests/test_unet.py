@@ -190,15 +190,6 @@ def test_exact_lets_go_of_the_16_bit_output_of_a_stem(size):
     assert exact <= 1.15 * rounded
 
 
-def test_a_chain_of_exact_ones_behind_a_stem_is_flat():
-    stem, x = nn.Conv2d(1, 8, 1), torch.randn(large(2), 1, 24, 24).bfloat16()
-    shallow, deep = (
-        nn.Sequential(stem, invtorch.InvertibleSequential(*(trained(8, 2, 1, exact=True) for _ in range(count))))
-        for count in (2, 6)
-    )
-    assert peak(step_of(deep, x, autocast=True)) < 1.05 * peak(step_of(shallow, x, autocast=True))
-
-
 def test_exact_makes_no_needless_copy_of_a_stream_in_forward():
     """In a wide network, the subnetworks' activations are small beside the streams, and each copy shows."""
     net, x = trained(32, 2, 2, dims=1), torch.randn(large(2), 32, 2048).bfloat16()

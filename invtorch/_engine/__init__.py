@@ -48,7 +48,7 @@ from .sandbox import (
     sandbox_of_data,
 )
 from .savings import Savings, note_plain_call
-from .scope import NextCheckpoint, disabled, is_recording, require_tolerance, scope
+from .scope import LaterCheckpoints, disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
 from .trees import map_leaves, spread, tensors_in
 from .watching import AfterEachOperation
@@ -64,7 +64,7 @@ __all__ = [
     "FlowBijection",
     "InversionError",
     "InversionWarning",
-    "NextCheckpoint",
+    "LaterCheckpoints",
     "Pace",
     "Reading",
     "Recorder",

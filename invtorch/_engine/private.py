@@ -73,7 +73,8 @@ def children(module: nn.Module) -> dict[str, Any]:
 def weight_dtype(module: nn.Module) -> torch.dtype | None:
     """That of its first floating-point parameter. A `DataParallel` replica lists none, and keeps copies elsewhere."""
     for part in module.modules():
-        for weight in getattr(part, "_former_parameters", {}).values() or part.parameters(recurse=False):
+        copies = getattr(part, "_former_parameters", None)
+        for weight in copies.values() if copies else part.parameters(recurse=False):
             if weight.is_floating_point():
                 return weight.dtype
     return None
@@ -177,6 +178,28 @@ def saver() -> Any:
         return None
     pack = hooks[0]
     return pack.args[0] if type(pack) is functools.partial and pack.args else getattr(pack, "__self__", pack)
+
+
+def savers_above(outer: Any) -> list[Any]:
+    """Of the hooks that have been pushed since `saver` returned `outer`. Only the innermost can be looked at."""
+    savers, popped = [], []
+    try:
+        while (top := saver()) is not outer and top is not None:
+            savers.append(top)
+            popped.append(_top_saving_hooks(True))
+            pop_saving_hooks()
+    finally:
+        for hooks in reversed(popped):
+            push_saving_hooks(*hooks)
+    return savers
+
+
+_has_forward_mode = _find("_C._is_fwd_grad_enabled", lambda: True)
+
+
+def is_inside_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running. Unlike `no_grad`, it switches off both modes."""
+    return not (_has_forward_mode() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def decorate_recomputation(pack: Any, decorator: Callable[[Any], Any], purpose: str) -> None:

@@ -82,16 +82,20 @@ def is_inside_step() -> bool:
     return not torch.is_grad_enabled() or (saver := private.saver()) is None or saver is state.call.saver
 
 
-class NextCheckpoint:
-    """The `torch.utils.checkpoint`, if any, that begins between the making of this object and `decorate`."""
+class LaterCheckpoints:
+    """Each `torch.utils.checkpoint` that begins between the making of this object and `decorate`."""
+
+    has_reentrant = False  # whether one may be of the older kind, which cannot be decorated
 
     def __init__(self) -> None:
         self.outer_saver = None if torch.compiler.is_compiling() else private.saver()
 
     def decorate(self, decorator: Callable[[Any], Any], purpose: str) -> None:
-        """Wraps the function that it will call in backward."""
-        if not torch.compiler.is_compiling() and (saver := private.saver()) is not self.outer_saver:
-            private.decorate_recomputation(saver, decorator, purpose)
+        """Wraps the functions that they will call in backward."""
+        if not torch.compiler.is_compiling():
+            self.has_reentrant |= private.is_inside_function()
+            for saver in private.savers_above(self.outer_saver):
+                private.decorate_recomputation(saver, decorator, purpose)
 
 
 def _warn_once(message: str) -> None:

@@ -60,7 +60,7 @@ class ExactHalf(Half, Asking):
     """
 
     is_lossless = checks_bits = True
-    may_read_a_later_part = False  # of a joined input, which no step has updated yet
+    count = 2  # of the streams
     lost: Picked | None = None
     is_unsure = False  # whether it still has to find out what is lost
     deferral: Deferral | None = None  # until the function has run
@@ -69,6 +69,8 @@ class ExactHalf(Half, Asking):
 
     def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
         super().__init__(layer, target, subnetwork, inputs, route)
+        route.updated = {target} if self.is_joined else {target, *route.updated}
+        self.may_read_a_part = len(route.updated) < self.count  # of the input, which no step has updated
         if route.recorder.is_recording and not inputs[0].is_meta:
             recorder: Any = route.recorder if isinstance(route.recorder, Deferral) else Deferral(route.recorder)
             self.deferral = route.recorder = recorder
@@ -77,7 +79,7 @@ class ExactHalf(Half, Asking):
     def update(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> tuple[Tensor, None]:
         if not stream.is_floating_point():
             raise TypeError(f"`exact=True` needs real floating-point streams, not {stream.dtype}.")
-        if self.is_joined or self.may_read_a_later_part:
+        if self.may_read_a_part:
             # A part of the input is a slice or a copy, depending on whether that is dropped. With a node of its own,
             # the gradients of the subnetwork's reads are summed in the same order in both cases.
             other = other.view_as(other)

@@ -22,8 +22,6 @@ _DEFAULTS = True, True, True  # of `invertible`, `checkpoint` and `check`
 class _Step(InvertibleSequential):
     """Its layers are fused, unless one is replaced or patched, has a hook or its own options, or is uninitialised."""
 
-    _may_hold_exact_row = False
-
     def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
         super().__init__(OrderedDict(norm=norm, mix=mix, coupling=coupling), keep_input=False)
 

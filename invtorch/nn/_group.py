@@ -20,8 +20,8 @@ class _GroupStep(Half):
     """Updates one group. It takes the groups or their concatenation, and returns the groups."""
 
     def __init__(self, layer: Any, target: int, subnetwork: Any, count: int, route: Route) -> None:
+        self.count = count
         super().__init__(layer, target, subnetwork, route.args, route)
-        self.count, self.may_read_a_later_part = count, route.reverse and target > 0
 
     def _source(self, groups: Sequence[Tensor]) -> Tensor:
         """What the subnetwork reads."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _context
 from .._module import Composite, pass_through
-from .._route import SIXTEEN_BITS, Route, zero_log_det
+from .._route import Route, zero_log_det
 from ._additive import AdditiveCoupling
 from ._base import require_positive
 from ._glow import _CONVOLUTIONS, _ZERO_CONVOLUTIONS
@@ -74,7 +74,6 @@ class UNet(HoldsSubnetworks, Composite):
     torch.Size([1, 4, 9, 12, 7])
     """
 
-    _may_hold_exact_row = True
     dim = 1  # along which a route joins the streams
 
     def __init__(
@@ -141,7 +140,7 @@ class UNet(HoldsSubnetworks, Composite):
             route.log_det = zero_log_det(route.args[0])  # now, while the input is not yet freed
         dtype = route.args[0].dtype
         down, up = (self.up, self.down) if route.reverse else (self.down, self.up)
-        if dtype in SIXTEEN_BITS and all(getattr(each, "exact", False) for each in self._parts()):
+        if dtype in (torch.bfloat16, torch.float16) and all(getattr(each, "exact", False) for each in self._parts()):
             self._widen(route)
         skips = []
         for level in range(self.levels):
