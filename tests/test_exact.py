@@ -178,23 +178,3 @@ def test_an_ordinary_layer_after_exact_couplings_gets_the_16_bits_back():
     net[2].register_forward_pre_hook(lambda layer, args: seen.append(args[0].dtype))
     assert_bits_equal(net, torch.randn(8, 16).bfloat16())
     assert seen == [torch.bfloat16] * 2
-
-
-class ReadsTwice(nn.Linear):
-    def forward(self, x):
-        return super().forward(x).tanh() * x.sin()
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize(("kind", "parts"), [(AdditiveCoupling, 2), (GroupCoupling, 2), (GroupCoupling, 4)])
-def test_lone_couplings_sum_their_gradients_in_plain_autograds_order(kind, parts, reverse, device):
-    layers = [kind(*(ReadsTwice(8, 8) for _ in range(parts)), exact=True) for _ in range(3)]
-    net = nn.Sequential(nn.Linear(8, 8 * parts), *(each.reversed() if reverse else each for each in layers))
-    assert_bits_equal(net, torch.randn(32, 8))
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-def test_so_do_couplings_of_one_subnetwork(reverse, device):
-    layers = [AdditiveCoupling(*(ReadsTwice(8, 8) for _ in range(count)), exact=True) for count in (1, 1, 2, 1, 1)]
-    chain = InvertibleSequential(*layers, keep_input=False)
-    assert_bits_equal(nn.Sequential(nn.Linear(8, 16), chain.reversed() if reverse else chain), torch.randn(32, 8))

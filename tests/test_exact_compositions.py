@@ -1,0 +1,75 @@
+"""However exact layers are put together, the gradients are plain autograd's bit for bit."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from test_exact import assert_bits_equal
+from torch import nn
+
+from invtorch import InvertibleSequential
+from invtorch.nn import AdditiveCoupling, GroupCoupling, UNet
+
+CHANNELS = 12
+
+
+class ReadsTwice(nn.Conv1d):
+    """So the order in which autograd sums the gradients of its input shows."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels, 1)
+
+    def forward(self, x):
+        return super().forward(x).tanh() * x.sin().mean(1, keepdim=True)
+
+
+def subnetworks(count, parts):
+    return [ReadsTwice(CHANNELS // parts, CHANNELS // parts) for _ in range(count)]
+
+
+LAYERS = {
+    "f": lambda: AdditiveCoupling(*subnetworks(1, 2), exact=True),
+    "f and g": lambda: AdditiveCoupling(*subnetworks(2, 2), exact=True),
+    "2 groups": lambda: GroupCoupling(*subnetworks(2, 2), exact=True),
+    "4 groups": lambda: GroupCoupling(*subnetworks(4, 4), exact=True),
+    "U-Net": lambda: UNet(CHANNELS, 2, 1, ReadsTwice, dims=1, exact=True),
+}
+OPTIONS = [{}, {"keep_input": True}, {"keep_input": False}, {"invertible": False}]
+
+
+class Plan(NamedTuple):
+    kind: str | list  # the name of a layer, or the plans of a chain's layers
+    options: dict = OPTIONS[0]
+    has_hook: bool = False
+    is_reversed: bool = False
+
+
+def varied(kinds):
+    return st.builds(Plan, kinds, st.sampled_from(OPTIONS), st.booleans(), st.booleans())
+
+
+plans = st.recursive(
+    varied(st.sampled_from(list(LAYERS))), lambda parts: varied(st.lists(parts, min_size=1, max_size=3)), max_leaves=5
+)
+
+
+def build(kind, options, has_hook, is_reversed):
+    layer = LAYERS[kind]() if isinstance(kind, str) else InvertibleSequential(*(build(*part) for part in kind))
+    for name, value in options.items():
+        setattr(layer, name, value)
+    if has_hook:
+        layer.register_forward_hook(lambda *_: None)
+    return layer.reversed() if is_reversed else layer
+
+
+@pytest.mark.usefixtures("deterministic")
+@settings(max_examples=60)
+@given(st.lists(plans, min_size=1, max_size=2), st.sampled_from([torch.float32, torch.bfloat16]))
+@example([Plan("4 groups", is_reversed=True)], torch.float32)
+@example([Plan([Plan("f"), Plan("f and g")], {"keep_input": False})], torch.float32)
+def test_any_composition(plans, dtype):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv1d(2, CHANNELS, 1), *(build(*plan) for plan in plans))
+    assert_bits_equal(net.to(dtype), torch.randn(2, 2, 5).to(dtype))
