@@ -1,5 +1,7 @@
 """`InvertibleSequential(..., budget=)`."""
 
+import functools
+
 import pytest
 import torch
 from blocks import Plain, Subclass
@@ -58,6 +60,27 @@ def test_the_bound_holds_for_uneven_nested_layers(share):
     with invtorch.disabled():
         flow.budget = share * peak(step)
     assert flow.budget / 2 < peak(step) <= flat + flow.budget
+
+
+class Halves(invtorch.InvertibleModule):
+    def function(self, x):
+        return (2 * x).chunk(2, 1)
+
+    def inverse(self, a, b):
+        return torch.cat([a, b], 1) / 2
+
+
+def test_the_bound_holds_for_layers_that_return_slices():
+    couplings = [AdditiveCoupling(mlp(16), mlp(16)) for _ in range(DEPTH)]
+    net = InvertibleSequential(*(part for each in couplings for part in (Halves(), each, Halves().reversed()))).double()
+    oracle = nn.Sequential(*(Plain(each.f, each.g) for each in couplings))
+    train(lambda x: functools.reduce(lambda x, layer: layer(2 * x) / 2, oracle, x))
+    expected = [each.clone() for each in gradients(oracle)]
+    flat, net.budget = peak(lambda: train(net)), 2**18
+    assert peak(lambda: train(net)) <= flat + net.budget
+    net.zero_grad()
+    train(net)
+    torch.testing.assert_close(gradients(net), expected)
 
 
 @pytest.mark.parametrize(("budget", "error"), [(-1, ValueError), (float("nan"), ValueError), ("1GB", TypeError)])
