@@ -166,3 +166,8 @@ def test_hint_replays_dropout(reverse, device):
     with invtorch.disabled():
         expected = step()
     assert relative_error(step(), expected) < 1e-10
+
+
+def test_glow_takes_a_tolerance():
+    flow, x = Glow(2, levels=2, steps=2, hidden=4, tolerance=1e-5), torch.randn(4, 2, 4, 4)
+    assert flow.tolerance == 1e-5 and invtorch.diagnose(flow, x, logdet=True).gradient_error < 1e-5

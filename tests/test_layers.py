@@ -452,3 +452,10 @@ def test_the_methods_for_a_log_determinant_give_what_the_call_does(name):
     assert_same(layer.function_and_log_det(*inputs, **context), (outputs, log_det))
     rebuilt, inverse_log_det = layer.inverse_and_log_det(*pack(outputs), **context)
     assert_same([*pack(rebuilt), inverse_log_det], [*inputs, -log_det])
+
+
+def test_an_image_of_bytes_is_converted_or_refused():
+    image = torch.tensor([[[[200, 100], [0, 255]]]], dtype=torch.uint8)
+    torch.testing.assert_close(Haar()(image), Haar()(image.float()))
+    with pytest.raises(TypeError, match=r"floating-point input, not torch.uint8.*`x.float\(\)`"):
+        Conv1x1(3)(torch.ones(2, 3, 4, 4, dtype=torch.uint8))

@@ -117,8 +117,8 @@ class Glow(HoldsSubnetworks, InvertibleSequential):
 
     Shapes: `(N, channels, *sizes)` to the same, with `dims` sizes that are multiples of `2**levels`. With
     `cond_channels`, every call takes `cond=`: a vector `(N, cond_channels)`, or a signal with that many
-    channels, which is resized for each level. `hidden` is the width of the subnetworks. `keep_input` and
-    `budget` are those of `InvertibleSequential`.
+    channels, which is resized for each level. `hidden` is the width of the subnetworks. `keep_input`,
+    `budget` and `tolerance` are those of `InvertibleSequential`.
 
     Kingma and Dhariwal, "Glow" (2018), arXiv:1807.03039.
 
@@ -139,6 +139,7 @@ class Glow(HoldsSubnetworks, InvertibleSequential):
         dims: int = 2,
         keep_input: bool = True,
         budget: float = 0,
+        tolerance: float | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -149,7 +150,7 @@ class Glow(HoldsSubnetworks, InvertibleSequential):
         if dims not in _CONVOLUTIONS or cond_channels < 0:
             raise ValueError(f"Glow needs dims of 1, 2 or 3 and cond_channels >= 0, not {dims} and {cond_channels}.")
         layers = _level(channels, levels, steps, hidden, cond_channels, dims, device=device, dtype=dtype)
-        super().__init__(layers, keep_input=keep_input, budget=budget)
+        super().__init__(layers, keep_input=keep_input, budget=budget, tolerance=tolerance)
         self.channels, self.levels, self.cond_channels, self.dims = channels, levels, cond_channels, dims
 
     def _add_parts(self, route: Route, context: dict[str, Any]) -> None:

@@ -240,6 +240,8 @@ class Conv1x1(HoldsPermutation, InvertibleModule):
     def _mix(self, x: Tensor, inverse: bool) -> Tensor:
         require_channels(self, x, self.channels)
         x = under_autocast_as(x, self.reflections if self.orthogonal else self.triangles)
+        if not (x.is_floating_point() or x.is_complex()):
+            raise TypeError(f"{type(self).__name__} needs a floating-point input, not {x.dtype}. Pass `x.float()`.")
         with without_autocast(x):
             wide = without_tf32(x)
             matrix = self._matrix(inverse).to(wide.dtype)

@@ -72,6 +72,7 @@ class Haar(_Downsampling):
     """
 
     def _mix(self, blocks: Tensor, axes: int) -> Tensor:
+        blocks = blocks if blocks.is_floating_point() else blocks * 1.0  # Sums of bytes would wrap around.
         for dim in range(2, axes + 2):
             first, second = blocks.unbind(dim)
             blocks = torch.stack([first + second, first - second], dim)
