@@ -60,6 +60,9 @@ def _parts_of(peak: int, counts: Observer) -> list[tuple[int, str, str]]:
         names = _some([f"{name} ({size(number)})" for name, number in outside.most_common()])
         fix = "Make that invertible or checkpoint it. A head and its loss can run in chunks."
         parts.append((outside.total(), f"that plain autograd saves outside the invertible layers, in {names}", fix))
+    if direct := +counts.direct:
+        fix = "Call `layer(x)` or `layer.reversed()(y)` instead, which take `logdet=True` too."
+        parts.append((direct.total(), f"in direct calls of {_some([*direct])}, which are plain autograd", fix))
     if left_over := +counts.left_over:
         what = f"in outputs that no invertible layer takes, returned by {_some([*left_over])}"
         parts.append((left_over.total(), what, _LINK_UP + _STAY_WIDE * counts.has_exact_couplings))
@@ -120,8 +123,9 @@ def about_refused_exactness(error: Exception) -> str:
 
 def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, trials: Sequence[Trial]) -> str:
     """`avoidable` is the bytes that layers keep or store for a reason that the user can remove."""
-    complaint = as_it_is.complaint and f", and backward would report {as_it_is.complaint}"
-    fault = "" if as_it_is.is_sound() else f"The gradients are off by {as_it_is.error:.0e}{complaint}. "
+    how_far, joint = (f"off by {as_it_is.error:.0e}", "and") if as_it_is.error else ("right", "but")
+    complaint = as_it_is.complaint and f", {joint} backward would report {as_it_is.complaint}"
+    fault = "" if as_it_is.is_sound() else f"The gradients are {how_far}{complaint}. "
     return fault + _best_method(peaks, avoidable, as_it_is, trials)
 
 

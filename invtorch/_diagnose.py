@@ -130,7 +130,7 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
             sizes[name] = counts.saved_within(name).total()
     stored = counts.stored[_engine.reasons.LOST] + counts.stored[_engine.reasons.EDITED]
     avoidable = counts.avoidable + stored + switched_off.total()
-    avoidable += counts.left_over.total()
+    avoidable += counts.left_over.total() + counts.direct.total()
     for name, number in counts.recomputed.most_common(1):  # A composite layer would make several steps of that one.
         avoidable += number * any(isinstance(each, Composite) for each in counts.nested.get(name, {}).values())
     advice = [_advice.about_the_peak(result.peak_bytes["invertible"], counts)]

@@ -6,12 +6,15 @@ import inspect
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
 from . import _engine
+from ._module import InvertibleModule
 
+_PLAIN_METHODS = "function", "inverse", "function_and_log_det", "inverse_and_log_det"
 _FEW = 2  # Up to this many left-over outputs get no advice, since a model of a few stages has them by design.
 
 
@@ -36,6 +39,7 @@ class Observer:
         self.avoidable = 0  # bytes kept for a reason that has a fix, even if plain autograd saves them too
         self._avoidable = _engine.Census(census.given if census else ())
         self.outside: Counter[str] = Counter()
+        self.direct: Counter[str] = Counter()  # what `function` and the like save if they are called directly
         self.stored: Counter[str] = Counter()  # by the reason
         self.left_over: Counter[str] = Counter()  # the bytes of outputs that no later layer has dropped
         self.unexplained = 0  # the bytes that forward leaves allocated, beyond all these and its result
@@ -80,9 +84,23 @@ class Observer:
             return
         # To read this frame's own `f_locals` would make a cycle, which would hold all the callers' tensors.
         frame = inspect.currentframe().f_back  # type: ignore[union-attr]
+        if (method := self._called_directly(frame)) is not None:
+            self.direct[method] += size
+            return
         while frame is not None and id(frame.f_locals.get("self")) not in self.paths:
             frame = frame.f_back
         self.outside["the loss, or a function" if frame is None else self.name(frame.f_locals["self"])] += size
+
+    def _called_directly(self, frame: FrameType | None) -> str | None:
+        """The method of an invertible layer that is running, unless that is `forward`."""
+        outermost = None
+        while frame is not None:
+            if frame.f_code is InvertibleModule.forward.__code__:
+                return None
+            if frame.f_code.co_name in _PLAIN_METHODS and isinstance(frame.f_locals.get("self"), InvertibleModule):
+                outermost = f"`{frame.f_code.co_name}` of {self.name(frame.f_locals['self'])}"
+            frame = frame.f_back
+        return outermost
 
     def saved_within(self, name: str) -> Counter[str]:
         """The part of `outside` that the layer of that name and its subnetworks saved."""
@@ -103,7 +121,7 @@ class Observer:
         breaks = [(name, size) for name, size, is_followed in sizes if size and is_followed]
         for name, size in breaks if len(breaks) > _FEW else ():
             self.left_over[name] += size
-        named = self.kept_bytes.total() + self.outside.total() + self.stored.total()
+        named = self.kept_bytes.total() + self.outside.total() + self.direct.total() + self.stored.total()
         self.unexplained = allocated - named - returned - sum(size for _, size, _ in sizes)
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None:

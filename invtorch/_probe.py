@@ -53,6 +53,17 @@ def _other_generators_rewound() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """With it, plain autograd sums a shared weight's gradients in 16 bits, and is the one that is off."""
+    was_caching = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+
+
 def _with_fresh_leaves(tree: Any) -> Any:
     """A container without tensors stays the same object, since the model may fill it for the loss."""
     if not _engine.tensors_in(tree):
@@ -142,7 +153,7 @@ class Step:
 
     def gradients(self) -> dict[int, Tensor]:
         """By the position of the weight or the input, for those that get one."""
-        with self._fresh_arguments() as ((inputs, context), leaves):
+        with self._fresh_arguments() as ((inputs, context), leaves), _without_autocast_cache():
             self._train(inputs, context, _randomly_weighted)
             grads = [each.grad for each in (*self._weights(), *leaves)]
         return {

@@ -403,3 +403,18 @@ def test_a_stretch_is_not_called_a_step():
 
     advice = diagnose(loop, *torch.randn(2, 256, 8)).advice[0]
     assert "for one stretch of" in advice and "fixed budget" in advice and "smaller batch" not in advice
+
+
+def test_a_direct_call_of_the_inverse_is_named_and_the_fix_helps():
+    net, x = chain(8), torch.randn(1024, 16)
+    result = diagnose(lambda x: net.inverse(net(x) * 2), x)
+    assert re.search(r"above all .* direct calls of `inverse` of net Inv.*`layer.reversed\(\)\(y\)`", result.advice[0])
+    fixed = diagnose(lambda x: net.reversed()(net(x) * 2), x)
+    assert "direct" not in fixed.advice[0] and fixed.peak_bytes["invertible"] < result.peak_bytes["invertible"] / 2
+
+
+def test_the_rounding_of_autocasts_cache_is_not_held_against_a_shared_weight():
+    net, x = InvertibleSequential(*[AdditiveCoupling(mlp(8), mlp(8))] * 20), torch.randn(64, 16)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert diagnose(net, x).gradient_errors["checkpoint"] < 1e-5
+        assert torch.is_autocast_cache_enabled()
