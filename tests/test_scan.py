@@ -508,3 +508,11 @@ def test_the_example_finds_the_medium(tmp_path, capsys):
         example["main"](["--iterations", "4", "--steps", "110", "--out", str(tmp_path / "wave.png")])
     first, last = map(float, re.findall(r"misfit (\S+),", capsys.readouterr().out))
     assert last < 0.8 * first and (tmp_path / "wave.png").stat().st_size > 10_000
+
+
+def test_a_right_inverse_that_magnifies_rounding_hears_of_the_stretch():
+    h, xs = torch.randn(8, requires_grad=True), torch.randn(101, 8)
+    y, _ = scan(lambda h, x: (h / 2 + x, None), lambda h, x: (h - x) * 2, h, xs)
+    with pytest.warns(InversionWarning, match="of no use.*after a stretch of up to 20 steps"):
+        y.square().sum().backward()
+    torch.testing.assert_close(h.grad * 2.0**100, y.detach())

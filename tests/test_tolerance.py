@@ -63,21 +63,29 @@ def test_the_report_of_drift_names_a_tolerance_and_that_cures_it():
     assert error_of(chain) < 1e-3
 
 
-@pytest.mark.cpu_only
-def test_a_loose_tolerance_lets_no_activation_pass_that_would_be_reported_without_one():
-    def steep():
-        linear = nn.Linear(8, 8)
-        linear.weight.data *= 4 / 1.5  # The streams grow to 3e4, so the first inputs are smaller than the tolerance.
-        return nn.Sequential(linear, nn.Softplus())
-
-    chain = InvertibleSequential(*(AdditiveCoupling(steep(), steep()) for _ in range(12)), tolerance=1e-3)
-    x, first = torch.randn(64, 16), chain[0].f[0].weight
+def error_with_a_sample_that_blows_up(tolerance, inner=None):
+    """Its rounding swallows its own input, and is small beside its output. The samples of activations miss it."""
+    nets, x = [nn.Linear(4, 4) for _ in range(4)], torch.randn(64, 8)
+    boost = torch.zeros(64, 1).index_fill_(0, torch.tensor(1), 1e9)
+    layers = [AdditiveCoupling(*nets[:2]), AdditiveCoupling(*nets[2:]), AdditiveCoupling(lambda b: boost * b.cos())]
+    chain = InvertibleSequential(InvertibleSequential(*layers, tolerance=inner), tolerance=tolerance)
     a, b = x.chunk(2, 1)
-    for layer in chain:
-        b = b + layer.g(a := a + layer.f(b))
+    for f, g in nets[:2], nets[2:]:
+        b = b + g(a := a + f(b))
+    weights = list(chain.parameters())
+    expected = torch.autograd.grad((a + boost * b.cos() + b).sum(), weights)
     with engine_runs():
-        actual = torch.autograd.grad(chain(x).sin().sum(), first)
-    assert relative_error(actual, torch.autograd.grad(torch.cat([a, b], 1).sin().sum(), first)) < 1e-2
+        return relative_error(torch.autograd.grad(chain(x).sum(), weights), expected)
+
+
+def test_an_input_that_later_streams_dwarf_is_reported(checks):
+    with pytest.warns(InversionWarning, match="input 0, rebuilt by the inverse.*streams grow"):
+        assert error_with_a_sample_that_blows_up(None) > 1e-2
+
+
+@pytest.mark.parametrize(("tolerance", "inner"), [(1e-4, None), (1e-4, 0.5), (0.5, 1e-4)])
+def test_and_under_the_smaller_of_two_tolerances_it_is_mended(tolerance, inner, checks):
+    assert error_with_a_sample_that_blows_up(tolerance, inner) < 1e-5
 
 
 def with_hooks(layers):

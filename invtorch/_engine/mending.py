@@ -23,12 +23,16 @@ from .rerun import fill_slots, rerun
 from .scope import state
 from .settings import Undo, roll_back
 from .step import Step
+from .stretch import LONGEST
 from .trees import map_leaves, spread, tensors_in
 from .trial import Trial
 
 _TF32 = (
     " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
     '`torch.backends.cudnn.allow_tf32 = False` and `torch.set_float32_matmul_precision("highest")`.'
+)
+_OVER_A_STRETCH = (
+    f". That is after a stretch of up to {LONGEST} steps, over which even a right inverse may magnify rounding as much"
 )
 
 
@@ -65,6 +69,7 @@ class Mender:
             has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
             if self.reach == 1 and step.bijection.warns_if_useless and not has_overflowed:
                 failures = self.failures.setdefault(step.run.gauge, [])
+                failure += _OVER_A_STRETCH * (step.bijection.log is not None)
                 failures.append(_Failure(step.layer, failure, step.run.options.observer))
         self.reach = 0
         _accept(step, inputs, judge)

@@ -25,7 +25,7 @@ from .layout import is_dense_form
 from .private import without_autocast, without_autograd
 
 _ELEMENTS = 32  # for each tensor
-_SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
+SMALLEST = 0.1  # Smaller elements are measured against this, for they may be nothing but rounding.
 _form = attrgetter("__class__", "layout", "shape", "dtype")
 _number, _device = attrgetter("number"), attrgetter("device")
 
@@ -103,7 +103,7 @@ class Sample(fingerprint.Summary):
         if not (self.pending is other.pending is None and self.patterns == other.patterns):
             return False
         fewest = min(map(_number, filter(None, self.patterns)), default=0)
-        return math.dist(self.numbers, other.numbers) <= limit * _SMALLEST * math.sqrt(fewest)
+        return math.dist(self.numbers, other.numbers) <= limit * SMALLEST * math.sqrt(fewest)
 
     def error(self, other: Sample) -> float:
         """That of the worst tensor, among those that lay the same way in both."""
@@ -120,7 +120,7 @@ class Sample(fingerprint.Summary):
 
 def _error(expected: Sequence[float], actual: Sequence[float]) -> float:
     """It leaves out the worst eighth, since rounding can put a few elements across a kink or a threshold."""
-    length = max(math.hypot(*expected), _SMALLEST * math.sqrt(len(expected)))
+    length = max(math.hypot(*expected), SMALLEST * math.sqrt(len(expected)))
     if not math.isfinite(length):
         return 0
     if not math.isfinite(math.hypot(*actual)):

@@ -12,7 +12,7 @@ from .errors import InversionError
 from .fingerprint import Fingerprint
 from .inversion import rebuild
 from .rerun import fill_slots
-from .sample import Sample
+from .sample import SMALLEST, Sample
 from .step import Step
 
 
@@ -64,7 +64,9 @@ class Trial(verify.Judge):
         if isinstance(check.expected, Sample):
             error, limit = check.expected.error(check.actual), verify.activation_limit(check.gauge, self.tolerance)
         else:
-            error, limit = check.expected.error(check.actual, self._scale(check)), self.tolerance
+            error, limit = check.expected.error(check.actual, scale := self._scale(check)), self.tolerance
+            if error <= limit < error * scale:  # Later streams may dwarf an input, so its own size counts too.
+                error, limit = check.expected.error(check.actual, SMALLEST), 10 * self.tolerance
         if error > limit:
             raise Drifted(f"{check.what} had a relative error of {error:.3g}")
         if check.options.observer is not None:

@@ -15,12 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .errors import InversionError, InversionWarning, describe_with_cause
 from .fingerprint import Fingerprint, Summary, fetch
-from .sample import Sample
+from .sample import SMALLEST, Sample
 from .scope import Options
 
 # The relative errors above which backward warns, in full precision and in reduced precision
 STREAM_LIMIT, REDUCED_STREAM_LIMIT = 1e-4, 1e-2
-ACTIVATION_LIMIT, REDUCED_ACTIVATION_LIMIT = 1e-2, 1e-1
+REDUCED_ACTIVATION_LIMIT = 1e-1  # in full precision, it is a hundred times that of streams
 RAISE_ABOVE = 0.25
 RAISE_ABOVE_IF_SUSPECT = 0.01
 FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked into however small it is.
@@ -32,7 +32,8 @@ _ROUNDING = (
 )
 INVERSE = (
     f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
-    "numbers, mark its random subnetworks with `reuse` in both directions."
+    "numbers, mark its random subnetworks with `reuse` in both directions. If the inverse iterates over a subnetwork "
+    "with spectral norm, put that loop under `parametrize.cached()`."
 )
 REUSE = (
     f"`reuse` marks a call that `function` and `inverse` make on the same values: make any other directly. {INVERSE}"
@@ -224,21 +225,24 @@ class Judge:
         if self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed):
             return
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
+        may_raise = not (is_activation and is_reduced)  # where rounding alone can throw a sensitive one far off
         if is_activation:
             if check.expected.agrees_with(check.actual, limit := activation_limit(check.gauge, STREAM_LIMIT)):
                 return
             error = check.expected.error(check.actual)
             is_off = error > limit
         else:
-            error = check.expected.error(check.actual, check.gauge.scale() if check.uses_run_scale else 0)
+            error = check.expected.error(check.actual, scale := check.gauge.scale() if check.uses_run_scale else 0)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
+            # Later streams may dwarf an input, so it also has to pass as an activation. The second test spares calls.
+            if not is_off and error * scale > SMALLEST * STREAM_LIMIT and not check.gauge.has_16_bits():
+                error = check.expected.error(check.actual, SMALLEST)
+                is_off, may_raise = error > activation_limit(check.gauge, STREAM_LIMIT), False
         if check.options.observer is not None:
             if check.sources and not is_activation:
                 check.options.observer.rebuilt(check.layer, check.expected.error(check.actual), is_off)
         elif is_off:
-            # In reduced precision, rounding alone can throw a sensitive activation far off.
-            limit = RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE
-            if error > limit and not (is_activation and is_reduced):
+            if may_raise and error > (RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE):
                 if check.gauge not in self.failures:  # The others follow from it, and a message is slow to make.
                     self.failures[check.gauge] = _message(check, error)
                 self.to_raise = self.to_raise or self.failures[check.gauge]
@@ -254,9 +258,7 @@ class Judge:
 
 
 def activation_limit(gauge: Gauge, stream_limit: float) -> float:
-    """A small input may be far off within `stream_limit`. So a loose limit must not let all activations pass."""
-    limit = max(min(100 * stream_limit, ACTIVATION_LIMIT), 10 * stream_limit)
-    return max(limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
+    return max(100 * stream_limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
 
 
 def is_news(gauge: Gauge, error: float) -> bool:
