@@ -17,6 +17,7 @@ _LINK_UP = (
     "two of them into a layer, or make it invertible."
 )
 _STAY_WIDE = " Each exact chain or `UNet` casts back to an input of 16 bits, so give the first of them `x.float()`."
+_COARSE_GRID = "Exact couplings round the streams, which changes the model if those are far below 0.01."
 _LOOK_FOR = (
     "Look for context or `xs` that forward computes, large results of `remember`, buffers that change, and tensors "
     "that a module, a hook or an `autograd.Function` stores."
@@ -48,8 +49,10 @@ def _about_a_step(name: str, counts: Observer) -> str:
     if inner := counts.nested.get(name):
         cause = f"It includes all that {_some([*inner])} saves, since {NESTED}."
         return f"That shrinks with the batch. {cause} {FIXES[NESTED]}"
-    if name in counts.stretches:
+    if counts.stretches.get(name):
         return "That does not grow with the length of the loop, which sizes its stretches to a fixed budget."
+    if name in counts.stretches:
+        return "Without an inverse, that grows with the square root of the length of the loop."
     return "That does not grow with depth. A smaller batch, or a subnetwork that saves less, would lower it."
 
 
@@ -158,5 +161,6 @@ def _best_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, tria
         )
     cures = sorted((each for each in trials if each.is_sound() and each.peak < checkpoint), key=lambda t: t.peak)
     found = [f"{each.remedy} gives an error of {each.error:.0e} in {size(each.peak)}." for each in cures]
+    found += [_COARSE_GRID] * any(each.remedy.startswith("`exact") for each in cures)
     best = f"{cures[0].remedy} serves" if cures else "Checkpointing serves"
     return " ".join([f"{best} this model better.", *found, use_checkpointing])

@@ -228,9 +228,8 @@ class Composite(InvertibleModule):
         return _context.union_of(self._parts()) if self._is_stock() else super()._keywords()
 
     def _is_stock(self) -> bool:
-        """False for a layer with a map of its own, which the steps know nothing of."""
-        is_stock_class = type(self).function is Composite.function and type(self).inverse is Composite.inverse
-        return is_stock_class and "function" not in self.__dict__
+        """False for a subclass with a map of its own, which the steps know nothing of."""
+        return type(self).function is Composite.function and type(self).inverse is Composite.inverse
 
     def _add_steps(self, route: Route, context: dict[str, Any]) -> None:
         (self._add_parts if self._is_stock() else super()._add_steps)(route, context)

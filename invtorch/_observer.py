@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from . import _engine
 from ._module import InvertibleModule
 
-_PLAIN_METHODS = "function", "inverse", "function_and_log_det", "inverse_and_log_det"
+_PLAIN_METHODS = "function", "inverse", "log_det", "function_and_log_det", "inverse_and_log_det"
 _FEW = 2  # Up to this many left-over outputs get no advice, since a model of a few stages has them by design.
 
 
@@ -33,7 +33,7 @@ class Observer:
         self.complaint = ""  # what backward would report
         self.recomputed: Counter[str] = Counter()
         self.has_exact_couplings = False
-        self.stretches: set[str] = set()  # the loops that recompute several turns at once
+        self.stretches: dict[str, bool] = {}  # whether each loop of several turns to a step has an inverse
         self.nested: dict[str, dict[str, Any]] = {}  # the layers that ran inside each layer's steps, by their names
         self.kept_bytes: Counter[str] = Counter()
         self.avoidable = 0  # bytes kept for a reason that has a fix, even if plain autograd saves them too
@@ -56,7 +56,7 @@ class Observer:
         self.recomputed |= Counter({self.name(bijection.layer): recomputed})
         self.has_exact_couplings |= getattr(bijection.layer, "exact", None) is True
         if bijection.log is not None:
-            self.stretches.add(self.name(bijection.layer))
+            self.stretches[self.name(bijection.layer)] = bijection.pace is not None
         if self.census is not None:
             self._bijections.append(bijection)
 

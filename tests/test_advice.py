@@ -397,12 +397,13 @@ def test_a_chain_inside_a_step_is_named_and_the_fix_helps(form):
 def test_a_stretch_is_not_called_a_step():
     net = mlp(8)
 
-    def loop(a, b):
+    def loop(a, b, has_inverse=True):
         there, back = (lambda s, _: ((s[1], s[0] + net(s[1])), None)), lambda s, _: (s[1] - net(s[0]), s[0])
-        return scan(there, back, (a, b), steps=41)[0]
+        return scan(there, back if has_inverse else None, (a, b), steps=41)[0]
 
     advice = diagnose(loop, *torch.randn(2, 256, 8)).advice[0]
     assert "for one stretch of" in advice and "fixed budget" in advice and "smaller batch" not in advice
+    assert "square root" in diagnose(loop, *torch.randn(2, 256, 8), has_inverse=False).advice[0]
 
 
 def test_a_direct_call_of_the_inverse_is_named_and_the_fix_helps():

@@ -188,14 +188,6 @@ def test_a_subclass_of_a_coupling_with_its_own_map():
     )
 
 
-def test_a_map_that_is_set_on_a_coupling_is_used():
-    layer, x = AdditiveCoupling(torch.sin, torch.cos), batch()
-    layer.function, layer.inverse = torch.sinh, torch.asinh
-    with engine_runs():
-        actual = torch.autograd.grad(loss(InvertibleSequential(layer, layer)(x / 2)), x)
-    torch.testing.assert_close(actual, torch.autograd.grad(loss((x / 2).sinh().sinh()), x))
-
-
 def test_a_subclass_of_a_coupling_gets_its_own_context():
     class Shifted(AdditiveCoupling):
         def function(self, x, shift=0):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import gc
 import random
 import re
@@ -516,3 +517,55 @@ def test_a_right_inverse_that_magnifies_rounding_hears_of_the_stretch():
     with pytest.warns(InversionWarning, match="of no use.*after a stretch of up to 20 steps"):
         y.square().sum().backward()
     torch.testing.assert_close(h.grad * 2.0**100, y.detach())
+
+
+@pytest.mark.filterwarnings("ignore:.*of no use")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_small_part_of_a_tensor_that_a_large_one_dwarfs_is_mended(dim):
+    """An epidemic, whose few cases the inverse loses in the rounding of the population."""
+    population, rates = 1e7, torch.tensor([0.4, 0.25, 0.2], requires_grad=True)
+
+    def day(state, _):
+        healthy, exposed, ill = state.unbind(dim)
+        new = rates[0] * healthy * ill / population
+        onsets = rates[1] * (exposed + new)
+        return torch.stack([healthy - new, exposed + new - onsets, (ill + onsets) * (1 - rates[2])], dim), onsets
+
+    def day_before(state, _):
+        healthy, exposed, ill = state.unbind(dim)
+        exposed = exposed / (1 - rates[1])
+        ill = ill / (1 - rates[2]) - rates[1] * exposed
+        healthy = healthy / (1 - (share := rates[0] * ill / population))
+        return torch.stack([healthy, exposed - share * healthy, ill], dim)
+
+    def gradient(onsets):
+        return torch.autograd.grad((onsets.log() - 3).square().mean(), rates)
+
+    start = state = torch.stack([torch.full((2,), population), torch.tensor([10.0, 8]), torch.tensor([10.0, 12])], dim)
+    expected = []
+    for _ in range(30):
+        state, onsets = day(state, None)
+        expected.append(onsets)
+    with engine_runs():
+        actual = gradient(scan(day, day_before, start, steps=30)[1])
+    assert relative_error(actual, gradient(torch.stack(expected))) < 1e-3
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-4])
+def test_a_sum_that_starts_from_zero_raises_no_alarm_in_large_units(tolerance):
+    stiffness, start = torch.ones(4, requires_grad=True), (torch.linspace(50, 100, 4), *torch.zeros(2, 4))
+
+    def step(state, counts):
+        v = state[1] - 0.05 * stiffness * state[0]
+        q = state[0] + 0.05 * v
+        return (q, v, state[2] + counts * q * q), None
+
+    def back(state, counts):
+        q = state[0] - 0.05 * state[1]
+        return q, state[1] + 0.05 * stiffness * q, state[2] - counts * state[0] * state[0]
+
+    counts = (torch.arange(20) >= 5).float()
+    expected = functools.reduce(lambda state, x: step(state, x)[0], counts, start)[2].sum()
+    with engine_runs():
+        actual = torch.autograd.grad(scan(step, back, start, counts, tolerance=tolerance)[0][2].sum(), stiffness)
+    assert relative_error(actual, torch.autograd.grad(expected, stiffness)) < 1e-5

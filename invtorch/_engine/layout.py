@@ -30,7 +30,7 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()
 
 
-def is_dense_form(shape: torch.Size, stride: tuple[int, ...]) -> bool:
+def is_dense_form(shape: torch.Size, stride: tuple[float, ...]) -> bool:
     """Whether a tensor of this form has each element of a block of memory exactly once."""
     expected = 1
     for step, size in sorted(zip(stride, shape, strict=True)):

@@ -69,7 +69,7 @@ class Mender:
             has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
             if self.reach == 1 and step.bijection.warns_if_useless and not has_overflowed:
                 failures = self.failures.setdefault(step.run.gauge, [])
-                failure += _OVER_A_STRETCH * (step.bijection.log is not None)
+                failure += _OVER_A_STRETCH * (step.bijection.log is not None and "relative error" in failure)
                 failures.append(_Failure(step.layer, failure, step.run.options.observer))
         self.reach = 0
         _accept(step, inputs, judge)

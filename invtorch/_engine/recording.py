@@ -63,7 +63,7 @@ class Recording:
         self.main = main = result[0] if bijection.has_side_output else result
         self.outputs = main if type(main) is tuple else spread(main)
         if step.slots:
-            step.seal(None, tensors_in((args, self.outputs)), run)
+            step.seal(None, tensors_in((args, self.outputs)), run, bijection.log is not None)
 
     def _record(self, args: Any, context: dict[str, Any]) -> Any:
         step, bijection, run = self.step, self.bijection, self.step.run

@@ -1,7 +1,7 @@
 """A few elements of a call's last activations, which its replay has to reproduce (rule 7).
 
 A subnetwork that adds little to its stream could replay wrongly and still give the input back. Its activations show
-that. Only dense activations and masks are sampled, since other tensors may be scratch space that was never written.
+that. Only activations and masks are sampled, since other tensors may be scratch space that was never written.
 """
 
 from __future__ import annotations
@@ -47,10 +47,13 @@ class _Pattern(NamedTuple):
 def _pattern(form: tuple[Any, Any, torch.Size, torch.dtype], stride: tuple[int, ...]) -> _Pattern | None:
     kind, layout, shape, dtype = form
     is_real = dtype is torch.bool or (dtype.is_floating_point and dtype.itemsize > 1)
-    if not (kind is Tensor and layout is torch.strided and is_real and shape.numel() and is_dense_form(shape, stride)):
+    if not (kind is Tensor and layout is torch.strided and is_real and shape.numel()):
+        return None
+    spacing = min((each for each, size in zip(stride, shape, strict=True) if size > 1), default=1)  # as in a column
+    if not (spacing and is_dense_form(shape, tuple(each / spacing for each in stride))):
         return None
     number = min(shape.numel(), _ELEMENTS)
-    step = (shape.numel() // number - 1) | 1  # odd, so that it meets many channels
+    step = spacing * ((shape.numel() // number - 1) | 1)  # odd, so that it meets many channels
     gap = f"{(step - 1) * dtype.itemsize}x"
     unpack = struct.Struct(gap.join(_CODES[dtype] * number)).unpack_from if dtype in _CODES else None
     return _Pattern(number, step, stride, unpack)

@@ -66,7 +66,7 @@ def disabled() -> scope:
 
 
 def tighter(tolerance: float) -> float:
-    """A tolerance holds for all that runs inside, so an inner one cannot loosen it."""
+    """A tolerance holds for the chains and loops inside, so an inner one cannot loosen it."""
     outer = None if torch.compiler.is_dynamo_compiling() else state.options.tolerance
     return tolerance if outer is None else min(tolerance, outer)
 

@@ -56,7 +56,7 @@ class Tape(_Linkable):
         self.slots.append(slot)
         return slot
 
-    def seal(self, result: Any, known: Sequence[Any], run: Run) -> None:
+    def seal(self, result: Any, known: Sequence[Any], run: Run, is_stretch: bool = False) -> None:
         """Notes what a replay will be compared with. Tensors that lie in one of `known` are checked elsewhere."""
         tensors = list(map(_first, self.slots))
         try:
@@ -82,6 +82,8 @@ class Tape(_Linkable):
                 chosen.append(position)
                 if len(chosen) == _SAMPLED:
                     break
+        if is_stretch and run.options.tolerance is not None:  # Without one, a state at rest would raise false alarms.
+            chosen += [position for position in _first_activations(tensors, known) if position not in chosen]
         self.sample = Sample(tensors, chosen)
 
     def exempt_slots(self, lasting: Container[int], streams: Sequence[Any]) -> None:
@@ -150,6 +152,18 @@ class Tape(_Linkable):
         for slot, index, place in self.views:
             tensor = streams[index] if place is None else place[0].arrange(streams[index]).as_strided(*place[1:])
             slot[:] = tensor, private.version(tensor)
+
+
+def _first_activations(tensors: list[Tensor], known: Sequence[Any]) -> list[int]:
+    """The first turn of a stretch has drifted most. A part of its state counts too, since the rest may dwarf that."""
+    seen, positions = set(map(id, known)), []
+    for position, tensor in enumerate(tensors):
+        if id(tensor) not in seen and tensor.requires_grad and private.root(tensor).grad_fn is not None:
+            seen.add(id(tensor))
+            positions.append(position)
+            if len(positions) == _SAMPLED:
+                break
+    return positions
 
 
 def _signatures_of_nested(tensors: list[Tensor]) -> list[Any]:

@@ -15,6 +15,8 @@ from .rerun import fill_slots
 from .sample import SMALLEST, Sample
 from .step import Step
 
+_FOR_OWN_SIZE = 10  # tolerances
+
 
 class Drifted(Exception):
     """Its argument says by how much."""
@@ -64,9 +66,9 @@ class Trial(verify.Judge):
         if isinstance(check.expected, Sample):
             error, limit = check.expected.error(check.actual), verify.activation_limit(check.gauge, self.tolerance)
         else:
-            error, limit = check.expected.error(check.actual, scale := self._scale(check)), self.tolerance
-            if error <= limit < error * scale:  # Later streams may dwarf an input, so its own size counts too.
-                error, limit = check.expected.error(check.actual, SMALLEST), 10 * self.tolerance
+            error, limit = check.expected.error(check.actual, self._scale(check)), self.tolerance
+            if error <= limit and check.uses_own_size:
+                error, limit = check.expected.error(check.actual, SMALLEST), _FOR_OWN_SIZE * self.tolerance
         if error > limit:
             raise Drifted(f"{check.what} had a relative error of {error:.3g}")
         if check.options.observer is not None:

@@ -27,8 +27,8 @@ FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked
 
 _ROUNDING = (
     "If rounding has piled up, as it does where the streams grow or shrink from layer to layer, give the "
-    "`InvertibleSequential` or `scan` a `tolerance` such as 1e-5, set `keep_input=True` on some layers, or use "
-    "additive couplings with `exact=True`."
+    "`InvertibleSequential` or `scan` a `tolerance` such as 1e-5, set `keep_input=True` on some layers, or, if "
+    "the streams are above 0.01, use additive couplings with `exact=True`."
 )
 INVERSE = (
     f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
@@ -147,6 +147,8 @@ class Check(NamedTuple):
     sources: Sequence[Fingerprint]  # of the outputs that `actual` was rebuilt from
     suspect: str  # a cause other than rounding that the step knows of, if any
     advice: str
+    # Later streams may dwarf an input, so its own size counts too. Not in a loop, whose state often starts at rest.
+    uses_own_size: bool = False
     uses_run_scale: bool = True
 
 
@@ -176,7 +178,9 @@ class Judge:
         is_unmarked = step.random and step.inverts and not any(call.random for call in step.reuses)
         suspect = "The layer drew random numbers outside `reuse`." if is_unmarked else ""
         sources = [*filter(None, run.ends)] if step.inverts else ()
-        self.checks.append(Check(step.layer, run.gauge, run.options, what, expected, actual, sources, suspect, advice))
+        is_chained = step.bijection.pace is None
+        check = Check(step.layer, run.gauge, run.options, what, expected, actual, sources, suspect, advice, is_chained)
+        self.checks.append(check)
 
     def is_excused_by_scale(self, check: Check, actual: Fingerprint) -> bool:
         """Whether `check` is about `actual`, which is far off for its own size but not for that of the run."""
@@ -234,10 +238,11 @@ class Judge:
         else:
             error = check.expected.error(check.actual, scale := check.gauge.scale() if check.uses_run_scale else 0)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
-            # Later streams may dwarf an input, so it also has to pass as an activation. The second test spares calls.
-            if not is_off and error * scale > SMALLEST * STREAM_LIMIT and not check.gauge.has_16_bits():
+            may_be_dwarfed = check.uses_own_size and error * scale > SMALLEST * STREAM_LIMIT  # which spares calls
+            if may_be_dwarfed and not (is_off or check.gauge.has_16_bits()):
                 error = check.expected.error(check.actual, SMALLEST)
                 is_off, may_raise = error > activation_limit(check.gauge, STREAM_LIMIT), False
+                check = check._replace(what=f"{check.what} measured against its own size,")
         if check.options.observer is not None:
             if check.sources and not is_activation:
                 check.options.observer.rebuilt(check.layer, check.expected.error(check.actual), is_off)

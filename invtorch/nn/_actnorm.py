@@ -20,9 +20,9 @@ class ActNorm(InvertibleModule):
     """`y = (x - mean) / std * exp(log_scale) + shift`, per channel.
 
     `mean` and `std` are set once, so that the first batch in training mode comes out with mean 0 and variance
-    1, whichever way it passes. A constant channel is not scaled, and a batch that is empty or not finite does
-    not count. Under `torch.distributed` it is the batch of all ranks, so every rank has to make the call.
-    `log_scale` and `shift` are learned, and start at 0. `reset_parameters` makes it wait for a first batch again.
+    1, whichever way it passes. A channel that varies by less than 1e-6 is not scaled, and a batch that is empty or
+    not finite does not count. Under `torch.distributed` it is the batch of all ranks, so every rank has to make the
+    call. `log_scale` and `shift` are learned, and start at 0. `reset_parameters` makes it wait for a first batch again.
 
     Shapes: `(N, channels, *)` to the same. `options` are those of `InvertibleModule`.
 
