@@ -521,7 +521,7 @@ def test_a_right_inverse_that_magnifies_rounding_hears_of_the_stretch():
 
 @pytest.mark.filterwarnings("ignore:.*of no use")
 @pytest.mark.parametrize("dim", [0, 1])
-def test_a_small_part_of_a_tensor_that_a_large_one_dwarfs_is_mended(dim):
+def test_a_small_part_of_a_tensor_that_a_large_one_dwarfs_is_mended_or_reported(dim):
     """An epidemic, whose few cases the inverse loses in the rounding of the population."""
     population, rates = 1e7, torch.tensor([0.4, 0.25, 0.2], requires_grad=True)
 
@@ -549,6 +549,8 @@ def test_a_small_part_of_a_tensor_that_a_large_one_dwarfs_is_mended(dim):
     with engine_runs():
         actual = gradient(scan(day, day_before, start, steps=30)[1])
     assert relative_error(actual, gradient(torch.stack(expected))) < 1e-3
+    with pytest.warns(InversionWarning, match="a tensor recomputed for backward differs"):
+        gradient(scan(day, day_before, start, steps=30, tolerance=None)[1])
 
 
 @pytest.mark.parametrize("tolerance", [None, 1e-4])

@@ -62,10 +62,13 @@ def _pattern(form: tuple[Any, Any, torch.Size, torch.dtype], stride: tuple[int, 
 class Sample(fingerprint.Summary):
     """Of the tensors at some positions in a list. On an accelerator it takes one operation for all of them."""
 
-    __slots__ = ("patterns", "positions")
+    __slots__ = ("early", "patterns", "positions")
 
-    def __init__(self, tensors: Sequence[Tensor], positions: list[int], is_kept: bool = True) -> None:
-        """One that `is_kept` until backward packs its numbers, which takes time and saves memory."""
+    def __init__(self, tensors: Sequence[Tensor], positions: list[int], is_kept: bool = True, early: int = 0) -> None:
+        """One that `is_kept` until backward packs its numbers, which takes time and saves memory.
+
+        The last `early` positions are from the start of a stretch.
+        """
         patterns: list[_Pattern | None] = []
         numbers: list[float] = []
         on_device: list[tuple[Tensor, tuple[int], tuple[int]]] = []  # the arguments of `as_strided`
@@ -84,7 +87,7 @@ class Sample(fingerprint.Summary):
             else:
                 numbers += tensor.detach().as_strided((pattern.number,), (pattern.step,)).tolist()
             patterns.append(pattern)
-        self.positions, self.patterns, self.pending = positions, patterns, None
+        self.positions, self.patterns, self.early, self.pending = positions, patterns, early, None
         self.numbers = array("f", numbers) if is_kept else numbers
         if on_device:
             with without_autograd(), without_autocast():
@@ -108,9 +111,10 @@ class Sample(fingerprint.Summary):
         fewest = min(map(_number, filter(None, self.patterns)), default=0)
         return math.dist(self.numbers, other.numbers) <= limit * SMALLEST * math.sqrt(fewest)
 
-    def error(self, other: Sample) -> float:
+    def error(self, other: Sample, with_early: bool = True) -> float:
         """That of the worst tensor, among those that lay the same way in both."""
-        pairs = zip(self._parts(), other._parts(), self.patterns, other.patterns, strict=True)
+        patterns = self.patterns if with_early else self.patterns[: len(self.patterns) - self.early]
+        pairs = zip(self._parts(), other._parts(), patterns, other.patterns, strict=False)
         errors = [_error(mine, theirs) for mine, theirs, one, two in pairs if one and two and one[:3] == two[:3]]
         return max(errors, default=0)
 

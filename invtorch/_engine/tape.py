@@ -82,9 +82,8 @@ class Tape(_Linkable):
                 chosen.append(position)
                 if len(chosen) == _SAMPLED:
                     break
-        if is_stretch and run.options.tolerance is not None:  # Without one, a state at rest would raise false alarms.
-            chosen += [position for position in _first_activations(tensors, known) if position not in chosen]
-        self.sample = Sample(tensors, chosen)
+        early = _first_activations(tensors, known) if is_stretch else []
+        self.sample = Sample(tensors, chosen + early, early=len(early))
 
     def exempt_slots(self, lasting: Container[int], streams: Sequence[Any]) -> None:
         """Finds the slots that need no replay of the call, and puts blanks that nobody reads in their positions.

@@ -229,25 +229,28 @@ class Judge:
         if self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed):
             return
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
-        may_raise = not (is_activation and is_reduced)  # where rounding alone can throw a sensitive one far off
+        # `error` decides about a warning, and the part of it that is `certain` to matter about raising.
         if is_activation:
             if check.expected.agrees_with(check.actual, limit := activation_limit(check.gauge, STREAM_LIMIT)):
                 return
             error = check.expected.error(check.actual)
+            # Rounding alone can throw one far off in reduced precision, or where a loop starts at rest.
+            certain = 0 if is_reduced else check.expected.error(check.actual, with_early=False)
             is_off = error > limit
         else:
-            error = check.expected.error(check.actual, scale := check.gauge.scale() if check.uses_run_scale else 0)
+            scale = check.gauge.scale() if check.uses_run_scale else 0
+            error = certain = check.expected.error(check.actual, scale)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
             may_be_dwarfed = check.uses_own_size and error * scale > SMALLEST * STREAM_LIMIT  # which spares calls
             if may_be_dwarfed and not (is_off or check.gauge.has_16_bits()):
                 error = check.expected.error(check.actual, SMALLEST)
-                is_off, may_raise = error > activation_limit(check.gauge, STREAM_LIMIT), False
+                is_off = error > activation_limit(check.gauge, STREAM_LIMIT)
                 check = check._replace(what=f"{check.what} measured against its own size,")
         if check.options.observer is not None:
             if check.sources and not is_activation:
                 check.options.observer.rebuilt(check.layer, check.expected.error(check.actual), is_off)
         elif is_off:
-            if may_raise and error > (RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE):
+            if certain > (RAISE_ABOVE_IF_SUSPECT if check.suspect else RAISE_ABOVE):
                 if check.gauge not in self.failures:  # The others follow from it, and a message is slow to make.
                     self.failures[check.gauge] = _message(check, error)
                 self.to_raise = self.to_raise or self.failures[check.gauge]
