@@ -19,7 +19,8 @@ _LINK_UP = (
 _STAY_WIDE = " Each exact chain or `UNet` casts back to an input of 16 bits, so give the first of them `x.float()`."
 _COARSE_GRID = "Exact couplings round the streams, which changes the model if those are far below 0.01."
 _LOOK_FOR = (
-    "Look for context or `xs` that forward computes, large results of `remember`, buffers that change, and tensors "
+    "Look for streams that a layer gets in a list or a dict, context or `xs` that forward computes, "
+    "large results of `remember`, buffers that change, and tensors "
     "that a module, a hook or an `autograd.Function` stores."
 )
 

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass, freeing_forms
-from helpers import assert_flat, is_freed, large, mlp, peak
+from helpers import assert_flat, engine_runs, is_freed, large, mlp, peak, relative_error
 from imitation import imitate_accelerator
 from torch import nn
 
@@ -236,3 +236,42 @@ def test_thousands_of_layers(ending, count):
         torch.testing.assert_close(x, torch.ones_like(x))
     del h, x
     assert len(calls) == (0 if ending == "drop" else count)
+
+
+class Filter(invtorch.InvertibleModule):
+    """It returns a slice, laid out as the real part of a complex tensor is."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(0.1 * torch.randn(()))
+
+    def function(self, x):
+        return torch.stack([(x.sinh() * self.gain.exp()).asinh(), x], -1)[..., 0]
+
+    def inverse(self, y):
+        return (y.sinh() / self.gain.exp()).asinh()
+
+
+def filters(form, layers):
+    if form == "scan":
+        there, back = (lambda x, _: (layers[0].function(x), None)), lambda y, _: layers[0].inverse(y)
+        return lambda x: invtorch.scan(there, back, x, steps=5 * len(layers))[0]
+    if form == "lone":
+        return nn.Sequential(*layers)
+    return invtorch.InvertibleSequential(*layers, tolerance=0 if form == "mended" else None)
+
+
+@pytest.mark.filterwarnings("ignore:.*of no use")  # at a tolerance of 0
+@pytest.mark.parametrize("form", ["chain", "lone", "scan", "mended"])
+def test_layers_that_hand_each_other_slices(form, monkeypatch):
+    monkeypatch.setattr("invtorch._engine.stretch.LONGEST", 2)
+    layers, x = [Filter() for _ in range(16)], torch.randn(large(64), 64, requires_grad=True)
+    expected = x
+    for layer in [layers[0]] * 80 if form == "scan" else layers:
+        expected = layer.function(expected)
+    with engine_runs():
+        actual = torch.autograd.grad(filters(form, layers)(x).square().sum(), [x, layers[0].gain])
+    assert relative_error(actual, torch.autograd.grad(expected.square().sum(), [x, layers[0].gain])) < 1e-4
+    if form != "mended":
+        shallow, deep = (peak(lambda: filters(form, layers[:depth])(x).sum().backward()) for depth in (4, 16))  # noqa: B023
+        assert deep < 1.1 * shallow

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter, deque
-from collections.abc import Callable
-from typing import Any
-
-from torch import Tensor
 
 from . import reasons
 from .edge import OpenRun
-from .layout import fills_storage, why_not_rebuild
 from .recording import Sizes
-from .run import Bijection
-from .trees import map_leaves
 
 
 class _Tally:
@@ -38,14 +30,6 @@ class _Tally:
         self.total -= self.missing(sizes)
 
 
-def _without_slices(function: Callable[..., Any], /, *args: Any, **context: Any) -> Any:
-    def whole(tensor: Tensor) -> Tensor:
-        is_slice = why_not_rebuild(tensor) is None and not fills_storage(tensor)
-        return tensor.clone() if is_slice and not any(tensor is arg for arg in args) else tensor
-
-    return map_leaves(whole, function(*args, **context))
-
-
 class Budget:
     """Runs of one step wait here with all their tensors. The oldest are dropped when the total exceeds `limit`.
 
@@ -60,12 +44,6 @@ class Budget:
         self._held, self._saved = _Tally(), _Tally()  # everything, and the saved tensors among it
         self._saved_so_far = 0  # in bytes, whether they have been dropped since or not
         self._has_just_dropped = False  # the step before the oldest that waits
-
-    @staticmethod
-    def copy_slices(bijection: Bijection) -> None:
-        """Makes a step return whole tensors. The next is a run of its own, and so would have to keep a slice."""
-        bijection.code = bijection.code or (bijection.function, bijection.inverse)
-        bijection.function = functools.partial(_without_slices, bijection.function)
 
     def admit(self, run: OpenRun) -> None:
         saved, arguments = run.last.sizes(run.kept_tensors())

@@ -17,7 +17,8 @@ NOT_INVERTIBLE = _reason("`invertible=False`", "Give it an inverse, and set `inv
 NO_CHECKPOINT = _reason("`checkpoint=False`", "Set `invertible=True`.")
 FITS_BUDGET = _reason("it fits the budget", "Lower `budget`.")
 START_OF_MENDING = _reason(
-    "`tolerance` recomputes from it", "Let each layer take the very outputs of the one before, with nothing between."
+    "`tolerance` recomputes from it",
+    "Let each layer take the very outputs of one layer before it, with nothing between.",
 )
 START_OF_SCAN = _reason(
     "`scan` recomputes from it", "Beyond the first state, give `scan` an inverse. Merge loops that follow each other."
@@ -32,7 +33,11 @@ GAINS_NOTHING = _reason(
 NOT_PLAIN = _reason("it is a parameter, or not a plain dense tensor", "Pass it by keyword, or pass a dense copy.")
 NOT_FLOATING = _reason("it is not a floating-point tensor", "Pass it by keyword, as context.")
 EXPANDED = _reason("it is expanded, or empty", "Pass it by keyword, as context.")
-SLICE = _reason("it is a slice of a larger tensor", "Pass a clone, so that the larger tensor can go.")
+SLICE = _reason(
+    "it is a slice of a larger tensor",
+    "If another layer made that tensor, pass it whole, or cut it with `invtorch.nn.Split`. Otherwise pass a clone, so "
+    "that it can go.",
+)
 GIVEN_TWICE = _reason("the call gets it more than once", "Pass a clone for one of them.")
 PROJECTED = _reason("the layer projects it, and cannot rebuild it")
 NO_CHEAP_INVERSE = _reason("the converted layer has no cheap inverse, so it is checkpointed")

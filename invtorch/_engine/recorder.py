@@ -63,8 +63,6 @@ class Recorder:
         if is_first := open_run is None:
             if options.is_disabled or (args and getattr(args[0], "is_meta", False)):
                 return bijection.function(*args, **context)
-            if options.budget is not None and not bijection.is_trusted:
-                options.budget.copy_slices(bijection)
             open_run = OpenRun(bijection, args, options)
             layouts = open_run.layouts
         assert open_run is not None
