@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass, freeing_forms
-from helpers import assert_flat, engine_runs, is_freed, large, mlp, peak, relative_error
+from helpers import assert_flat, engine_runs, is_freed, large, mlp, peak
 from imitation import imitate_accelerator
 from torch import nn
 
@@ -239,39 +239,41 @@ def test_thousands_of_layers(ending, count):
 
 
 class Filter(invtorch.InvertibleModule):
-    """It returns a slice, laid out as the real part of a complex tensor is."""
+    """It computes a slice, laid out as the real part of a complex tensor is."""
 
-    def __init__(self):
+    def __init__(self, clones):
         super().__init__()
-        self.gain = nn.Parameter(0.1 * torch.randn(()))
+        self.gain, self.clones = nn.Parameter(0.1 * torch.randn(())), clones
 
     def function(self, x):
-        return torch.stack([(x.sinh() * self.gain.exp()).asinh(), x], -1)[..., 0]
+        y = torch.stack([(x.sinh() * self.gain.exp()).asinh(), x], -1)[..., 0]
+        return y.clone() if self.clones else y
 
     def inverse(self, y):
         return (y.sinh() / self.gain.exp()).asinh()
 
 
-def filters(form, layers):
-    if form == "scan":
-        there, back = (lambda x, _: (layers[0].function(x), None)), lambda y, _: layers[0].inverse(y)
-        return lambda x: invtorch.scan(there, back, x, steps=5 * len(layers))[0]
-    if form == "lone":
-        return nn.Sequential(*layers)
-    return invtorch.InvertibleSequential(*layers, tolerance=0 if form == "mended" else None)
+@pytest.mark.parametrize("chain", [invtorch.InvertibleSequential, nn.Sequential])
+def test_layers_that_return_slices_are_flat_with_the_clone_that_diagnose_advises(chain):
+    x = torch.randn(large(64), 64, requires_grad=True)
+    assert "return a clone" in str(invtorch.diagnose(chain(*(Filter(False) for _ in range(8))), x))
+    shallow, deep = (chain(*(Filter(True) for _ in range(depth))) for depth in (4, 16))
+    assert peak(lambda: deep(x.clone()).sum().backward()) < 1.1 * peak(lambda: shallow(x.clone()).sum().backward())
 
 
-@pytest.mark.filterwarnings("ignore:.*of no use")  # at a tolerance of 0
-@pytest.mark.parametrize("form", ["chain", "lone", "scan", "mended"])
-def test_layers_that_hand_each_other_slices(form, monkeypatch):
-    monkeypatch.setattr("invtorch._engine.stretch.LONGEST", 2)
-    layers, x = [Filter() for _ in range(16)], torch.randn(large(64), 64, requires_grad=True)
-    expected = x
-    for layer in [layers[0]] * 80 if form == "scan" else layers:
-        expected = layer.function(expected)
+def test_the_gradient_at_a_returned_slice_includes_its_use_inside_the_layer():
+    def function(x):
+        a, b = (2 * x).chunk(2, 1)
+        return a, b + a.sin()
+
+    def inverse(a, b):
+        return torch.cat([a, b - a.sin()], 1) / 2
+
+    def gradients(call):
+        a, b = call(x.clone())
+        return torch.autograd.grad((a * b).sum(), [a, x])
+
+    x = torch.randn(4, 6, dtype=torch.float64, requires_grad=True)
     with engine_runs():
-        actual = torch.autograd.grad(filters(form, layers)(x).square().sum(), [x, layers[0].gain])
-    assert relative_error(actual, torch.autograd.grad(expected.square().sum(), [x, layers[0].gain])) < 1e-4
-    if form != "mended":
-        shallow, deep = (peak(lambda: filters(form, layers[:depth])(x).sum().backward()) for depth in (4, 16))  # noqa: B023
-        assert deep < 1.1 * shallow
+        actual = gradients(lambda x: invtorch.invertible_checkpoint(function, inverse, x))
+    torch.testing.assert_close(actual, gradients(function))

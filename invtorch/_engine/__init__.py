@@ -7,7 +7,7 @@ feed each other, and a lone call is a run of one. The code refers to these rules
 2. Drop only when the step is over. A step that cannot be replayed, or that fits the budget, keeps its slots and is
    plain autograd (`recording`, `budget`).
 3. Inside a run, an input is dropped by letting go of it (`recorder`). Only the caller's own tensors, at the edge of
-   a run, are resized and guarded (`edge`, `stream`, `freed`). To drop a slice would free nothing (`slices`).
+   a run, are resized and guarded (`edge`, `stream`, `freed`).
 4. Links point forwards only: from a dropped input to the step that rebuilds it, and on to the next step (`step`).
    So reference counting frees everything, and backward follows the links with a loop (`backward`).
 5. Recompute only what is missing. The inverse's `reuse` calls fill the slots that the same calls had in forward

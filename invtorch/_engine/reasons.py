@@ -35,8 +35,8 @@ NOT_FLOATING = _reason("it is not a floating-point tensor", "Pass it by keyword,
 EXPANDED = _reason("it is expanded, or empty", "Pass it by keyword, as context.")
 SLICE = _reason(
     "it is a slice of a larger tensor",
-    "If another layer made that tensor, pass it whole, or cut it with `invtorch.nn.Split`. Otherwise pass a clone, so "
-    "that it can go.",
+    "If a layer or a step of `scan` made it, return a clone from that function. Otherwise pass a clone, so that the "
+    "larger tensor can go.",
 )
 GIVEN_TWICE = _reason("the call gets it more than once", "Pass a clone for one of them.")
 PROJECTED = _reason("the layer projects it, and cannot rebuild it")

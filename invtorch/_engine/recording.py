@@ -22,7 +22,6 @@ from .run import Bijection, Run
 from .scope import is_inside_step, state
 from .settings import current_settings, generators
 from .sharing import snapshot_of, snapshot_with
-from .slices import without_slices
 from .snapshot import Snapshot
 from .step import Step
 from .trees import other_leaves, spread, tensors_in
@@ -63,21 +62,8 @@ class Recording:
         self.result = result
         self.main = main = result[0] if bijection.has_side_output else result
         self.outputs = main if type(main) is tuple else spread(main)
-        if not bijection.is_trusted:
-            for output in self.outputs:
-                if type(output) is Tensor and private.base(output) is not None:
-                    self._copy_slices()
-                    break
         if step.slots:
             step.seal(None, tensors_in((args, self.outputs)), run, bijection.log is not None)
-
-    def _copy_slices(self) -> None:
-        step, bijection = self.step, self.bijection
-        if bijection.inverse is not None and step.run.options.invertible:
-            whole = without_slices(self.result, self.outputs, self.args)
-            step.copies_slices, self.result = whole is not self.result, whole
-            self.main = main = whole[0] if bijection.has_side_output else whole
-            self.outputs = main if type(main) is tuple else spread(main)
 
     def _record(self, args: Any, context: dict[str, Any]) -> Any:
         step, bijection, run = self.step, self.bijection, self.step.run

@@ -13,10 +13,9 @@ from .pairing import Pairing
 from .reuse import call_plainly, key_of
 from .scope import is_inside_step
 from .settings import Undo
-from .slices import without_slices
 from .step import Step
 from .tape import Diverged
-from .trees import spread, tensors_in
+from .trees import tensors_in
 
 
 def fill_slots(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], judge: verify.Judge) -> None:
@@ -46,9 +45,7 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
     bijection, calls = step.bijection, iter(step.reuses)
     if bijection.log is not None:
         outputs = _rerun_stretch(step, args, context, fill)
-        if outputs is None:
-            return rerun(step, inputs, fill)
-        return without_slices(outputs, outputs, args) if step.copies_slices else outputs
+        return rerun(step, inputs, fill) if outputs is None else outputs
     undo: Undo = []
 
     def on_reuse(fn: Any, args: Any, kwargs: Any) -> Any:
@@ -69,8 +66,7 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
     result = step.replay(bijection.function, args, context, step.has_grad, fill, undo)
     if next(calls, None) is not None:
         raise Diverged("nothing", "the tensors of one more `reuse` call")
-    outputs = result[0] if bijection.has_side_output else result
-    return without_slices(outputs, spread(outputs), args) if step.copies_slices else outputs
+    return result[0] if bijection.has_side_output else result
 
 
 def _rerun_stretch(step: Step, args: Any, context: dict[str, Any], fill: bool) -> Any:

@@ -32,7 +32,6 @@ class Step(Call):
     handed_on: dict[int, int] = field(default_factory=dict)  # the position of each input that is also an output
     expected: dict[int, Fingerprint] = field(default_factory=dict)  # of the inputs that are checked, by position
     inverts: bool = True  # False if it has all its inputs
-    copies_slices: bool = False  # whether its outputs are copies of those that the function returned
     is_filled: bool = True  # whether its slots have their tensors
     is_released: bool = False
 
