@@ -122,7 +122,7 @@ class InvertibleModule(nn.Module):
             route.recorder.abandon()
             raise
         finally:
-            if reverse:
+            if reverse and request is not None and request.stays:
                 waiting.request = request
         route.recorder.end_run()
         return result

@@ -24,14 +24,14 @@ _REENTRANT = (
 class Request:
     """It waits on this thread during `call`, for the layer's `forward` to take it.
 
-    A hook, or a function that has replaced `forward` on the instance, may call that any number of times. So `forward`
-    puts a request to `reverse` back when it is done.
+    A pre-hook, or a function that has replaced `forward` on the instance, may call that any number of times. If the
+    layer has one, `forward` puts a request to `reverse` back when it is done.
     """
 
     def __init__(self, layer: nn.Module, reverse: bool, in_chain: bool) -> None:
         self.layer, self.reverse, self.in_chain = layer, reverse, in_chain
         self.checkpoints = _engine.LaterCheckpoints() if reverse else None
-        self.was_taken = False
+        self.was_taken, self.stays = False, reverse and _engine.runs_code_before_forward(layer)
 
     def call(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer, waiting.request, checkpoints = waiting.request, self, self.checkpoints

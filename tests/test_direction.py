@@ -89,7 +89,6 @@ CALLS_IT_AGAIN = {
     "halves in a checkpoint": around_forward(lambda forward, x: checkpointed(functools.partial(in_halves, forward), x)),
     "a checkpoint for each half": around_forward(lambda f, x: in_halves(functools.partial(checkpointed, f), x)),
     "from a pre-hook": lambda layer: layer.register_forward_pre_hook(trial_call),
-    "from a hook": lambda layer: layer.register_forward_hook(lambda layer, inputs, _: layer.forward(*inputs)),
 }
 
 
@@ -102,6 +101,13 @@ def test_every_call_of_forward_runs_in_reverse(name, form):
         actual = outcome(net.reversed()(x), x, net)
     torch.testing.assert_close(actual, outcome(undone(net, x), x, net))
     torch.testing.assert_close(net(net.inverse(x)), x)
+
+
+def test_a_hook_that_runs_afterwards_gets_the_function():
+    layer, y, seen = stack(AdditiveCoupling, 1)[0], batch(), []
+    layer.register_forward_hook(lambda layer, _, x: seen.append(layer.forward(x)))
+    layer.reversed()(y)
+    torch.testing.assert_close(seen, [y])
 
 
 def offloaded(forward, x):
@@ -182,3 +188,13 @@ def test_a_layer_may_run_without_gradients():
         actual = outcome(net.reversed()(x), x, net)
     h = undone(net[2:], x)
     torch.testing.assert_close(actual, outcome(undone(net[:1], h + (undone(net[1:2], h) - h).detach()), x, net))
+
+
+def test_a_reentrant_checkpoint_around_the_reversed_layer_needs_no_telling():
+    layer, x = AdditiveCoupling(mlp(4).double()), batch()
+    layer.register_forward_hook(lambda *_: None)
+    a, b = x.sin().chunk(2, 1)
+    expected = torch.autograd.grad(((a - layer.f(b)) * b).sum(), [x, *layer.parameters()])
+    with engine_runs():
+        torch.mul(*checkpoint(layer.reversed(), *x.sin().chunk(2, 1), use_reentrant=True)).sum().backward()
+    torch.testing.assert_close([each.grad for each in (x, *layer.parameters())], expected)

@@ -32,7 +32,7 @@ from .compiler import must_leave_graph, outside_graph
 from .deferral import Asking, Deferral, read, refuse_capture
 from .errors import InversionError, InversionWarning, describe, public_name, refuse_backward
 from .leftovers import left_over, mark_outputs
-from .private import allocations, backward_id, children, is_bare_call, uncompiled, weight_dtype
+from .private import allocations, backward_id, children, is_bare_call, runs_code_before_forward, uncompiled, weight_dtype
 from .reading import Reading
 from .recorder import Recorder
 from .remembering import remember, replaying
@@ -100,6 +100,7 @@ __all__ = [
     "require_tolerance",
     "reuse",
     "round_trip",
+    "runs_code_before_forward",
     "sandbox",
     "sandbox_of_called",
     "sandbox_of_data",

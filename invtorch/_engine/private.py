@@ -97,6 +97,11 @@ def is_bare_call(module: nn.Module) -> bool:
     return type(module).__call__ is _MODULE_CALL and "forward" not in own and own.get(COMPILED_CALL) is None
 
 
+def runs_code_before_forward(module: nn.Module) -> bool:
+    """Whether a call of `module` passes a pre-hook, or a `forward` that is set on the instance."""
+    return "forward" in vars(module) or bool(module._forward_pre_hooks) or max([-1, *_PRE_HOOK_KEYS]) >= 0
+
+
 def has_any_hook(namespaces: Iterable[dict[str, Any]], parameters: Iterable[Any]) -> bool:
     """Whether one of `parameters`, or a module whose `__dict__` is among `namespaces`, has a hook of any kind."""
     names = [name for name in MODULE_INTERNALS if name.endswith("_hooks")]

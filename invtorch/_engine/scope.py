@@ -95,11 +95,12 @@ class LaterCheckpoints:
 
     def __init__(self) -> None:
         self.outer_saver = None if torch.compiler.is_compiling() else private.saver()
+        self.began_in_function = not torch.compiler.is_compiling() and private.is_inside_function()
 
     def decorate(self, decorator: Callable[[Any], Any], purpose: str) -> None:
         """Wraps the functions that they will call in backward."""
         if not torch.compiler.is_compiling():
-            self.has_reentrant |= private.is_inside_function()
+            self.has_reentrant |= private.is_inside_function() and not self.began_in_function
             for saver in private.savers_above(self.outer_saver):
                 private.decorate_recomputation(saver, decorator, purpose)
 
