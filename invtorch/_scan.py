@@ -58,9 +58,8 @@ def scan(
     if length == 0:
         return state, None
     recorder = _engine.Recorder(_engine.is_recording(layer=function))
-    options = {} if inverse is None or tolerance is None else {"tolerance": _engine.tighter(tolerance)}
     try:
-        with _engine.scope(**options):
+        with _engine.scope(**({} if inverse is None or tolerance is None else {"tolerance": tolerance})):
             result = loop.run(recorder, state, xs, length, context)
     except BaseException:
         recorder.abandon()

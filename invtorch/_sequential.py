@@ -118,7 +118,7 @@ class InvertibleSequential(Composite):
         if not (route.recorder.is_recording and (self.budget or self.tolerance is not None)):
             return self._add_layers(route, context, None)
         budget = _engine.Budget(self.budget) if self.budget else None
-        options = {"budget": budget, "tolerance": self.tolerance and _engine.tighter(self.tolerance)}
+        options = {"budget": budget, "tolerance": self.tolerance}
         try:
             with _engine.scope(**{name: value for name, value in options.items() if value is not None}):
                 return self._add_layers(route, context, budget)

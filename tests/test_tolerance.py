@@ -83,8 +83,8 @@ def test_an_input_that_later_streams_dwarf_is_reported(checks):
         assert error_with_a_sample_that_blows_up(None) > 1e-2
 
 
-@pytest.mark.parametrize(("tolerance", "inner"), [(1e-4, None), (1e-4, 0.5), (0.5, 1e-4)])
-def test_and_under_the_smaller_of_two_tolerances_it_is_mended(tolerance, inner, checks):
+@pytest.mark.parametrize(("tolerance", "inner"), [(1e-4, None), (0.5, 1e-4)])
+def test_and_under_the_innermost_tolerance_it_is_mended(tolerance, inner, checks):
     assert error_with_a_sample_that_blows_up(tolerance, inner) < 1e-5
 
 

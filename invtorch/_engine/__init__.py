@@ -48,7 +48,7 @@ from .sandbox import (
     sandbox_of_data,
 )
 from .savings import Savings, note_plain_call
-from .scope import LaterCheckpoints, disabled, is_recording, require_tolerance, scope, tighter
+from .scope import LaterCheckpoints, disabled, is_recording, require_tolerance, scope
 from .stretch import Pace, ReuseLog
 from .trees import map_leaves, spread, tensors_in
 from .watching import AfterEachOperation
@@ -107,7 +107,6 @@ __all__ = [
     "scope",
     "spread",
     "tensors_in",
-    "tighter",
     "uncompiled",
     "weight_dtype",
 ]

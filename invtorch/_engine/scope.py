@@ -65,12 +65,6 @@ def disabled() -> scope:
     return scope(is_disabled=True)
 
 
-def tighter(tolerance: float) -> float:
-    """A tolerance holds for the chains and loops inside, so an inner one cannot loosen it."""
-    outer = None if torch.compiler.is_dynamo_compiling() else state.options.tolerance
-    return tolerance if outer is None else min(tolerance, outer)
-
-
 def require_tolerance(tolerance: Any) -> None:
     if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, Real)):
         raise TypeError(f"`tolerance` is a relative error, such as 1e-4, or None, not {tolerance!r}.")
