@@ -519,7 +519,6 @@ def test_a_right_inverse_that_magnifies_rounding_hears_of_the_stretch():
     torch.testing.assert_close(h.grad * 2.0**100, y.detach())
 
 
-@pytest.mark.filterwarnings("ignore:.*of no use")
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_small_part_of_a_tensor_that_a_large_one_dwarfs_is_mended_or_reported(dim):
     """An epidemic, whose few cases the inverse loses in the rounding of the population."""
@@ -549,7 +548,7 @@ def test_a_small_part_of_a_tensor_that_a_large_one_dwarfs_is_mended_or_reported(
     with engine_runs():
         actual = gradient(scan(day, day_before, start, steps=30)[1])
     assert relative_error(actual, gradient(torch.stack(expected))) < 1e-3
-    with pytest.warns(InversionWarning, match="a tensor recomputed for backward differs"):
+    with pytest.warns(InversionWarning, match="a tensor recomputed for backward differs.*may be off"):
         gradient(scan(day, day_before, start, steps=30, tolerance=None)[1])
 
 

@@ -32,7 +32,15 @@ from .compiler import must_leave_graph, outside_graph
 from .deferral import Asking, Deferral, read, refuse_capture
 from .errors import InversionError, InversionWarning, describe, public_name, refuse_backward
 from .leftovers import left_over, mark_outputs
-from .private import allocations, backward_id, children, is_bare_call, runs_code_before_forward, uncompiled, weight_dtype
+from .private import (
+    allocations,
+    backward_id,
+    children,
+    is_bare_call,
+    runs_code_before_forward,
+    uncompiled,
+    weight_dtype,
+)
 from .reading import Reading
 from .recorder import Recorder
 from .remembering import remember, replaying

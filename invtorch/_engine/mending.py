@@ -25,7 +25,7 @@ from .settings import Undo, roll_back
 from .step import Step
 from .stretch import LONGEST
 from .trees import map_leaves, spread, tensors_in
-from .trial import Trial
+from .trial import BLAMELESS, Trial
 
 _TF32 = (
     " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
@@ -67,7 +67,7 @@ class Mender:
             if (inputs := self._recompute(step)) is None:
                 return False
             has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
-            if self.reach == 1 and step.bijection.warns_if_useless and not has_overflowed:
+            if self.reach == 1 and step.bijection.warns_if_useless and not (has_overflowed or failure == BLAMELESS):
                 failures = self.failures.setdefault(step.run.gauge, [])
                 failure += _OVER_A_STRETCH * (step.bijection.log is not None and "relative error" in failure)
                 failures.append(_Failure(step.layer, failure, step.run.options.observer))

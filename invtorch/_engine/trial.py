@@ -18,6 +18,10 @@ from .step import Step
 _FOR_OWN_SIZE = 10  # tolerances
 
 
+# Where a loop starts at rest, the rounding of its later states is enough for this, however good the inverse.
+BLAMELESS = "the start of a stretch has drifted"
+
+
 class Drifted(Exception):
     """Its argument says by how much."""
 
@@ -65,6 +69,8 @@ class Trial(verify.Judge):
     def decide(self, check: verify.Check) -> None:
         if isinstance(check.expected, Sample):
             error, limit = check.expected.error(check.actual), verify.activation_limit(check.gauge, self.tolerance)
+            if error > limit >= check.expected.error(check.actual, with_early=False):
+                raise Drifted(BLAMELESS)
         else:
             error, limit = check.expected.error(check.actual, self._scale(check)), self.tolerance
             if error <= limit and check.uses_own_size:

@@ -308,7 +308,8 @@ def _message(check: Check, error: float) -> str:
         advice = [_NOT_DETERMINISTIC, _STATE]
     elif cause:
         advice = [cause]
+    verb = "may be" if isinstance(check.expected, Sample) and check.expected.early else "are"
     return (
         f"{name}: {check.what} differs from forward's, with a relative error of up to {error:.3g} "
-        f"({error:.{1 if error > 0.01 else 3}%}), so gradients are off too. {' '.join(filter(None, advice))}"
+        f"({error:.{1 if error > 0.01 else 3}%}), so gradients {verb} off too. {' '.join(filter(None, advice))}"
     )
