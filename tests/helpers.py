@@ -20,6 +20,8 @@ from invtorch._meter import peak_bytes
 
 ROOT = Path(__file__).parent.parent
 COUNTS = weakref.WeakKeyDictionary()
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
 
 
 def mlp(width, *middle):

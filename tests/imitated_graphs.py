@@ -24,7 +24,7 @@ def same_memory(tensor):
 
 
 class Graph:
-    def __init__(self):
+    def __init__(self, **options):
         self.operations = []
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, engine_runs, gradients, is_freed, large, peak, relative_error
+from helpers import ROOT, engine_runs, gradients, is_freed, large, needs_torchscript, peak, relative_error
 from library_flows import (
     FLOWS,
     Ff,
@@ -548,6 +548,7 @@ def test_a_cache_left_on_is_harmless():
     assert [each.cache.inverse for each in layers_of(model)] == [None] * 8
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")
 def test_hooks_and_scripted_subnetworks():
     def build():

@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from helpers import needs_torchscript
 from torch import nn
 
 from invtorch.convert._patch import Patch, apply
@@ -74,6 +75,7 @@ def test_a_refusal_converts_nothing(model):
     assert "forward" not in vars(model[0])
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_torchscript_is_refused(model):
     model[1] = torch.jit.script(model[1])

@@ -123,7 +123,7 @@ def test_memory_is_flat(exact, chain):
         net, x = stack(depth, 4, chain=chain, exact=exact), torch.randn(large(512), 16)
         return peak(lambda: net(x).square().mean().backward())
 
-    assert peak_at(8) < 1.05 * peak_at(2)
+    assert peak_at(16) < 1.05 * peak_at(4)
 
 
 def test_one_subnetworks_activations_are_alive_at_a_time():
@@ -206,7 +206,12 @@ def test_errors(mistake, kind, parts):
 def pyg():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it uses deprecated parts of PyTorch
-        return pytest.importorskip("torch_geometric.nn")
+        try:
+            return pytest.importorskip("torch_geometric.nn")
+        except AttributeError as error:
+            if "torch.jit" not in str(error):
+                raise
+            pytest.skip("this PyTorch Geometric needs TorchScript, which this PyTorch lacks")
 
 
 class Block(nn.Module):

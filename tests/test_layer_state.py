@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from helpers import needs_torchscript
 from torch import nn
 from torch.optim import swa_utils
 from torch.testing import assert_close
@@ -146,6 +147,7 @@ def scaled(x, scale):
     return x.tanh() * scale
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("build", "takes_scale"),

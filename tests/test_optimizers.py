@@ -3,7 +3,7 @@
 import pytest
 import torch
 from blocks import all_forms, assert_same, batch, freeing_forms, loss, stack
-from helpers import Counted, engine_runs, is_freed, mlp
+from helpers import Counted, engine_runs, is_freed, mlp, needs_torchscript
 from torch import nn
 
 import invtorch
@@ -117,7 +117,13 @@ def test_the_batch_outlives(form, event):
 
 
 @freeing_forms
-@pytest.mark.parametrize("export", [torch.jit.trace, lambda net, args: torch.export.export(net, args).module()])
+@pytest.mark.parametrize(
+    "export",
+    [
+        pytest.param(lambda net, args: torch.jit.trace(net, args), marks=needs_torchscript, id="trace"),
+        pytest.param(lambda net, args: torch.export.export(net, args).module(), id="export"),
+    ],
+)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 def test_a_freed_batch_serves_as_the_example_for_export(form, export):
     net, x = stack(form), batch(requires_grad=False)

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
-from helpers import Counted, engine_runs, gradients, mlp, random_state, relative_error
+from helpers import HAS_TORCHSCRIPT, Counted, engine_runs, gradients, mlp, random_state, relative_error
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -80,7 +80,7 @@ SUBNETS = {
 @pytest.mark.parametrize("subnet", SUBNETS.values(), ids=SUBNETS)
 @pytest.mark.filterwarnings("ignore:Lazy modules", "ignore:`torch.jit.script")
 def test_two_forwards_then_backwards(form, subnet):
-    if subnet is SUBNETS["torchscript"] and not hasattr(torch.jit, "script"):
+    if subnet is SUBNETS["torchscript"] and not HAS_TORCHSCRIPT:
         pytest.skip("this PyTorch has no TorchScript")
     if subnet is SUBNETS["own generator"] and torch.get_default_device().type == "simulated":
         pytest.skip("the simulated device has only its default generator")

@@ -14,12 +14,12 @@ from unittest import mock
 import pytest
 import torch
 from blocks import FREEING, Plain, Rerun, Subclass, all_forms, assert_same, batch, loss, stack
-from helpers import engine_runs, gradients, mlp, peak
+from helpers import engine_runs, gradients, mlp, needs_torchscript, peak
 from programs import plain_scan
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import invtorch
 from invtorch import InversionError, InvertibleModule, InvertibleSequential, invertible_checkpoint, remember, replaying
@@ -592,6 +592,7 @@ def test_the_default_device():
 
 @all_forms
 @pytest.mark.parametrize("when", ["never", "before", "between"])
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_torchscript_that_gets_optimised(form, when):
     def program(net):
@@ -664,6 +665,28 @@ def test_a_checkpoint_inside_a_subnetwork_has_an_invertible_layer(form, reentran
 
     with engine_runs():
         torch.testing.assert_close(run(form, AdditiveCoupling), run(Plain, Plain))
+
+
+class Selective(nn.Sequential):
+    options = {"respect_saved_tensors_hooks": True} if torch.__version__ >= "2.15" else {}
+
+    def forward(self, x):
+        policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return checkpoint(super().forward, x, use_reentrant=False, context_fn=policy, **self.options)
+
+
+@all_forms
+def test_a_selective_checkpoint_inside_a_subnetwork(form):
+    assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: Selective(mlp(4, nn.Dropout())))
+
+
+@pytest.mark.skipif(not Selective.options, reason="this PyTorch's selective checkpoint passes by the hooks")
+def test_what_a_selective_checkpoint_saves_is_dropped():
+    def peak_at(depth):
+        net, x = stack(AdditiveCoupling, depth, lambda: Selective(mlp(4))), torch.randn(4096, 8, dtype=torch.float64)
+        return peak(lambda: loss(net(x.clone())).backward())
+
+    assert peak_at(8) < 1.05 * peak_at(4)
 
 
 class Auxiliary(nn.Linear):
