@@ -45,4 +45,6 @@ def assert_rebuilt(name: str, inputs: Sequence[Any], rebuilt: Sequence[Any], ato
             pairs = zip(tensors_in(original), tensors_in(result), strict=False)
             problems = [difference(expected, actual, atol, rtol) for expected, actual in pairs]
         for problem in filter(None, problems):
-            raise AssertionError(f"The inverse of {name} does not give input {index} back: {problem}.")
+            is_narrow = any(each.dtype in (torch.float16, torch.bfloat16) for each in tensors_in(original))
+            hint = " 16 bits round too much for this test, so try the layer in float32." * is_narrow
+            raise AssertionError(f"The inverse of {name} does not give input {index} back: {problem}.{hint}")

@@ -459,3 +459,10 @@ def test_an_image_of_bytes_is_converted_or_refused():
     torch.testing.assert_close(Haar()(image), Haar()(image.float()))
     with pytest.raises(TypeError, match=r"floating-point input, not torch.uint8.*`x.float\(\)`"):
         Conv1x1(3)(torch.ones(2, 3, 4, 4, dtype=torch.uint8))
+
+
+def test_check_inverse_says_that_16_bits_are_too_few():
+    layer = invtorch.nn.AdditiveCoupling(nn.Linear(4, 4), nn.Linear(4, 4))
+    with pytest.raises(AssertionError, match="try the layer in float32"):
+        layer.bfloat16().check_inverse(torch.randn(64, 8).bfloat16())
+    assert layer.float().check_inverse(torch.randn(64, 8))
