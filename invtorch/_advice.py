@@ -121,7 +121,8 @@ def about_refused_exactness(error: Exception) -> str:
     cause = str(error).partition("\n")[0].rstrip(".")
     return (
         f"`exact=True` may serve best of all, but the model raised with it: {cause}. If that is about a dtype: exact "
-        "couplings return float32 unless an `InvertibleSequential` holds them, so put them in one."
+        "couplings return float32 unless an `InvertibleSequential` holds them, so put them in one. And a subnetwork "
+        "gets the dtype of its first parameter, so cast inside one that needs another."
     )
 
 

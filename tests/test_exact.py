@@ -178,3 +178,15 @@ def test_an_ordinary_layer_after_exact_couplings_gets_the_16_bits_back():
     net[2].register_forward_pre_hook(lambda layer, args: seen.append(args[0].dtype))
     assert_bits_equal(net, torch.randn(8, 16).bfloat16())
     assert seen == [torch.bfloat16] * 2
+
+
+@pytest.mark.parametrize("kind", [AdditiveCoupling, GroupCoupling])
+def test_a_subnetwork_that_needs_another_dtype_is_told_to_cast(kind):
+    net, x = mlp(4).bfloat16(), torch.randn(6, 8).bfloat16()
+    with pytest.raises(RuntimeError, match="cast the stream inside it"):
+        InvertibleSequential(kind(*[lambda h: net(h)] * 2, exact=True))(x)
+    chain = InvertibleSequential(kind(*[lambda h: net(h.bfloat16())] * 2, exact=True))
+    with engine_runs():
+        actual = torch.autograd.grad(chain(x).sum(), net.parameters())
+    with invtorch.disabled():
+        torch.testing.assert_close(actual, torch.autograd.grad(chain(x).sum(), net.parameters()), atol=0, rtol=0)

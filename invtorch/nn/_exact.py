@@ -12,6 +12,11 @@ from .._grid import RANGE, STEPS_PER_UNIT, Picked, count_of, pick, put_back, sna
 from .._route import Route
 from ._coupling import Half
 
+_ITS_DTYPE = (
+    "With `exact=True`, a module gets its stream in the dtype of its first parameter, and a function may get float32. "
+    "If it needs another dtype, cast the stream inside it."
+)
+
 
 def add(stream: Tensor, step: Tensor, reverse: bool) -> Tensor:
     return stream - step if reverse else stream + step
@@ -96,6 +101,11 @@ class ExactHalf(Half, Asking):
             updated = self._update_any(stream, output, deferral)
         deferral.mark(updated)  # as being on the grid
         return updated, None
+
+    def add_shapes(self, error: Exception, stream: Tensor, other: Tensor) -> None:
+        super().add_shapes(error, stream, other)
+        if type(error) is RuntimeError and "type" in str(error) and not _engine.replaying():
+            error.args = (f"{error} {_ITS_DTYPE}",)
 
     def _update_on_grid(self, stream: Tensor, output: Tensor, deferral: Deferral) -> Tensor:
         """The sum needs no rounding, and nothing is lost if it is within range."""
