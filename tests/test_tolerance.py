@@ -189,3 +189,25 @@ def test_layers_are_run_again_in_the_settings_of_their_own_run(device):
     train(plain, *inputs)
     assert relative_error(gradients(chain[3]), gradients(twin[3])) < 1e-6
     assert not torch.is_autocast_enabled(device.type)
+
+
+def test_in_16_bits_the_report_names_a_tolerance_that_can_be_met():
+    chain = InvertibleSequential(*(AdditiveCoupling(mlp(8), mlp(8)) for _ in range(8)), tolerance=1e-5).bfloat16()
+    x = torch.randn(64, 16).bfloat16()
+    with pytest.warns(InversionWarning, match="of no use.*`tolerance` of about 1e-2"):
+        chain(x).sum().backward()
+    chain, weights, (a, b) = InvertibleSequential(*chain, tolerance=1e-2), list(chain.parameters()), x.chunk(2, 1)
+    for layer in chain:
+        b = b + layer.g(a := a + layer.f(b))
+    with engine_runs():
+        actual = torch.autograd.grad(chain(x).sum(), weights)
+    assert relative_error(actual, torch.autograd.grad((a + b).sum(), weights)) < 2e-2
+
+
+def test_an_input_that_later_streams_dwarf_is_reported_in_16_bits_too(checks):
+    """Small embeddings, which the first update rounds away."""
+    first = AdditiveCoupling(lambda b: torch.full_like(b, 16), lambda a: torch.full_like(a, 16))
+    x = (0.1 * torch.randn(64, 8)).bfloat16().requires_grad_()
+    layers = AdditiveCoupling(torch.sin), first
+    with pytest.warns(InversionWarning, match="against its own size.*In 16 bits"):
+        InvertibleSequential(*layers, keep_input=False)(x.clone()).sum().backward()

@@ -31,6 +31,7 @@ _TF32 = (
     " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
     '`torch.backends.cudnn.allow_tf32 = False` and `torch.set_float32_matmul_precision("highest")`.'
 )
+_16_BITS = " If the inverse is right, the likely cause is rounding in 16 bits, which needs a `tolerance` of about 1e-2."
 _OVER_A_STRETCH = (
     f". That is after a stretch of up to {LONGEST} steps, over which even a right inverse may magnify rounding as much"
 )
@@ -153,7 +154,7 @@ class Mender:
             if observer is not None:
                 observer.gave_up(layer)
             elif verify.is_news(gauge, math.inf):
-                hint = _TF32 if gauge.rounds_products else ""
+                hint = _16_BITS if gauge.has_16_bits() else _TF32 if gauge.rounds_products else ""
                 verify.warn(
                     f"{describe(layer)}: the inverse is of no use. Straight from exact outputs, {failure}. Backward "
                     "recomputed instead, so the gradients are right, but that takes longer and more memory. Fix the "

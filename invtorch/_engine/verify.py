@@ -27,8 +27,8 @@ FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked
 
 _ROUNDING = (
     "If rounding has piled up, as it does where the streams grow or shrink from layer to layer, give the "
-    "`InvertibleSequential` or `scan` a `tolerance` such as 1e-5, set `keep_input=True` on some layers, or, if "
-    "the streams are above 0.01, use additive couplings with `exact=True`."
+    "`InvertibleSequential` or `scan` a `tolerance` such as 1e-5 (1e-2 in 16 bits), set `keep_input=True` on some "
+    "layers, or, if the streams are above 0.01, use additive couplings with `exact=True`."
 )
 INVERSE = (
     f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
@@ -242,7 +242,7 @@ class Judge:
             error = certain = check.expected.error(check.actual, scale)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
             may_be_dwarfed = check.uses_own_size and error * scale > SMALLEST * STREAM_LIMIT  # which spares calls
-            if may_be_dwarfed and not (is_off or check.gauge.has_16_bits()):
+            if may_be_dwarfed and not is_off:
                 error = check.expected.error(check.actual, SMALLEST)
                 is_off = error > activation_limit(check.gauge, STREAM_LIMIT)
                 check = check._replace(what=f"{check.what} measured against its own size,")
