@@ -38,7 +38,8 @@ class Request:
         try:
             result = module(*args, **kwargs)
         finally:
-            waiting.request, self.checkpoints = outer, None
+            waiting.request = outer
+            self.checkpoints = None  # A checkpoint calls this again in backward, and then none needs decorating.
         if self.reverse and not self.was_taken and not _was_skipped(args, result):
             raise _engine.InversionError(f"{_engine.describe(self.layer)} {_NOT_TOLD}")
         if checkpoints is not None and checkpoints.has_reentrant:

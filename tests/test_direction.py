@@ -10,6 +10,7 @@ from blocks import Plain, Subclass, batch, loss, stack
 from helpers import engine_runs, mlp
 from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from invtorch import InversionError, InvertibleSequential, disabled
 from invtorch.nn import AdditiveCoupling
@@ -103,10 +104,12 @@ def test_every_call_of_forward_runs_in_reverse(name, form):
     torch.testing.assert_close(net(net.inverse(x)), x)
 
 
-def test_a_hook_that_runs_afterwards_gets_the_function():
+@pytest.mark.parametrize("profiler", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_a_hook_that_runs_afterwards_gets_the_function(profiler):
     layer, y, seen = stack(AdditiveCoupling, 1)[0], batch(), []
     layer.register_forward_hook(lambda layer, _, x: seen.append(layer.forward(x)))
-    layer.reversed()(y)
+    with profiler():  # which adds hooks to every module
+        layer.reversed()(y)
     torch.testing.assert_close(seen, [y])
 
 

@@ -98,8 +98,8 @@ def is_bare_call(module: nn.Module) -> bool:
 
 
 def runs_code_before_forward(module: nn.Module) -> bool:
-    """Whether a call of `module` passes a pre-hook, or a `forward` that is set on the instance."""
-    return "forward" in vars(module) or bool(module._forward_pre_hooks) or max([-1, *_PRE_HOOK_KEYS]) >= 0
+    """Whether a call of `module` passes a pre-hook of its own, or a `forward` that is set on the instance."""
+    return "forward" in vars(module) or bool(module._forward_pre_hooks)
 
 
 def has_any_hook(namespaces: Iterable[dict[str, Any]], parameters: Iterable[Any]) -> bool:
