@@ -208,6 +208,41 @@ def test_an_input_that_later_streams_dwarf_is_reported_in_16_bits_too(checks):
     """Small embeddings, which the first update rounds away."""
     first = AdditiveCoupling(lambda b: torch.full_like(b, 16), lambda a: torch.full_like(a, 16))
     x = (0.1 * torch.randn(64, 8)).bfloat16().requires_grad_()
-    layers = AdditiveCoupling(torch.sin), first
+    layers = AdditiveCoupling(nn.Linear(4, 4).bfloat16()), first
     with pytest.warns(InversionWarning, match="against its own size.*In 16 bits"):
         InvertibleSequential(*layers, keep_input=False)(x.clone()).sum().backward()
+
+
+class Accumulating(InvertibleModule):
+    """Adds to a total, as to a log-density. The inverse gives that back `error` too large."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error, self.weight = error, nn.Parameter(torch.tensor(2.0))
+
+    def function(self, x, total):
+        return x * self.weight, total + 1e6
+
+    def inverse(self, y, total):
+        return y / self.weight, total - 1e6 + self.error
+
+
+def accumulate(chain, start):
+    x = torch.randn(8)
+    with engine_runs():
+        y, total = chain(x, torch.full((8,), start))
+        actual = torch.autograd.grad((y + total).sum(), list(chain.parameters()))
+    torch.testing.assert_close(actual, [2 * x.sum()] * 2)
+
+
+def test_an_input_of_zeros_has_no_size_of_its_own_and_gets_no_warning(checks):
+    accumulate(InvertibleSequential(Accumulating(1), Accumulating(0), keep_input=False), 0.0)
+
+
+def test_the_report_of_a_small_input_does_not_silence_that_of_a_wrong_inverse(checks):
+    chain = InvertibleSequential(Accumulating(1), Accumulating(0), keep_input=False)
+    with pytest.warns(InversionWarning, match=r"layer 0\).*against its own size"):
+        accumulate(chain, 1.0)
+    chain[1].error = 1e4
+    with pytest.warns(InversionWarning, match=r"layer 1\): input 1, rebuilt by the inverse, differs"):
+        accumulate(chain, 1.0)

@@ -12,13 +12,13 @@ from .errors import InversionError
 from .fingerprint import Fingerprint
 from .inversion import rebuild
 from .rerun import fill_slots
-from .sample import SMALLEST, Sample
+from .sample import Sample
 from .step import Step
 
 _FOR_OWN_SIZE = 10  # tolerances
 
-
-# Where a loop starts at rest, the rounding of its later states is enough for this, however good the inverse.
+# This fault does not count towards calling an inverse useless. Where a loop starts at rest, the rounding of its later
+# states causes it, however good the inverse.
 BLAMELESS = "the start of a stretch has drifted"
 
 
@@ -73,8 +73,8 @@ class Trial(verify.Judge):
                 raise Drifted(BLAMELESS)
         else:
             error, limit = check.expected.error(check.actual, self._scale(check)), self.tolerance
-            if error <= limit and check.uses_own_size:
-                error, limit = check.expected.error(check.actual, SMALLEST), _FOR_OWN_SIZE * self.tolerance
+            if error <= limit:
+                error, limit = check.error_by_own_size(), _FOR_OWN_SIZE * self.tolerance
         if error > limit:
             raise Drifted(f"{check.what} had a relative error of {error:.3g}")
         if check.options.observer is not None:

@@ -77,8 +77,9 @@ RANKS_MAY_PART = (
     "`tolerance=None`, or shard only the chain or the loop as a whole, and normalise within a rank."
 )
 
-# By the first layer of a run. Another warning comes only if the error has grown tenfold.
-_last_warning = WeakIdKeyDictionary()
+# By the first layer of a run. Another warning comes only if the error has grown tenfold. Errors against an input's
+# own size have their own table, since they are so much larger that they would silence the others.
+_last_warning, _last_warning_by_own_size = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 _overflows_in_float16 = itertools.count()  # in this process
 
@@ -147,14 +148,18 @@ class Check(NamedTuple):
     sources: Sequence[Fingerprint]  # of the outputs that `actual` was rebuilt from
     suspect: str  # a cause other than rounding that the step knows of, if any
     advice: str
-    # Later streams may dwarf an input, so its own size counts too. Not in a loop, whose state often starts at rest.
-    uses_own_size: bool = False
+    is_in_loop: bool
     uses_run_scale: bool = True
+
+    def error_by_own_size(self) -> float:
+        """Later streams may dwarf an input. Zeros have no size of their own, and a loop's state starts near them."""
+        return 0 if self.is_in_loop or not self.expected.length else self.expected.error(self.actual, SMALLEST)
 
 
 class _Finding(NamedTuple):
     check: Check
     error: float
+    is_by_own_size: bool
 
 
 class Judge:
@@ -178,8 +183,8 @@ class Judge:
         is_unmarked = step.random and step.inverts and not any(call.random for call in step.reuses)
         suspect = "The layer drew random numbers outside `reuse`." if is_unmarked else ""
         sources = [*filter(None, run.ends)] if step.inverts else ()
-        is_chained = step.bijection.pace is None
-        check = Check(step.layer, run.gauge, run.options, what, expected, actual, sources, suspect, advice, is_chained)
+        is_in_loop = step.bijection.pace is not None
+        check = Check(step.layer, run.gauge, run.options, what, expected, actual, sources, suspect, advice, is_in_loop)
         self.checks.append(check)
 
     def is_excused_by_scale(self, check: Check, actual: Fingerprint) -> bool:
@@ -229,6 +234,7 @@ class Judge:
         if self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed):
             return
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
+        is_by_own_size = False
         # `error` decides about a warning, and the part of it that is `certain` to matter about raising.
         if is_activation:
             if check.expected.agrees_with(check.actual, limit := activation_limit(check.gauge, STREAM_LIMIT)):
@@ -241,10 +247,10 @@ class Judge:
             scale = check.gauge.scale() if check.uses_run_scale else 0
             error = certain = check.expected.error(check.actual, scale)
             is_off = error > (REDUCED_STREAM_LIMIT if is_reduced else self.passes_below) or _differs_in_bits(check)
-            may_be_dwarfed = check.uses_own_size and error * scale > SMALLEST * STREAM_LIMIT  # which spares calls
-            if may_be_dwarfed and not is_off:
-                error = check.expected.error(check.actual, SMALLEST)
-                is_off = error > activation_limit(check.gauge, STREAM_LIMIT)
+            passes_at_any_size = error * scale <= SMALLEST * STREAM_LIMIT  # as most do, which spares a second look
+            if not (is_off or passes_at_any_size):
+                error = check.error_by_own_size()
+                is_off = is_by_own_size = error > activation_limit(check.gauge, STREAM_LIMIT)
                 check = check._replace(what=f"{check.what} measured against its own size,")
         if check.options.observer is not None:
             if check.sources and not is_activation:
@@ -255,13 +261,13 @@ class Judge:
                     self.failures[check.gauge] = _message(check, error)
                 self.to_raise = self.to_raise or self.failures[check.gauge]
             else:
-                self._findings.setdefault(check.gauge, []).append(_Finding(check, error))
+                self._findings.setdefault(check.gauge, []).append(_Finding(check, error, is_by_own_size))
 
     def warn(self) -> None:
         findings, self._findings = self._findings, {}
         for gauge, found in findings.items():
-            check, error = _worst(found)
-            if is_news(gauge, error):
+            check, error, is_by_own_size = _worst([each for each in found if not each.is_by_own_size] or found)
+            if is_news(gauge, error, _last_warning_by_own_size if is_by_own_size else _last_warning):
                 warn(_message(check, error))
 
 
@@ -269,12 +275,12 @@ def activation_limit(gauge: Gauge, stream_limit: float) -> float:
     return max(100 * stream_limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
 
 
-def is_news(gauge: Gauge, error: float) -> bool:
+def is_news(gauge: Gauge, error: float, earlier: WeakIdKeyDictionary = _last_warning) -> bool:
     """Whether the run is due a warning."""
     if (layer := gauge.first_layer and gauge.first_layer()) is not None:
-        if error <= 10 * _last_warning.get(layer, -1):
+        if error <= 10 * earlier.get(layer, -1):
             return False
-        _last_warning[layer] = error
+        earlier[layer] = error
     return True
 
 
@@ -297,7 +303,7 @@ def _worst(findings: list[_Finding]) -> _Finding:
         if finding.error - largest > most_added:
             worst, most_added = finding, finding.error - largest
         largest = max(largest, finding.error)
-    return _Finding(worst.check, largest)
+    return worst._replace(error=largest)
 
 
 def _message(check: Check, error: float) -> str:
