@@ -62,7 +62,10 @@ def imitate_graphs(patch):
 
     @contextlib.contextmanager
     def capturing(graph, **options):
-        capturing.default_capture_stream = mock.Mock()
+        if options.get("stream") is None:
+            capturing.default_capture_stream = mock.Mock()
+        for hook in getattr(torch.cuda.graphs, "_global_capture_start_hooks", {}).values():
+            hook(graph)
         with mock.patch.object(capture, "graph", graph), capture:
             yield
 

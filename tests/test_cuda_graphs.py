@@ -136,6 +136,18 @@ def test_the_output_of_a_graph_stays_where_the_graph_writes_it(gpu):
         assert not is_freed(x) and torch.equal(torch.autograd.grad(y.sum(), weight)[0], source + 1)
 
 
+def test_the_input_of_a_graphed_module_stays_where_the_graph_reads_it(gpu):
+    with gpu:
+        x, nets = torch.randn(6, 8), [mlp(4), mlp(4)]
+        torch.cuda.make_graphed_callables(nn.Linear(8, 8), (x,))
+    assert private.has_known_address(x)
+    with engine_runs():
+        y = couplings(nets, keep_input=False)(x)
+        assert not is_freed(x)
+        actual = torch.autograd.grad(y.square().sum(), weights := list(nets[0].parameters()))
+    torch.testing.assert_close(actual, torch.autograd.grad(written_out(nets, x).square().sum(), weights))
+
+
 def test_glow_in_a_graph(gpu):
     flow, x = Glow(3, levels=2, steps=2, hidden=8).to(gpu), torch.rand(4, 3, 8, 8, device=gpu)
 

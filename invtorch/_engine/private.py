@@ -480,13 +480,24 @@ without_subclasses = _find("_C.DisableTorchFunctionSubclass", None)
 _allocator_owns = _find("_C._has_Standard_Deleter", lambda storage: True)
 _ARRAY_LIBRARIES = "cupy", "numba.cuda"
 
+# PyTorch announces each capture of a CUDA graph from 2.14 on. Before that, most captures leave a default stream behind.
+has_captured = False
+
+
+def _note_capture(graph: Any) -> None:
+    global has_captured
+    has_captured = True
+
+
+_find("cuda.graphs.register_graph_capture_start_hook", lambda hook: None)(_note_capture)
+
 
 def has_known_address(tensor: Tensor) -> bool:
     """Whether something that holds no reference to the tensor's storage may know where that is."""
     if hasattr(tensor, "_dynamo_static_input_type"):  # the mark of `torch.compile`, for its CUDA graphs
         return True
-    if getattr(torch.cuda.graph, "default_capture_stream", None) is not None:  # This marks nothing, so any may be.
-        return True
+    if has_captured or getattr(torch.cuda.graph, "default_capture_stream", None) is not None:
+        return True  # A capture marks nothing, so its graph may know any tensor.
     if not tensor.is_cuda:
         return False
     if not _allocator_owns(tensor.untyped_storage()._cdata):  # as when it was sent to another process
