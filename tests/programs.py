@@ -465,7 +465,10 @@ def young_activations():
 
 def forget_retained_gradients():
     """After `create_graph`, such a gradient's graph may hold its tensor, and PyTorch never frees either."""
-    for each in young_activations():
+    activations = young_activations()
+    for each in activations:
+        each._fix_weakref()  # In PyTorch 2.8, one that only a graph held does not own its data until then.
+    for each in activations:
         if each.retains_grad:
             each.grad = None
 
