@@ -311,6 +311,26 @@ def test_the_newer_switches_for_tf32_are_read(level, monkeypatch):
         assert not private.rounds_products([])
 
 
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs `fp32_precision`")
+def test_a_precision_that_was_inherited_before_a_replay_still_is():
+    """In a child, since PyTorch cannot put these settings back as they were."""
+    code = """if True:
+        import torch, invtorch
+        def function(x):
+            print(torch.backends.cuda.matmul.fp32_precision)
+            return (2 * x).sinh()
+        torch.backends.fp32_precision = "tf32"
+        with torch.backends.flags(fp32_precision="ieee"):
+            y = invtorch.invertible_checkpoint(function, lambda y: y.asinh() / 2, torch.ones(3, requires_grad=True))
+        y.sum().backward()
+        function(y)
+        torch.backends.fp32_precision = "ieee"
+        function(y)
+    """
+    child = run_python("-c", code)
+    assert child.stdout.split() == ["ieee", "ieee", "tf32", "ieee"], child.stderr
+
+
 def test_cudnns_recurrent_dropout_is_left_to_plain_autograd(monkeypatch):
     class Recurrent(nn.LSTM):
         def forward(self, x):

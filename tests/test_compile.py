@@ -129,6 +129,26 @@ def test_the_manuals_subnetworks_share_compiled_code():
     assert 1 <= backend.graphs <= 2
 
 
+@pytest.mark.skipif(not hasattr(torch.fx.traceback, "annotate"), reason="needs annotations")
+@ways
+def test_a_replay_has_forwards_annotations(compile):
+    """Dynamo guards on them from PyTorch 2.16 on."""
+    backend, oracle, x = Backend(), Model(nn.Sequential, Plain, 2), torch.randn(4, 16)
+    model, seen = compile(Model(InvertibleSequential, AdditiveCoupling, 2), backend=backend), []
+
+    def double(x):
+        seen.append(dict(torch.fx.traceback.current_meta["custom"]))
+        return (2 * x).sinh()
+
+    with engine_runs():
+        with torch.fx.traceback.annotate({"stage": 1}):
+            y = invtorch.invertible_checkpoint(double, lambda y: y.asinh() / 2, model(x))
+        without_compiling(backend, y.sum().backward)
+    assert seen == [{"stage": 1}] * 2 and "custom" not in torch.fx.traceback.current_meta
+    (2 * oracle(x)).sinh().sum().backward()
+    torch.testing.assert_close(gradients(model), gradients(oracle))
+
+
 @ways
 @models
 @pytest.mark.parametrize("dynamic", [None, True])

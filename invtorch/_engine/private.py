@@ -12,6 +12,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, itemgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -230,19 +231,21 @@ _count_dispatches, _dispatch_at, _pop_dispatch, _push_dispatch = _mode_stack(
 
 
 def _get_modes() -> tuple[Any, ...]:
-    """The torch-function modes (the default device is one), the dispatch modes, and the global forward hooks."""
+    """Torch-function modes (the default device is one), dispatch modes, global forward hooks and annotations."""
     functions, dispatches = _count_functions(), _count_dispatches()
-    if not (functions or dispatches or _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max([-1, *_PRE_HOOK_KEYS]) >= 0)):
+    has_hooks = _GLOBAL_HOOKS or (_GLOBAL_PRE_HOOKS and max([-1, *_PRE_HOOK_KEYS]) >= 0)
+    if not (functions or dispatches or has_hooks or _ANNOTATIONS in _fx.current_meta):
         return ()
     return (
         list(map(_function_at, range(functions))),
         list(map(_dispatch_at, range(dispatches))),
         [{key: hook for key, hook in hooks.copy().items() if key >= 0} for hooks in _GLOBAL_FORWARD_HOOKS],
+        dict(_fx.current_meta.get(_ANNOTATIONS, {})),
     )
 
 
 def _set_modes(modes: tuple[Any, ...]) -> None:
-    functions, dispatches, hooks = modes or ([], [], [{}] * len(_GLOBAL_FORWARD_HOOKS))
+    functions, dispatches, hooks, annotations = modes or ([], [], [{}] * len(_GLOBAL_FORWARD_HOOKS), {})
     while _count_functions():
         _pop_function()
     while _count_dispatches():
@@ -255,9 +258,16 @@ def _set_modes(modes: tuple[Any, ...]) -> None:
         for key in [key for key in registry.copy() if key >= 0]:
             del registry[key]
         registry.update(wanted)
+    _fx.current_meta.pop(_ANNOTATIONS, None)
+    if annotations:
+        _fx.current_meta[_ANNOTATIONS] = dict(annotations)
 
 
 _GLOBAL_FORWARD_HOOKS = _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS
+
+# Where `torch.fx.traceback.annotate` and a region's memory budget leave their annotations. Dynamo guards on those.
+_ANNOTATIONS = "custom"
+_fx = torch.fx.traceback if _find("fx.traceback.current_meta", None) is not None else SimpleNamespace(current_meta={})
 
 _get_precision = _find("_C._get_fp32_precision_getter", None)
 _BACKENDS, _OPERATIONS = ("cuda",) * 3 + ("mkldnn",) * 3, ("matmul", "conv", "rnn") * 2
@@ -276,9 +286,12 @@ def _set_precisions(wanted: list[str]) -> None:
         torch.set_float32_matmul_precision(level)
     if before[1:3] != wanted[1:3]:
         torch.backends.cudnn.allow_tf32 = wanted[1] == "tf32"
-    for backend, operation, now, then in zip(_BACKENDS, _OPERATIONS, _get_precisions(), wanted, strict=True):
-        if now != then:
-            _C._set_fp32_precision_setter(backend, operation, then)
+    for backend, operation, was, then in zip(_BACKENDS, _OPERATIONS, before, wanted, strict=True):
+        if not was == then == _get_precision(backend, operation):
+            # "none" inherits. Where that gives the right value, a later `torch.backends.fp32_precision` still counts.
+            _C._set_fp32_precision_setter(backend, operation, "none")
+            if _get_precision(backend, operation) != then:
+                _C._set_fp32_precision_setter(backend, operation, then)
 
 
 def _switches(names: Iterable[tuple[str, str]]) -> list[Any]:
