@@ -30,6 +30,10 @@ class PassThrough(torch.autograd.Function):
         return x
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 def saved_and_loaded(x):
     file = io.BytesIO()
     torch.save(x, file)
@@ -89,6 +93,7 @@ READS = {
     "transpose": lambda x: x.T.T,
     "share": lambda x: x.share_memory_(),
     "parameter": lambda x: nn.Parameter(x).detach(),
+    "subclass": lambda x: x.as_subclass(Tagged).as_subclass(torch.Tensor),
     "tensor": constructed,
     "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.complex128).real,
     "variable": lambda x: torch.autograd.Variable(x) + 0,

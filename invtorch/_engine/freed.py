@@ -178,6 +178,11 @@ class Freed(Emptied):
         bring_back((args, kwargs))
         return func(*args, **kwargs)
 
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch does not pass this one to `__torch_function__`."""
+        bring_back(self)
+        return Tensor.as_subclass(self, cls)
+
 
 def _edge(tensor: Tensor) -> Any:
     """Stands in for a freed input of `autograd.grad`, which is about to rebuild it anyway."""
