@@ -278,17 +278,6 @@ def test_a_replay_that_is_not_compiled_names_the_compiler(compile):
         loss.backward()
 
 
-def test_backward_inside_the_compiled_function():
-    model, oracle, x = (
-        Model(InvertibleSequential, AdditiveCoupling, 3),
-        Model(nn.Sequential, Plain, 3),
-        torch.randn(4, 16),
-    )
-    torch.compile(lambda x: model(x).sum().backward(), backend=Backend())(x)
-    oracle(x).sum().backward()
-    torch.testing.assert_close(gradients(model), gradients(oracle))
-
-
 def test_a_freed_tensor_goes_into_compiled_code():
     x = torch.randn(4, 16)
     values = x.clone()

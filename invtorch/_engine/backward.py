@@ -17,7 +17,7 @@ from .errors import InversionError, InversionWarning, describe, failed_replay, m
 from .inversion import rebuild
 from .mending import Mender
 from .rerun import fill_slots
-from .scope import state
+from .scope import state, warn_once
 from .settings import Settings, Undo, enter, keep_backward_on_this_thread, roll_back
 from .step import Step
 from .stream import Stream
@@ -25,6 +25,10 @@ from .tape import Diverged, Slot
 from .trees import map_leaves, spread
 
 _NEED_NO_EXPLAINING = InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError
+_COMPILED_AUTOGRAD = (
+    "Compiled autograd holds on to what invertible layers recompute, so they save no memory. Set "
+    "`compiled_autograd = False` in Dynamo's config, or run forward under `invtorch.disabled()`."
+)
 
 
 class Pass(verify.Judge):
@@ -39,6 +43,7 @@ class Pass(verify.Judge):
         self.in_backward, self.lock = in_backward, threading.RLock()
         self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
         self.is_batched = in_backward and private.is_batched()
+        self.never_finishes = in_backward and private.in_compiled_autograd()  # which skips backward's callbacks
         self.graph_trees = private.graph_trees()
         self.reached: dict[int, weakref.ref[Step]] = {}  # the step that was replayed most recently, by its run's id
 
@@ -46,6 +51,7 @@ class Pass(verify.Judge):
         with self.lock:  # A freed tensor may ask for this, on any thread.
             super().settle()
 
+    @private.never_compiled
     def finish(self) -> None:
         if self.filled is not None:
             with self.filled.run.gauge.lock:
@@ -57,11 +63,14 @@ class Pass(verify.Judge):
             if (step := link()) is not None and step.inputs is not None:
                 with step.run.gauge.lock, torch.inference_mode(False):
                     step.inputs = map_leaves(Tensor.clone, step.inputs)
+        self.report()
+        if self.mender is not None:
+            self.mender.warn()
+
+    def report(self) -> None:
         if self.checks or self.to_raise:
             self.judge(may_wait=True)
         self.warn()
-        if self.mender is not None:
-            self.mender.warn()
 
 
 _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autograd's number for them
@@ -105,6 +114,8 @@ def replay(step: Step, fill: bool, gradients: Any = None, current: Pass | None =
             current.finish()
         elif fill and not current.is_last:
             current.filled = step
+        if current.never_finishes:
+            current.report()
 
 
 def current_pass() -> Pass:
@@ -113,6 +124,8 @@ def current_pass() -> Pass:
         return Pass(in_backward=False)
     if number not in _passes:  # If two devices' threads both get here, both go on with the first one's pass.
         new = Pass(in_backward=True)
+        if new.never_finishes:
+            warn_once(_COMPILED_AUTOGRAD)
         private.after_backward(new.finish)  # which also keeps it alive
         _passes.setdefault(number, weakref.ref(new, functools.partial(_passes.pop, number)))
     return _passes[number]()  # type: ignore[return-value]

@@ -204,6 +204,7 @@ def _identity(tensor: Tensor) -> int:
     return id(tensor.untyped_storage() if has_storage else tensor)
 
 
+@private.never_compiled
 def _rebuild_before(optimizer: Any) -> None:
     """Rebuilds the freed tensors that depend on the optimizer's weights, while those are still as in forward."""
     waiting = [vacancy for link in _vacancies.copy() if (vacancy := link()) and vacancy.stream is not None]

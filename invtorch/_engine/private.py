@@ -337,6 +337,12 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
+def in_compiled_autograd() -> bool:
+    """Whether it is capturing a backward pass, or running what it has captured."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "compiled_autograd_enabled", False) or getattr(module, "in_compiled_autograd_region", False)
+
+
 def never_compiled(function: F) -> F:
     """For hooks that autograd may call while Dynamo is on. `torch.compiler.disable` would import Dynamo."""
     with contextlib.suppress(AttributeError):

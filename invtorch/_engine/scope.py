@@ -34,7 +34,7 @@ class State(threading.local):
 
 
 state = State()
-_refusal_was_reported = False
+_warnings_given: set[str] = set()
 
 
 class scope(ContextDecorator):
@@ -99,10 +99,9 @@ class LaterCheckpoints:
                 private.decorate_recomputation(saver, decorator, purpose)
 
 
-def _warn_once(message: str) -> None:
-    global _refusal_was_reported
-    if not _refusal_was_reported:
-        _refusal_was_reported = True
+def warn_once(message: str) -> None:
+    if message not in _warnings_given:
+        _warnings_given.add(message)
         warnings.warn(message, InversionWarning, stacklevel=3)
 
 
@@ -120,13 +119,13 @@ def is_recording(without_grad: bool = False, layer: Any = None) -> bool:
             state.options.observer.ran_inside(layer, state.call.layer)
         return False
     if private.MISSING:
-        _warn_once(
+        warn_once(
             f"This version of PyTorch lacks {', '.join(private.MISSING)}, so invertible layers run as plain autograd "
             "and save no memory. Upgrade invtorch, or install a PyTorch that its manual lists."
         )
         return False
     if private.hooks_are_refused():
-        _warn_once(
+        warn_once(
             "Inside torch.func transforms and forward-mode autograd, invertible layers run as plain autograd "
             "and save no memory. Wrap the call in `invtorch.disabled()` to say that you expect this."
         )
