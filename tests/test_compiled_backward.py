@@ -128,8 +128,13 @@ def test_compiled_autograd_reports_drift(compiled_autograd):
 def test_compiled_autograd_mends_drift(compiled_autograd):
     def program(net):
         chain = net if type(net[0]) is Plain else InvertibleSequential(*net, tolerance=1e-9)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*the inverse is of no use")
-            loss(chain(batch())).backward()
+        loss(chain(batch())).backward()
 
     assert_same(off_by(1.005), program, depth=6)
+
+
+def test_compiled_autograd_warns_that_it_loses_second_derivatives(compiled_autograd):
+    x = batch()
+    with pytest.warns(InversionWarning) as caught:
+        torch.autograd.grad(loss(stack(Subclass)(x)), x, create_graph=True)
+    assert sum("second derivatives" in str(each.message) for each in caught) == 1

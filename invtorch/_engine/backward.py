@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from . import accelerator, private, verify
+from .compiler import warn_of_compiled_autograd
 from .errors import InversionError, InversionWarning, describe, failed_replay, modified
 from .inversion import rebuild
 from .mending import Mender
 from .rerun import fill_slots
-from .scope import state, warn_once
+from .scope import state
 from .settings import Settings, Undo, enter, keep_backward_on_this_thread, roll_back
 from .step import Step
 from .stream import Stream
@@ -25,10 +26,6 @@ from .tape import Diverged, Slot
 from .trees import map_leaves, spread
 
 _NEED_NO_EXPLAINING = InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError
-_COMPILED_AUTOGRAD = (
-    "Compiled autograd holds on to what invertible layers recompute, so they save no memory. Set "
-    "`compiled_autograd = False` in Dynamo's config, or run forward under `invtorch.disabled()`."
-)
 
 
 class Pass(verify.Judge):
@@ -125,7 +122,7 @@ def current_pass() -> Pass:
     if number not in _passes:  # If two devices' threads both get here, both go on with the first one's pass.
         new = Pass(in_backward=True)
         if new.never_finishes:
-            warn_once(_COMPILED_AUTOGRAD)
+            warn_of_compiled_autograd()
         private.after_backward(new.finish)  # which also keeps it alive
         _passes.setdefault(number, weakref.ref(new, functools.partial(_passes.pop, number)))
     return _passes[number]()  # type: ignore[return-value]

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from . import private
+from . import private, verify
 from .proxies import Proxies
-from .scope import state
+from .scope import state, warn_once
 
 
 def must_leave_graph() -> bool:
@@ -25,6 +25,16 @@ def outside_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from .graph_break import invtorch_needs_fullgraph_false_or_compile_only_the_subnetworks as leave
 
     return leave(fn, args, kwargs)
+
+
+def warn_of_compiled_autograd() -> None:
+    fix = "Set `compiled_autograd = False` in Dynamo's config, or run forward under `invtorch.disabled()`."
+    warn_once(f"Compiled autograd holds on to what invertible layers recompute, so they save no memory. {fix}")
+    if torch.is_grad_enabled():  # as it is in backward under `create_graph=True`
+        verify.warn(
+            "Compiled autograd cuts recomputed tensors out of the graph that `create_graph=True` makes, so second "
+            f"derivatives through invertible layers raise or are wrong. {fix}"
+        )
 
 
 def _subnetwork(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
