@@ -59,10 +59,10 @@ def test_outputs_that_an_operation_between_two_layers_leaves_behind(between):
 
 def test_outputs_that_nested_exact_chains_leave_behind():
     chains = [InvertibleSequential(AdditiveCoupling(mlp(8), mlp(8), exact=True)) for _ in range(16)]
-    net, x = InvertibleSequential(*chains).bfloat16(), torch.randn(256, 16).bfloat16()
+    net, x = InvertibleSequential(*chains).bfloat16(), torch.randn(4096, 16).bfloat16()
     result = diagnose(net, x)
-    assert re.search(r"above all 0.234 MiB in outputs that no invertible layer takes.*`x.float\(\)`", result.advice[0])
-    assert diagnose(net, x.float()).peak_bytes["invertible"] < result.peak_bytes["invertible"] / 2
+    assert re.search(r"above all 3.75 MiB in outputs that no invertible layer takes.*`x.float\(\)`", result.advice[0])
+    assert diagnose(net, x.float()).peak_bytes["invertible"] < result.peak_bytes["invertible"] / 3
 
 
 def with_a_budget(chains, x):
