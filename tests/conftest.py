@@ -68,7 +68,7 @@ def no_overflow_so_far(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_graph_so_far(monkeypatch):
     monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)
-    monkeypatch.setattr(private, "has_captured", False)
+    monkeypatch.setattr(private.ownership, "has_captured", False)
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import capturing, engine_runs, gradients, is_freed, mlp, peak, relative_error, run_python
+from helpers import ROOT, capturing, engine_runs, gradients, is_freed, mlp, peak, relative_error, run_python
 from test_scan import loop
 from torch import nn
 from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, MarkStepBox, get_container
@@ -659,7 +659,7 @@ def test_a_write_through_data_between_two_steps_is_seen():
 @pytest.mark.parametrize("why", [None, "sent", "cupy", "numba.cuda", "trees"])
 def test_who_may_know_an_address_on_cuda(why, monkeypatch, request):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(private, "_allocator_owns", lambda storage: why != "sent")
+    monkeypatch.setattr(private.ownership, "_allocator_owns", lambda storage: why != "sent")
     if why in ("cupy", "numba.cuda"):
         monkeypatch.setitem(sys.modules, why, mock.Mock())
     if why == "trees":
@@ -822,8 +822,7 @@ WITHOUT_EACH_NAME = """
 
 
 def test_a_missing_private_name_disables_only_what_needs_it():
-    with open(private.__file__, encoding="utf-8") as file:
-        source = file.read()
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "invtorch/_engine/private").glob("*.py"))
     names = {*re.findall(r"\b_C\.([\w.]*\w)", source), *re.findall(r'"(_\w+_stack(?:_at)?)"', source)}
     names = sorted({*names, "_get_flash_sdp_enabled", "_set_cudnn_enabled"} - {"_get_", "_set_"})
     child = run_python("-c", WITHOUT_EACH_NAME, *names)

@@ -13,10 +13,10 @@ import invtorch
 from invtorch._engine import private, trees
 
 
-def test_no_other_file_uses_one():
+def test_no_other_folder_uses_one():
     pattern = re.compile(r"\btorch[\w.]*\._[a-zA-Z]|\w\._(version|base|cdata|use_count|modules|parameters|buffers)\b")
-    files = [path.name for path in (ROOT / "invtorch").rglob("*.py") if pattern.search(path.read_text("utf-8"))]
-    assert files == ["private.py"]
+    folders = {path.parent for path in (ROOT / "invtorch").rglob("*.py") if pattern.search(path.read_text("utf-8"))}
+    assert folders == {ROOT / "invtorch/_engine/private"}
 
 
 def test_containers():
@@ -93,7 +93,7 @@ def test_a_thread_may_cease_to_watch_while_another_goes_through_the_hooks():
             other.submit(private.watch_module_calls, min, False).result()
             private.watch_module_calls(max, False)
     assert [hook for _, hook in (*seen, *pending)] == [min, max]
-    assert not hooks and ("items" in vars(hooks)) is private._IS_FREE_THREADED
+    assert not hooks and ("items" in vars(hooks)) is private.modules._IS_FREE_THREADED
 
 
 def test_the_modes():
