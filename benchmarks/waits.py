@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from invtorch._engine import fingerprint
+from invtorch._engine.checks import fingerprint
 
 # Operations that give Python a value, size their result by the data, check for errors, or copy a list to the device
 _WAITING = {

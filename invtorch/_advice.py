@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ._engine.reasons import FIXES, NESTED
+from ._engine.basics.reasons import FIXES, NESTED
 from ._observer import Observer
 
 _ACCURATE = 1e-3  # a gradient error that needs no remedy

@@ -11,7 +11,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from imitation import imitate_accelerator
 
-from invtorch._engine import accelerator, fingerprint, private, verify
+from invtorch._engine import private
+from invtorch._engine.basics import accelerator
+from invtorch._engine.checks import fingerprint, verify
 from invtorch._engine.scope import state
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

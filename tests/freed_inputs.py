@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import invtorch
-from invtorch._engine.settings import generators
+from invtorch._engine.basics.settings import generators
 
 
 class PassThrough(torch.autograd.Function):

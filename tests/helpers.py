@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from invtorch import InversionWarning
-from invtorch._engine import accelerator, fingerprint
-from invtorch._engine.recording import Recording
-from invtorch._engine.tape import Tape
+from invtorch._engine.basics import accelerator
+from invtorch._engine.checks import fingerprint
+from invtorch._engine.forward.recording import Recording
+from invtorch._engine.steps.tape import Tape
 from invtorch._meter import peak_bytes
 
 ROOT = Path(__file__).parent.parent

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from invtorch._engine import accelerator
+from invtorch._engine.basics import accelerator
 
 READS = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 

@@ -3,7 +3,8 @@
 import torch
 
 from invtorch import _request
-from invtorch._engine import fingerprint, private
+from invtorch._engine import private
+from invtorch._engine.checks import fingerprint
 from invtorch._engine.scope import state
 from invtorch.convert import _layer
 

@@ -27,7 +27,10 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from benchmarks.wave import Wave
 from invtorch import InversionError, InvertibleSequential, invertible_checkpoint, reuse
-from invtorch._engine import accelerator, backward, fingerprint, private, settings
+from invtorch._engine import private
+from invtorch._engine.backward import passes
+from invtorch._engine.basics import accelerator, settings
+from invtorch._engine.checks import fingerprint
 from invtorch.nn import AdditiveCoupling
 
 
@@ -112,8 +115,8 @@ def test_the_threads_of_one_pass_replay_one_at_a_time(monkeypatch):
 
     inputs = [torch.randn(3, requires_grad=True) for _ in range(2)]
     outputs = [invertible_checkpoint(slowly, None, x, keep_input=True) for x in inputs]
-    shared = backward.Pass(in_backward=False)
-    monkeypatch.setattr(backward, "current_pass", lambda: shared)
+    shared = passes.Pass(in_backward=False)
+    monkeypatch.setattr(passes, "current_pass", lambda: shared)
     with ThreadPoolExecutor(2) as pool:
         saved = list(pool.map(unpack, outputs))
     torch.testing.assert_close(saved, [x.sinh() for x in inputs])
@@ -740,7 +743,9 @@ def test_random_numbers_are_drawn_again_only_in_forwards_graph(middle, graphs, f
         lambda: struct.pack("<2q", 42, device.offset),
         lambda state: setattr(device, "offset", struct.unpack("<2q", state)[1]),
     )
-    monkeypatch.setattr("invtorch._engine.run.generators", lambda devices: [*settings.generators(devices), switch])
+    monkeypatch.setattr(
+        "invtorch._engine.steps.run.generators", lambda devices: [*settings.generators(devices), switch]
+    )
 
     def step(state, _):
         return (state[1], state[0] + reuse(nets[0], state[1])), None

@@ -34,7 +34,7 @@ import invtorch
 from benchmarks import flows as benchmark
 from invtorch import convert
 from invtorch._engine import Recorder
-from invtorch._engine.mending import Mender
+from invtorch._engine.backward.mending import Mender
 from invtorch._meter import peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.(lu|triangular_solve) is deprecated")  # the libraries call them

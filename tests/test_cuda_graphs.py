@@ -18,7 +18,7 @@ from torch import nn
 import invtorch
 from invtorch import InversionError, invertible_checkpoint
 from invtorch._engine import private, spread
-from invtorch._engine.recording import Recording
+from invtorch._engine.forward.recording import Recording
 from invtorch.nn import Glow
 
 # Warm-up and capture run on a stream of their own, and the reference step on the default one.

@@ -16,9 +16,9 @@ import invtorch
 from benchmarks.overhead import SUBNETWORKS, overhead
 from benchmarks.waits import host_waits, imitated_device
 from invtorch import InversionError, InversionWarning, InvertibleSequential
-from invtorch._engine import fingerprint
-from invtorch._engine.fingerprint import Fingerprint
-from invtorch._engine.sample import Sample
+from invtorch._engine.checks import fingerprint
+from invtorch._engine.checks.fingerprint import Fingerprint
+from invtorch._engine.checks.sample import Sample
 from invtorch.nn import AdditiveCoupling, GroupCoupling
 
 pytestmark = pytest.mark.cpu_only

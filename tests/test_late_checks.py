@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import invtorch
 from invtorch import InversionError, InversionWarning, invertible_checkpoint
-from invtorch._engine import errors, fingerprint
+from invtorch._engine import errors
+from invtorch._engine.checks import fingerprint
 from invtorch.nn import AdditiveCoupling, LeakyReLU
 
 

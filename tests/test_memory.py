@@ -13,7 +13,7 @@ from torch import nn
 import invtorch
 from invtorch import InvertibleLinear, InvertibleSequential, invertible_checkpoint
 from invtorch._engine import allocations
-from invtorch._engine.step import Step
+from invtorch._engine.steps.step import Step
 from invtorch.nn import AdditiveCoupling, AffineCoupling
 
 

@@ -10,7 +10,8 @@ from helpers import ROOT, is_freed, run_python
 from torch import nn
 
 import invtorch
-from invtorch._engine import private, trees
+from invtorch._engine import private
+from invtorch._engine.basics import trees
 
 
 def test_no_other_folder_uses_one():

@@ -17,7 +17,7 @@ from torch import nn
 import invtorch
 from benchmarks.wave import Wave, count_evaluations, python_bytes
 from invtorch import InversionError, InversionWarning, reuse, scan
-from invtorch._engine import stretch
+from invtorch._engine.steps import stretch
 from invtorch._meter import peak_bytes
 
 

@@ -1,9 +1,11 @@
 """What keeps the engine cheap and easy to change: few Python calls, and imports that point one way."""
 
 import ast
+import functools
 import gc
 import graphlib
 import importlib.util
+import re
 from operator import attrgetter
 from unittest import mock
 
@@ -15,8 +17,8 @@ from torch import nn
 import invtorch
 from benchmarks.overhead import SUBNETWORKS, Half, overhead, python_calls
 from benchmarks.wave import Wave
-from invtorch._engine import fingerprint
-from invtorch._engine.search import Search
+from invtorch._engine.checks import fingerprint
+from invtorch._engine.snapshots.search import Search
 
 pytestmark = pytest.mark.usefixtures("no_accelerator")
 
@@ -128,12 +130,26 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "invtorch").rglob("*.py")
 }
+IMPORTS = {name: set(imports_of(path)) & MODULES.keys() for name, path in MODULES.items()}
 
 
 def test_there_is_no_import_cycle():
-    graph = {name: set(imports_of(path)) & MODULES.keys() for name, path in MODULES.items()}
-    order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("invtorch._engine.private") < order.index("invtorch._engine.step") < order.index("invtorch.nn")
-    for name, imported in graph.items():
-        if name.startswith("invtorch._engine"):
-            assert all(each.startswith("invtorch._engine") for each in imported), name
+    order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
+    assert order.index("invtorch._engine.private") < order.index("invtorch._engine") < order.index("invtorch.nn")
+
+
+def test_the_engine_knows_nothing_of_layers():
+    imported = set().union(*(IMPORTS[name] for name in MODULES if name.startswith("invtorch._engine")))
+    assert imported and all(each.startswith("invtorch._engine") for each in imported)
+
+
+def test_a_folder_of_the_engine_imports_only_from_those_listed_before_it():
+    @functools.cache
+    def reached_from(name):
+        return set().union(IMPORTS[name], *map(reached_from, IMPORTS[name]))
+
+    listed = re.findall(r"^    (\w+)  +[A-Z]", invtorch._engine.__doc__, re.MULTILINE)
+    assert set(listed) == {path.parent.name for path in (ROOT / "invtorch/_engine").glob("*/__init__.py")}
+    ranks = {name: rank for rank, folder in enumerate(listed) for name in MODULES if f"_engine.{folder}." in f"{name}."}
+    for name, rank in ranks.items():
+        assert not [each for each in reached_from(name) if ranks.get(each, rank) > rank], name

@@ -14,9 +14,9 @@ from invtorch import (
     invertible_checkpoint,
     reuse,
 )
-from invtorch._engine import fingerprint
-from invtorch._engine.fingerprint import Fingerprint
-from invtorch._engine.sample import Sample
+from invtorch._engine.checks import fingerprint
+from invtorch._engine.checks.fingerprint import Fingerprint
+from invtorch._engine.checks.sample import Sample
 
 pytestmark = pytest.mark.usefixtures("checks")
 

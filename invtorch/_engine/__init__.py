@@ -3,35 +3,61 @@
 It knows nothing of layers. A *step* is one call of a function that has an inverse. A *run* is a list of steps that
 feed each other, and a lone call is a run of one. The code refers to these rules by number.
 
-1. Keep the real graph. A step runs once, with gradients on, and autograd saves its tensors into slots (`tape`).
+1. Keep the real graph. A step runs once, with gradients on, and autograd saves its tensors into slots (`steps.tape`).
 2. Drop only when the step is over. A step that cannot be replayed, or that fits the budget, keeps its slots and is
-   plain autograd (`recording`, `budget`).
-3. Inside a run, an input is dropped by letting go of it (`recorder`). Only the caller's own tensors, at the edge of
-   a run, are resized and guarded (`edge`, `stream`, `freed`).
-4. Links point forwards only: from a dropped input to the step that rebuilds it, and on to the next step (`step`).
-   So reference counting frees everything, and backward follows the links with a loop (`backward`).
+   plain autograd (`forward.recording`, `forward.budget`).
+3. Inside a run, an input is dropped by letting go of it (`forward.recorder`). Only the caller's own tensors, at the
+   edge of a run, are resized and guarded (`forward.edge`, `forward.freed`).
+4. Links point forwards only: from a dropped input to the step that rebuilds it, and on to the next (`steps.step`).
+   So reference counting frees everything, and backward follows the links with a loop (`backward.passes`).
 5. Recompute only what is missing. The inverse's `reuse` calls fill the slots that the same calls had in forward
-   (`inversion`, `reuse`). The function runs again only if slots are still empty after that (`rerun`, `pairing`).
-6. A replay sees what forward saw, and leaves no trace (`calls`, `snapshot`, `search`, `mentions`, `settings`).
-   Its arguments are like forward's (`layout`, `attributes`), and so is its compiled code (`compiler`, `proxies`).
-   Calls of a module that has not changed skip the search (`sharing`).
-7. Compare every replay with a few numbers taken in forward (`fingerprint`), and judge it in one place (`verify`).
-8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`trial`, `mending`,
-   `witness`). A loop makes one step of several turns (`stretch`).
+   (`backward.inversion`). The function runs again only if slots are still empty after that (`backward.rerun`).
+6. A replay sees what forward saw, and leaves no trace (`steps.calls`). That holds for modules (`snapshots`), global
+   settings (`basics.settings`), the layout of its arguments (`basics.layout`) and compiled code (`compiling`).
+7. Compare every replay with a few numbers taken in forward, and judge it in one place (`checks`).
+8. Under a tolerance, recompute an input that fails that comparison, from an earlier one (`backward.mending`).
 
-Every private PyTorch name is in `private`. What only a device needs is in `accelerator`, `deferral` and `reading`, and
-what only `diagnose` needs is in `census` and `leftovers`.
+Each folder imports only from those above it in this list:
+
+    private      Every private PyTorch name
+    basics       Trees and layouts of tensors, global settings, and what an accelerator adds
+    checks       Fingerprints and samples, and the verdict on them
+    snapshots    The state that a call depends on
+    compiling    Compiled code in a replay
+    steps        What forward leaves for backward
+    backward     Replays the steps
+    forward      Records the steps, and hooks their replays into the graph
+    inspection   Trial runs and measurements, which no ordinary step needs
+
+The files beside this one define the names that users import. A stored model may name them, so they never move.
+
+To follow one call, read `checkpoint`, `forward.recorder`, `forward.recording`, and then `backward.passes`.
 """
 
-from . import reasons
-from .accelerator import current_stream
-from .budget import Budget
-from .census import Census
+from .backward.witness import FlowBijection
+from .basics import reasons
+from .basics.accelerator import current_stream
+from .basics.trees import map_leaves, spread, tensors_in
 from .checkpoint import checkpoint, invertible_checkpoint, round_trip
-from .compiler import must_leave_graph, outside_graph
-from .deferral import Asking, Deferral, read, refuse_capture
+from .compiling.compiler import must_leave_graph, outside_graph
 from .errors import InversionError, InversionWarning, describe, public_name, refuse_backward
-from .leftovers import left_over, mark_outputs
+from .forward.budget import Budget
+from .forward.deferral import Asking, Deferral, read, refuse_capture
+from .forward.reading import Reading
+from .forward.recorder import Recorder
+from .inspection.census import Census
+from .inspection.leftovers import left_over, mark_outputs
+from .inspection.sandbox import (
+    copy_tensors,
+    held_modules,
+    held_tensors,
+    holds_compiled_code,
+    sandbox,
+    sandbox_of_called,
+    sandbox_of_data,
+)
+from .inspection.savings import Savings, note_plain_call
+from .inspection.watching import AfterEachOperation
 from .private import (
     allocations,
     backward_id,
@@ -41,26 +67,11 @@ from .private import (
     uncompiled,
     weight_dtype,
 )
-from .reading import Reading
-from .recorder import Recorder
 from .remembering import remember, replaying
 from .reuse import reuse
-from .run import Bijection
-from .sandbox import (
-    copy_tensors,
-    held_modules,
-    held_tensors,
-    holds_compiled_code,
-    sandbox,
-    sandbox_of_called,
-    sandbox_of_data,
-)
-from .savings import Savings, note_plain_call
 from .scope import LaterCheckpoints, disabled, is_recording, require_tolerance, scope
-from .stretch import Pace, ReuseLog
-from .trees import map_leaves, spread, tensors_in
-from .watching import AfterEachOperation
-from .witness import FlowBijection
+from .steps.run import Bijection
+from .steps.stretch import Pace, ReuseLog
 
 __all__ = [
     "AfterEachOperation",

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .compiler import must_leave_graph, outside_graph
-from .inversion import invert
-from .layout import Layout
-from .recorder import Recorder
-from .recording import Recording
-from .run import Bijection, Run
-from .sandbox import copy_tensors, sandbox
+from .backward.inversion import invert
+from .basics.layout import Layout
+from .compiling.compiler import must_leave_graph, outside_graph
+from .forward.recorder import Recorder
+from .forward.recording import Recording
+from .inspection.sandbox import copy_tensors, sandbox
 from .scope import is_recording, scope, state
+from .steps.run import Bijection, Run
 
 R = TypeVar("R")
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .backward import unpack
-from .calls import Call, RandomStates
-from .compiler import outside_graph
+from .backward.passes import unpack
+from .basics.trees import map_leaves
+from .compiling.compiler import outside_graph
 from .scope import disabled, is_inside_step, state
-from .snapshot import Snapshot
-from .trees import map_leaves
+from .snapshots.snapshot import Snapshot
+from .steps.calls import Call, RandomStates
 
 P = ParamSpec("P")
 R = TypeVar("R")

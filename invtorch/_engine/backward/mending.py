@@ -1,0 +1,197 @@
+"""Under a tolerance, inputs that the inverse gets wrong are recomputed from earlier ones (rule 8).
+
+Backward tries each step's inverse. If that has drifted, `n` steps after the last exact input, it runs forward again
+from the nearest exact input. On the way it keeps the inputs of every `2n/3`-th step, so that the inverses that follow
+reach one of those before they drift.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..basics.settings import Undo, roll_back
+from ..basics.trees import map_leaves, spread, tensors_in
+from ..checks import verify
+from ..checks.fingerprint import Fingerprint, fetch
+from ..errors import describe
+from ..scope import state
+from ..steps.step import Step
+from ..steps.stretch import LONGEST
+from .inversion import hand_over
+from .rerun import fill_slots, rerun
+from .trial import BLAMELESS, Trial
+
+_TF32 = (
+    " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
+    '`torch.backends.cudnn.allow_tf32 = False` and `torch.set_float32_matmul_precision("highest")`.'
+)
+_16_BITS = " If the inverse is right, the likely cause is rounding in 16 bits, which needs a `tolerance` of about 1e-2."
+_OVER_A_STRETCH = (
+    f". That is after a stretch of up to {LONGEST} steps, over which even a right inverse may magnify rounding as much"
+)
+
+
+class _Failure(NamedTuple):
+    """Of an inverse, straight from exact outputs."""
+
+    layer: Any
+    how: str
+    observer: verify.Observer | None
+
+
+class Mender:
+    """What one backward pass has learnt about its inverses, and the inputs that it has recomputed."""
+
+    def __init__(self) -> None:
+        self.kept: dict[Step, Sequence[Any]] = {}
+        self.ready: dict[Step, Sequence[Any]] = {}  # the inputs of steps that have passed their trial early
+        self.reach = 0  # how many inverses have run since the last exact input
+        self.most_kept = 0.0  # by one recomputation
+        self.successes: Counter[verify.Gauge] = Counter()
+        self.failures: dict[verify.Gauge, list[_Failure]] = {}
+
+    def rewind(self, step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> bool:
+        """Does what `rebuild` and `fill_slots` do. It returns False if there is no exact input left to start from."""
+        if (inputs := self.kept.pop(step, None)) is None:
+            self.reach += 1
+            if (failure := self._try_inverse(step, outputs, fill)) is None:
+                self.successes[step.run.gauge] += 1
+                return True
+            if fill:
+                step.empty()
+            if (inputs := self._recompute(step)) is None:
+                return False
+            has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
+            if self.reach == 1 and step.bijection.warns_if_useless and not (has_overflowed or failure == BLAMELESS):
+                failures = self.failures.setdefault(step.run.gauge, [])
+                failure += _OVER_A_STRETCH * (step.bijection.log is not None and "relative error" in failure)
+                failures.append(_Failure(step.layer, failure, step.run.options.observer))
+        self.reach = 0
+        _accept(step, inputs, judge)
+        if fill:
+            fill_slots(step, inputs, outputs, judge)
+        return True
+
+    def _try_inverse(self, step: Step, outputs: Sequence[Any], fill: bool) -> str | None:
+        """Returns what went wrong, if anything did."""
+        if fill and step in self.ready:
+            step.inputs, step.is_filled = self.ready.pop(step), True
+            return None
+        self._drop_ready()
+        trial = Trial(step, outputs, fill)
+        if fill and trial.checks and trial.fault is None:
+            self._try_ahead(trial)
+        return trial.verdict()
+
+    def _try_ahead(self, first: Trial) -> None:
+        """The verdict on `first` is a wait for the device. So the next steps of a loop are tried now, to share it."""
+        trials, passed = [first], {}
+        try:
+            for step in self._steps_before(first.step):
+                self.ready[step] = ()
+                trials.append(Trial(step, trials[-1].inputs, True))
+                if trials[-1].fault is not None:
+                    break
+            fetch([summary for trial in trials for summary in trial.summaries()])
+            for trial in itertools.takewhile(lambda each: each.verdict() is None, trials):
+                passed[trial.step] = trial.inputs
+        finally:
+            for step in list(self.ready):
+                step.inputs, step.is_filled = None, False  # until backward comes to it
+                if step in passed:
+                    self.ready[step] = passed[step]
+                else:
+                    del self.ready[step]
+                    step.empty()
+
+    def _steps_before(self, step: Step) -> Iterator[Step]:
+        """As many as a stretch would have, but no more than have passed so far, since a failure wastes them."""
+        pace = step.bijection.pace
+        room = pace.fitting - 1 if pace is not None and step.bijection.log is None else 0
+        for _ in range(min(room, self.successes[step.run.gauge])):
+            earlier = step.earlier() if step.earlier is not None else None
+            if earlier is None or earlier.later is not step or earlier in self.kept or earlier.is_filled:
+                return
+            if earlier.dropped or not earlier.inverts or earlier.bijection.log is not None:
+                return
+            yield (step := earlier)
+
+    def _drop_ready(self) -> None:
+        while self.ready:
+            self.ready.popitem()[0].empty()
+
+    def _recompute(self, target: Step) -> Sequence[Any] | None:
+        path = [target]
+        while path[-1] not in self.kept and (link := path[-1].earlier) is not None:
+            if (earlier := link()) is None or earlier.is_released:
+                return None
+            path.append(earlier)
+        # However short the reach, a few times the square root of the depth is enough to keep.
+        self.most_kept = max(self.most_kept, 2 * math.sqrt(len(path)))
+        gap = max(2 * self.reach // 3, math.ceil(len(path) / self.most_kept))
+        step = path.pop()
+        inputs = self.kept[step] if step in self.kept else _inputs_from(step, ())
+        while path:
+            result, step = _run_again(step, inputs), path.pop()
+            inputs = _inputs_from(step, result)
+            if path and len(path) % gap == 0 and step.inverts:
+                self.kept[step] = inputs
+        return inputs
+
+    def warn(self) -> None:
+        self.kept.clear()
+        self._drop_ready()
+        for gauge, failures in self.failures.items():
+            if len(failures) <= self.successes[gauge]:
+                continue
+            layer, failure, observer = failures[0]
+            if observer is not None:
+                observer.gave_up(layer)
+            elif verify.is_news(gauge, math.inf):
+                hint = _16_BITS if gauge.has_16_bits() else _TF32 if gauge.rounds_products else ""
+                verify.warn(
+                    f"{describe(layer)}: the inverse is of no use. Straight from exact outputs, {failure}. Backward "
+                    "recomputed instead, so the gradients are right, but that takes longer and more memory. Fix the "
+                    f"inverse, raise `tolerance`, or give `scan` `inverse=None`.{hint}"
+                )
+
+
+def _inputs_from(step: Step, result: Any) -> Sequence[Any]:
+    """The inputs of `step`, given what the step before it returned."""
+    if step.positions is None:
+        return spread(result)
+    outputs = tensors_in(result)
+    made = {index: outputs[position] for index, position in step.positions.items()}
+    held = {index: stream.read(step.layer, "an input") for index, stream in step.held.items() if index not in made}
+    return [made.get(index, held.get(index)) for index in range(len(step.layouts))]
+
+
+def _run_again(step: Step, inputs: Sequence[Any]) -> Any:
+    undo: Undo = []
+    options = state.options
+    try:
+        step.run.settings.apply(undo)
+        state.options = step.run.options
+        return map_leaves(Tensor.detach, rerun(step, inputs, fill=False))
+    finally:
+        state.options = options
+        roll_back(undo)
+
+
+def _accept(step: Step, inputs: Sequence[Any], judge: verify.Judge) -> None:
+    """Puts recomputed inputs where the inverse's would have gone."""
+    for index, expected in step.expected.items():
+        judge.compare(step, f"input {index}, recomputed,", expected, Fingerprint(inputs[index]), verify.UNTRACKED)
+    for index, stream in step.held.items():
+        if (
+            stream.is_rounded and step.positions and index in step.positions
+        ):  # it was handed on, and a later run made it
+            stream.put(inputs[index], judge)
+    step.is_rounded = False
+    hand_over(step, inputs, judge)

@@ -1,0 +1,1 @@
+"""Compares a replay with a few numbers that were taken in forward, and judges the difference (rule 7)."""

@@ -1,0 +1,1 @@
+"""Gives a replay the same compiled code as forward had (rule 6)."""

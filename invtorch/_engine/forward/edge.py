@@ -1,0 +1,300 @@
+"""The edge of a run, where the caller's tensors come in and go out (rules 3 and 4)."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import private
+from ..backward.rerun import rerun
+from ..basics import accelerator, reasons
+from ..basics.layout import Layout, SharedLayout, alias_of, fills_storage, is_plain, why_not_rebuild
+from ..basics.trees import map_leaves, spread, tensors_in
+from ..checks.fingerprint import Fingerprint
+from ..scope import Options, state
+from ..steps.run import Bijection, Run
+from ..steps.step import Step
+from ..steps.stream import Stream
+from .freed import Freed, Vacancy, pin, why_not_free
+from .recording import Recording
+
+
+def published(tensor: Tensor) -> Stream | None:
+    """The stream in the storage of `tensor`, if it is kept, or a run has returned it and none has taken it since."""
+    link = getattr(tensor.untyped_storage(), "invtorch_stream", None) if is_plain(tensor) else None
+    stream = link and link()
+    return None if stream is None or stream.value is None else stream
+
+
+def publish(tensor: Tensor, stream: Stream) -> None:
+    if is_plain(tensor):
+        tensor.untyped_storage().invtorch_stream = weakref.ref(stream)  # type: ignore[attr-defined]
+
+
+def take(tensor: Tensor, layer: Any) -> Stream:
+    """The stream of one of the caller's tensors. If an earlier run made the tensor, the two runs link up."""
+    if type(tensor) is Freed:
+        tensor.detach()  # which brings it back
+    if (stream := published(tensor)) is None:
+        return Stream(tensor)
+    value: Any = stream.value
+    is_current = value.dtype is tensor.dtype and private.version(tensor) == stream.version
+    is_same = is_current and value.is_set_to(tensor)
+    if stream.is_kept:
+        return stream if is_same else _kept_with(stream, tensor)
+    if not (is_same or (is_current and fills_storage(value) and fills_storage(tensor))):
+        return Stream(tensor)
+    del tensor.untyped_storage().invtorch_stream  # type: ignore[attr-defined]
+    if is_same:
+        return stream
+    # The caller has reshaped it. A step of its own gives the old shape back.
+    view = Stream(tensor)
+    view.gauge = stream.gauge
+    step = Step(layer, [], bijection=_Reshaping(value, layer), run=Run(state.options, tensor, stream.gauge))
+    step.dropped, step.result, step.sources, step.products = {0: weakref.ref(stream)}, view, [view], [view]
+    stream.value, stream.rebuilder = None, step
+    return view
+
+
+def _kept_with(stream: Stream, tensor: Tensor) -> Stream:
+    """A kept stream holds its whole storage, so it would free nothing to drop another tensor in there."""
+    other = Stream(tensor)
+    other.gauge = stream.gauge
+    other.keep(stream.kept_because)
+    return other
+
+
+class _Reshaping(Bijection):
+    is_stateless = is_trusted = is_lossless = True
+
+    def __init__(self, like: Tensor, layer: Any) -> None:
+        self.shape, self.stride, self.layer = like.shape, like.stride(), layer
+
+    def inverse(self, view: Tensor) -> Tensor:
+        return view.as_strided(self.shape, self.stride)
+
+
+class OpenRun:
+    """A run in forward. It holds the caller's tensors until it ends, so an exception leaves them intact."""
+
+    first: Step
+    last: Recording
+    earlier: weakref.ref[Step] | None  # see `Step`
+    positions: dict[int, int]
+    first_offset: int | None = None  # of the generators, if the run is being captured
+
+    def __init__(self, bijection: Bijection, args: tuple[Any, ...], options: Options) -> None:
+        layer = bijection.layer
+        self.streams: dict[int, Stream] = {}  # of the tensors in `args`, by position
+        self.layouts: list[Any] = [None] * len(args)
+        self.args, self.options, gauge = args, options, None
+        if is_captured := accelerator.is_capturing():
+            options = _for_capture(options)
+        self.taken: dict[int, Stream] = {}  # the same streams, by the id of the tensor
+        taken = self.taken
+        for index, arg in enumerate(args):
+            if isinstance(arg, Tensor):
+                self.streams[index] = stream = taken.get(id(arg)) or take(arg, layer)
+                self.layouts[index] = Layout(arg)
+                if id(arg) in taken:
+                    self._note_repeat(arg, stream)
+                taken[id(arg)] = stream
+                if gauge is None:
+                    gauge = stream.gauge
+                elif stream.gauge is not None and stream.gauge.lock is not gauge.lock:
+                    gauge.share_lock(stream.gauge)
+                if is_captured and is_plain(arg):
+                    pin(arg)
+                if not stream.is_kept and (reason := self._why_keep(arg, bijection, options)):
+                    stream.keep(reason)
+        if options.tolerance is not None:
+            self._find_maker()
+        self.run = Run(options, args, gauge)
+        if is_captured:
+            self.first_offset = accelerator.random_offset(self.run.generators)
+        if gauge is None and type(layer).__weakrefoffset__:  # A few built-in callables take no weak reference.
+            self.run.gauge.first_layer = weakref.ref(layer)
+
+    def _note_repeat(self, tensor: Tensor, stream: Stream) -> None:
+        stream.keep(reasons.GIVEN_TWICE)
+        shared = SharedLayout(tensor, alias_of(tensor))
+        self.layouts = [shared if arg is tensor else each for arg, each in zip(self.args, self.layouts, strict=True)]
+
+    @staticmethod
+    def _why_keep(tensor: Tensor, bijection: Bijection, options: Options) -> str | None:
+        if not options.invertible or bijection.inverse is None:
+            return reasons.NOT_INVERTIBLE
+        if reason := why_not_rebuild(tensor):
+            return reason
+        if private.is_parameter(tensor):
+            return reasons.NOT_PLAIN
+        if not fills_storage(tensor):
+            return reasons.SLICE
+        # An activation that cannot be freed is dropped all the same, and goes when its other holders do.
+        return None if tensor.grad_fn is not None else _why_not_free(tensor, options)
+
+    def _find_maker(self) -> None:
+        """Under a tolerance, a run drops only inputs that one earlier step can make again."""
+        self.earlier, self.positions = None, {}
+        for index, stream in self.streams.items():
+            if stream.is_kept:
+                continue
+            if stream.maker is not None and self.earlier in (None, stream.maker[0]):
+                self.earlier, self.positions[index] = stream.maker
+            else:
+                stream.keep(reasons.START_OF_MENDING)
+
+    def begin(self, recording: Recording) -> None:
+        """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
+        self.first = step = recording.step
+        handed_on, options = recording.note_handed_on(), self.run.options
+        self.held, self.expected, step.inverts = step.held, step.expected, False
+        if options.tolerance is not None:
+            step.earlier, step.positions = self.earlier, self.positions
+        if options.observer is not None:
+            options.observer.ran(step.bijection, recording.recomputed_bytes())
+        for index, stream in self.streams.items():
+            if not stream.is_kept and options.check:
+                self.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
+                if index not in handed_on or step.bijection.is_trusted:  # A mask that is passed along sets no scale.
+                    self.run.gauge.fingerprints.append(self.expected[index])
+                if reason := self._overflow_risk(self.args[index], self.expected[index]):
+                    stream.keep(reason)
+            if options.observer is not None and stream.kept_because:
+                options.observer.kept(step.layer, stream.kept_because, [self.args[index]])
+            if stream.is_kept:
+                self._hold(index)
+            elif index not in handed_on:
+                step.inverts = True
+
+    def can_go_on(self) -> bool:
+        """Whether the run can take more steps after its first."""
+        step = self.first
+        if any(index in step.handed_on for index in step.held):  # only a first step can hold an input exactly
+            return False
+        # A trusted inverse costs nothing more than a rerun, so it may as well fetch the inputs that were handed on.
+        is_cheap = step.bijection.is_trusted and not step.bijection.checks_bits
+        if is_cheap and not step.inverts and len(step.held) < len(self.streams):
+            step.inverts = True
+        return step.inverts
+
+    def _hold(self, index: int) -> None:
+        self.held[index] = stream = self.streams[index]
+        self.expected.pop(index, None)
+        self.first.sources, stream.kept_because = [*self.first.sources, stream], None
+
+    def _fingerprint(self, tensor: Tensor, stream: Stream, with_bits: bool) -> Fingerprint:
+        """It is kept with the stream, since one run's output is the next one's input."""
+        if stream.fingerprint is None or (with_bits and not stream.fingerprint.is_exact):
+            stream.fingerprint = Fingerprint(stream.value, with_bits)  # type: ignore[arg-type]
+            self.run.gauge.dtypes |= {tensor.dtype}
+        return stream.fingerprint
+
+    def _overflow_risk(self, tensor: Tensor, fingerprint: Fingerprint) -> str | None:
+        """Nothing can be rebuilt from an inf or a NaN."""
+        if fingerprint.pending is None:
+            return reasons.NOT_FINITE if fingerprint.overflowed else None
+        if tensor.grad_fn is None and torch.float16 in (tensor.dtype, *self.run.settings.autocast):
+            return reasons.MAY_OVERFLOW
+        return None
+
+    def end(self, is_stale: bool = False) -> None:
+        """Gives the last step streams for its outputs. They are stale if the step after it has changed one in place."""
+        first, last, run = self.first, self.last.step, self.run
+        streams = self.taken.copy()
+        inputs, ends = set(streams.values()), []
+        outputs: list[Stream] = []
+
+        def stream_of(tensor: Tensor) -> Stream:
+            if (stream := streams.get(id(tensor))) is None:
+                stream = streams[id(tensor)] = Stream(tensor)
+                stream.version = -1 if is_stale else stream.version
+                if (base := private.base(tensor)) is not None:  # to drop a view of a kept tensor would free nothing
+                    kept = (self.args[index] for index, each in self.held.items() if each.is_kept)
+                    stream.is_kept = any(private.root(each) is base for each in kept)
+            is_checked = run.options.check and why_not_rebuild(tensor) is None
+            ends.append(self._fingerprint(tensor, stream, self.last.bijection.checks_bits) if is_checked else None)
+            if is_checked and stream not in inputs:
+                run.gauge.fingerprints.append(ends[-1])  # type: ignore[arg-type]
+            stream.gauge = run.gauge
+            stream.maker = None if run.options.tolerance is None else (weakref.ref(last), len(outputs))
+            publish(tensor, stream)
+            outputs.append(stream)
+            return stream
+
+        result = map_leaves(stream_of, self.last.main)
+        run.ends, run.random_states, self.outputs = ends, None, outputs
+        if self.first_offset is not None and (offset := accelerator.random_offset(run.generators)) > self.first_offset:
+            run.graph_offset = offset
+        for index, stream in self.streams.items():
+            if stream in outputs and index not in self.held:
+                self._hold(index)
+        if first is last and len(self.held) == len(self.streams):
+            first.inverts = False
+        run.overflowed |= not math.isfinite(sum([each.length for each in ends if each and each.pending is None]))
+        if run.overflowed and first.inverts and not is_stale:
+            self._keep_all_inputs()
+        last.result = None
+        if last.inverts or last.views:
+            last.result, last.sources = result, [*last.sources, *outputs]
+            if run.options.observer is not None:
+                run.options.observer.returned(last.layer, tensors_in(self.last.main), outputs)
+        if last.result is not None or run.options.tolerance is not None:  # the next run has to find their maker
+            last.products = [each for each in outputs if each not in inputs]
+
+    def _keep_all_inputs(self) -> None:
+        """An overflow cannot be inverted, so the run falls back on ordinary checkpointing."""
+        first, observer = self.first, self.run.options.observer
+        for index in self.streams.keys() - self.held.keys():
+            self._hold(index)
+        if observer is not None:
+            observer.kept(first.layer, reasons.OUTPUT_NOT_FINITE, tensors_in(self.args))
+        first.inverts, step, inputs = False, first, self.args
+        caching = torch.is_autocast_cache_enabled()
+        while (later := step.later) is not None:
+            step.layouts = step.layouts or list(map(Layout, inputs))
+            try:
+                torch.set_autocast_cache_enabled(False)
+                inputs = spread(rerun(step, inputs, fill=False))
+            finally:
+                torch.set_autocast_cache_enabled(caching)
+            later.inputs, later.inverts, step = map_leaves(Tensor.detach, inputs), False, later
+        step.layouts = step.layouts or list(map(Layout, inputs))
+
+    def kept_tensors(self) -> list[Tensor]:
+        return [self.args[index] for index, stream in self.held.items() if stream.is_kept]
+
+    def drop_inputs(self) -> None:
+        """Lets go of the inputs that the run can rebuild, and frees those that only the caller holds."""
+        first, options = self.first, self.run.options
+        dropped = {index: each for index, each in self.streams.items() if first.inverts and index not in self.held}
+        first.dropped = {index: weakref.ref(stream) for index, stream in dropped.items()}
+        for index, stream in dropped.items():
+            stream.original = weakref.ref(self.args[index])
+        self.args = ()  # a tensor that lives on after this is one that the caller holds
+        for stream in dropped.values():
+            data, stream.value, stream.rebuilder = stream.value, None, first
+            if type(tensor := stream.original()) is Tensor and data is not None:  # type: ignore[misc]
+                # The ownership test counts aliases, and allows one. A backward that raised may still hold the
+                # stream's, so the test gets a new one, and finds two in that case.
+                data = data.detach()
+                reason = reasons.COLLECTIVE if self.run.gauge.is_collective else _why_not_free(tensor, options)
+                if reason is None:
+                    Vacancy(tensor, data, stream)
+                elif options.observer is not None:
+                    options.observer.kept(first.layer, reason, [tensor])
+
+
+def _for_capture(options: Options) -> Options:
+    """A graph runs without Python, so nobody would read its checks."""
+    if options.tolerance is not None:
+        accelerator.refuse_capture("`tolerance`", "Set `tolerance=None`")
+    return options._replace(check=False)
+
+
+def _why_not_free(tensor: Tensor, options: Options) -> str | None:
+    return reasons.COMPILED if options.compiler else why_not_free(tensor)

@@ -1,0 +1,1 @@
+"""Looks at a model for `diagnose`, `check_inverse` and the conversions. No ordinary step needs it."""

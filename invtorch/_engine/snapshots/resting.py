@@ -1,0 +1,50 @@
+"""The buffers of a module in evaluation mode, which calls leave alone and so need not copy each time (rule 6)."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import private
+
+_known = WeakIdKeyDictionary()  # by module
+
+
+class Resting:
+    """A replay reads the buffers themselves. Only if one has changed by then does it get the copies, made once.
+
+    BatchNorm changes its statistics without moving their versions, but its counter gives it away. That is why a
+    module's buffers rest together.
+    """
+
+    def __init__(self, buffers: dict[str, Any], copies: dict[str, Tensor]) -> None:
+        """There is no copy of a large buffer. It is watched, like a weight."""
+        self.buffers, self.copies = buffers, copies
+        self.tensors = [each for each in buffers.values() if each is not None]
+        self.large = [each for name, each in buffers.items() if each is not None and name not in copies]
+        self.conditions = list(map(private.condition, self.tensors))
+
+    def remember(self, module: nn.Module) -> None:
+        _known[module] = list(map(weakref.ref, self.tensors)), self.conditions, self.copies
+
+    @staticmethod
+    def of(module: nn.Module, buffers: dict[str, Any]) -> Resting | None:
+        """If an earlier call has left these very buffers as they still are."""
+        if module.training or module not in _known:
+            return None
+        links, conditions, copies = _known[module]
+        if [id(link()) for link in links] != [id(each) for each in buffers.values() if each is not None]:
+            return None
+        resting = Resting(buffers, copies)
+        return resting if resting.conditions == conditions else None
+
+    def has_changed(self) -> bool:
+        return list(map(private.condition, self.tensors)) != self.conditions
+
+    def put_back(self) -> None:
+        """For a replay, which puts the module's own tensors back afterwards."""
+        if self.has_changed():
+            self.buffers.update({name: copy.clone() for name, copy in self.copies.items()})

@@ -1,0 +1,66 @@
+"""What a step is made of, and what the steps of a run have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..basics import accelerator
+from ..basics.settings import Devices, current_settings, generators
+from ..basics.trees import tensors_in
+from ..checks.fingerprint import Fingerprint
+from ..checks.verify import Gauge
+from ..scope import Options
+
+
+class Bijection:
+    """A function and its inverse. Each flag is a promise that spares the engine work, or asks it for more."""
+
+    inverse: Any = None  # Without one, a step keeps its inputs.
+
+    has_side_output = False  # The function returns `(outputs, more)`, and the inverse takes the outputs alone.
+    is_stateless = False  # Outside its `reuse` calls, it reads no module or setting and draws no random numbers.
+    is_trusted = False  # The inverse is right, makes the same `reuse` calls last first, and changes nothing in place.
+    is_lossless = False  # The inverse restores every bit.
+    checks_bits = False  # Backward is to make sure that it has.
+    replays_random = True  # A replay draws the same random numbers as forward.
+
+    # Under a tolerance
+    warns_if_useless = True  # The user hears of an inverse that nearly always has to be mended.
+    uses_run_scale = True  # An error counts against the largest stream of the run, and not against its own tensor.
+    is_on_trial = False  # The engine sets this while it tries the inverse.
+
+    code: Sequence[Any] = ()  # the user's functions, if `function` and `inverse` only wrap them
+    pace: Any = None  # for a part of a loop: its `Pace`
+    log: Any = None  # and, if it has several turns, its `ReuseLog`
+
+    def __init__(self, function: Any, inverse: Any, layer: Any) -> None:
+        """`layer` is the module or function that reports are to name."""
+        self.function, self.inverse, self.layer = function, inverse, layer
+
+    def note_left_plain(self, reason: str) -> None:
+        """The engine calls this if it cannot replay the call, for one of the `reasons`."""
+
+    def stored(self) -> dict[str, Any]:
+        """The tensors that the function has left for the inverse, by the reason. Only `diagnose` asks."""
+        return {}
+
+
+class Run:
+    """All of this is read once, at the first step. It holds no step, since every step holds it."""
+
+    ends: Sequence[Fingerprint | None] = ()  # of the last outputs, which everything is rebuilt from
+    overflowed = False  # whether an input of a step is known to have an inf or a NaN
+    signatures: Sequence[Any] = ()  # of the latest `Tape`
+    random_states: list[bytes] | None = None  # of `generators` after the latest call, while the run is open
+    graph_offset = 0  # of `generators` at its end, if it has drawn a device's random numbers in a CUDA graph
+
+    def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:
+        self.options, self.takes_samples = options, options.check and options.observer is None
+        devices = frozenset([tensor.device for tensor in tensors_in(inputs) if not tensor.is_cpu])
+        self.devices: Devices = devices or accelerator.devices_in_use()  # The code may move a CPU's tensors there.
+        self.is_on_cpu = not devices
+        self.settings, self.generators = current_settings(self.devices), generators(self.devices)
+        self.gauge = gauge = gauge or Gauge()
+        gauge.dtypes |= self.settings.autocast
+        gauge.rounds_products |= self.settings.rounds_on_devices if devices else self.settings.rounds_on_cpu
