@@ -1,7 +1,7 @@
 """Whole models as `torch.save` stores them, with the names of their classes and all their attributes.
 
-`save(version)` writes the fixture of a new format version. Never replace one: it stands for the files that users
-have saved. Version 1 was written by commit 8e775e0.
+`save` writes the fixtures of a release that adds a name or changes a format. Never replace one: it stands for the
+files that users have saved. Version 1 was written by commit 8e775e0, and the others by the commit in their name.
 """
 
 import copy
@@ -12,6 +12,7 @@ from fixtures.compat.compat_models import MODELS, SHAPE
 from layers import CASES, dense
 from torch import nn
 
+import invtorch
 from invtorch import InvertibleSequential, InvertibleWrapper, compat, demo
 from invtorch.nn import ActNorm, AdditiveCoupling, Glow
 
@@ -56,11 +57,21 @@ def train(model, inputs, context):
     return [y.detach() for y in outputs], [each.grad for each in model.parameters()]
 
 
-def save(version):
+def public_names():
+    packages = {"": invtorch, "nn.": invtorch.nn, "convert.": invtorch.convert}
+    return {prefix + name: getattr(each, name) for prefix, each in packages.items() for name in each.__all__}
+
+
+def save(release, only):
+    """`only` names the models that are new, or are stored in a new way."""
     torch.manual_seed(1)
     stored = {
         name: (model, inputs, context, train(copy.deepcopy(model), inputs, context))
         for name, model, inputs, context in models()
+        if name in only
     }
-    with (FOLDER / f"version-{version}.pt").open("xb") as file:
-        torch.save(stored, file)
+    holder = nn.Module()
+    holder.held = public_names()
+    for suffix, contents in (("", stored), ("-names", holder)):
+        with (FOLDER / f"{release}{suffix}.pt").open("xb") as file:
+            torch.save(contents, file)
