@@ -42,7 +42,7 @@ def optional_in(method: Any) -> frozenset[str]:
 
 
 def _inspect_script(function: Any) -> Keywords:
-    """TorchScript has a schema in place of a signature. That of a method lists `self` before the input."""
+    """The keywords in a TorchScript schema, which stands in for a signature. A method's schema lists `self` first."""
     skip = 2 if isinstance(function, torch.ScriptMethod) else 1
     return frozenset(argument.name for argument in function.schema.arguments[skip:])
 
@@ -83,7 +83,7 @@ def select(target: Any, context: dict[str, Any]) -> dict[str, Any]:
 
 
 def bypassing_forward(layer: Any, context: dict[str, Any]) -> dict[str, Any]:
-    """Without the keywords that only the layer's own `forward` takes."""
+    """`context` without the keywords that only the layer's own `forward` takes."""
     keywords = layer._keywords()
     unread = () if keywords is None else layer._forward_keywords - keywords
     return {key: value for key, value in context.items() if key not in unread}

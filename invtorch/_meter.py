@@ -57,7 +57,7 @@ def _wait_for_autograd(device: torch.device) -> None:
 
 
 def _sampled_peak(step: Callable[[], Any], allocated: Callable[[], int]) -> int:
-    """For an allocator that keeps no peak. It misses what an operation allocates and releases within itself."""
+    """The peak of readings after each operation, for an allocator that keeps no peak. It misses scratch space."""
     readings = [allocated()]
     with AfterEachOperation(lambda: readings.append(allocated())):
         step()

@@ -25,7 +25,7 @@ class LayerReport:
 
 
 class Observer:
-    """With a `census`, it counts bytes too."""
+    """Collects what the engine says about each layer. With a `census`, it counts bytes too."""
 
     def __init__(self, modules: Sequence[tuple[str, nn.Module]], census: _engine.Census | None = None) -> None:
         self.paths, self.census = {id(module): path for path, module in modules}, census
@@ -109,7 +109,7 @@ class Observer:
         return Counter({each: size for each, size in self.outside.items() if each.startswith(prefixes)})
 
     def count_the_rest(self, result: Any, allocated: int) -> None:
-        """After a forward that has returned `result`, and has left so many bytes `allocated`."""
+        """Completes the census, after a forward that has returned `result` and has left `allocated` bytes."""
         assert self.census is not None
         count = self.census.count
         while self._bijections:  # On a device, a step learns only at the end of its run what it has to store.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Outline:
-    """Its containers are tuples, lists and dicts. Its leaves are tensors, numbers and None."""
+    """The structure of a tree of tuples, lists and dicts, whose leaves are tensors, numbers and None."""
 
     def __init__(self, tree: Any, name: str) -> None:
         """`name` is what errors call the tree."""

@@ -7,7 +7,7 @@ from ._engine import InversionWarning
 
 
 def warn_if_skipped(subclass: type, names: Iterable[str], fix: str) -> None:
-    """`names` are the methods that `logdet=True` does not call, since it has both results at once.
+    """Warns if `subclass` overrides one of `names`, which `logdet=True` skips since it has both results at once.
 
     To call an override instead would evaluate the subnetworks twice, with other dropout masks each time.
     """

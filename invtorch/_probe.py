@@ -34,7 +34,7 @@ def _mean_square(output: Any) -> Tensor:
 
 
 def _randomly_weighted(output: Any) -> Tensor:
-    """For comparing gradients. After a normalisation the mean square is a constant, and sends back next to none."""
+    """A loss for comparing gradients. The mean square would not do, since after a normalisation it is a constant."""
     generator, sums = torch.Generator().manual_seed(0), []
     for tensor in _trained(output):
         values = tensor.values() if tensor.is_nested else tensor
@@ -55,7 +55,7 @@ def _other_generators_rewound() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_autocast_cache() -> Iterator[None]:
-    """With it, plain autograd sums a shared weight's gradients in 16 bits, and is the one that is off."""
+    """Switches off autocast's cache, with which plain autograd would sum a shared weight's gradients in 16 bits."""
     was_caching = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
@@ -65,7 +65,7 @@ def _without_autocast_cache() -> Iterator[None]:
 
 
 def _with_fresh_leaves(tree: Any) -> Any:
-    """A container without tensors stays the same object, since the model may fill it for the loss."""
+    """Copies the tensors in `tree`. A container without any stays the same object, since the model may fill it."""
     if not _engine.tensors_in(tree):
         return tree
     if type(tree) in (tuple, list):
@@ -76,7 +76,7 @@ def _with_fresh_leaves(tree: Any) -> Any:
 
 
 def _paths(model: Any, roots: list[tuple[Any, nn.Module]]) -> list[tuple[str, nn.Module]]:
-    """Of all modules. Outside the model, a path begins with the name of a variable, numbered if several share it."""
+    """The path of each module. Outside the model, it begins with a variable's name, numbered if several share that."""
     owner = getattr(model, "__self__", model)
     names = [
         "" if root is owner else name if isinstance(name, str) and name.isidentifier() else "module"
@@ -104,7 +104,7 @@ class Step:
         self.device = devices[0] if devices else torch.device("cpu")
 
     def _add_called_modules(self) -> None:
-        """The code may call modules that none of its variables leads to. One step finds them."""
+        """Runs the model once, to find the modules that it calls and that none of its variables leads to."""
         with (
             self.apart(is_disabled=True),
             self._fresh_arguments() as ((inputs, context), _),
@@ -137,7 +137,7 @@ class Step:
 
     @contextlib.contextmanager
     def _fresh_arguments(self) -> Iterator[tuple[Any, list[Tensor]]]:
-        """For one step: the inputs and the context, and all the tensors in them."""
+        """Yields copies of the inputs and the context for one step, and a list of all the tensors in them."""
         arguments = _with_fresh_leaves(self.arguments)
         with _engine.sandbox_of_data(arguments, fresh_leaf) as leaves:
             yield arguments, leaves
@@ -152,7 +152,7 @@ class Step:
             return meter(lambda: self._train(*arguments), self.device)
 
     def gradients(self) -> dict[int, Tensor]:
-        """By the position of the weight or the input, for those that get one."""
+        """The gradients of one step, by the position of each weight or input that gets one."""
         with self._fresh_arguments() as ((inputs, context), leaves), _without_autocast_cache():
             self._train(inputs, context, _randomly_weighted)
             grads = [each.grad for each in (*self._weights(), *leaves)]
@@ -163,7 +163,7 @@ class Step:
         }
 
     def take_census(self) -> Observer:
-        """Of a second forward pass, since the first may initialise a layer."""
+        """Counts the memory that a second forward pass leaves, since the first may initialise a layer."""
         with self.apart(observer=Observer(self.modules)):
             with self._fresh_arguments() as (arguments, _):
                 self._train(*arguments)

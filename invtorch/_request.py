@@ -22,7 +22,7 @@ _REENTRANT = (
 
 
 class Request:
-    """It waits on this thread during `call`, for the layer's `forward` to take it.
+    """Tells a layer its direction, and whether it is in a chain. It waits on this thread until `forward` takes it.
 
     A pre-hook, or a function that has replaced `forward` on the instance, may call that any number of times. If the
     layer has one, `forward` puts a request to `reverse` back when it is done.

@@ -14,7 +14,7 @@ def zero_log_det(like: Tensor) -> Tensor:
 
 
 class Route:
-    """Each layer takes the value that has come so far, and adds its steps to one run of the engine."""
+    """Carries a call's value from layer to layer. Each layer takes it, and adds its steps to one run of the engine."""
 
     updated: Set[int] = frozenset()  # the streams that exact couplings have updated since they split their input
 

@@ -72,7 +72,7 @@ def checkpoint(
     keep_input: bool,
     check: bool,
 ) -> Any:
-    """A run of one step."""
+    """Records a run of one step, and returns the function's result."""
     if recorder.is_recording and state.options.check and not check:
         with scope(check=False):
             return checkpoint(recorder, bijection, args, context, keep_input, check)

@@ -37,7 +37,7 @@ def describe(layer: Any) -> str:
 
 
 def describe_with_cause(layer: Any) -> tuple[str, str | None]:
-    """The same, and what a layer of that model says, in `_likely_cause`, about a state that spoils inversion."""
+    """What `describe` gives, and the likely cause of drift if a layer of that model knows one (`_likely_cause`)."""
     model, path = _locate(layer)
     for other, module in model.named_modules() if isinstance(model, nn.Module) else ():
         if hasattr(type(module), "_likely_cause") and (cause := module._likely_cause()):
@@ -74,7 +74,7 @@ def modified(layer: Any, what: str) -> InversionError:
 
 
 def refuse_backward(layer: Any, outputs: list[Tensor], why: str) -> None:
-    """For `outputs` that are right, but whose gradients would not be."""
+    """Makes backward raise at `outputs`, whose values are right but whose gradients would not be."""
 
     def refuse(gradient: Tensor) -> None:
         raise InversionError(f"{describe(layer)} {why}")

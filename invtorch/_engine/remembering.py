@@ -84,7 +84,10 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
 
 
 def _identify(fn: Any) -> tuple[Any, nn.Module | None]:
-    """A lambda, a partial or a method of an activation is a new object in each replay, but its code is not."""
+    """A key for `fn` that holds in a replay, and the module that it belongs to.
+
+    A lambda, a partial or a method of an activation is a new object in each replay, but its code is not.
+    """
     while isinstance(fn, functools.partial):
         fn = fn.func
     key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
@@ -93,5 +96,5 @@ def _identify(fn: Any) -> tuple[Any, nn.Module | None]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """The code may change a result in place, and each replay has to start from the same values."""
+    """Copies a result. The code may change it in place, and each replay has to start from the same values."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -85,7 +85,7 @@ def _layers_in(module: nn.Module) -> Iterator[_Found]:
 
 
 def _subnetworks_of(layer: nn.Module) -> Iterator[nn.Module]:
-    """Both directions of an invertible layer call these on the same values. TorchScript cannot be patched."""
+    """The modules that both directions of a layer call on the same values. TorchScript cannot be patched."""
     for child in layer.children():
         if isinstance(child, torch.jit.ScriptModule):
             continue
@@ -96,7 +96,10 @@ def _subnetworks_of(layer: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_too_shallow(found: list[_Found]) -> bool:
-    """Backward needs all of one layer's activations anyway. A few without subnetworks save less than they cost."""
+    """Whether the flow has too few layers to gain from a conversion.
+
+    Backward needs all of one layer's activations anyway, and a few layers without subnetworks save less than they cost.
+    """
     weighted = [each.module for each in found if each.fate != _UNCHANGED and _has_weights(each.module)]
     with_subnetworks = [layer for layer in weighted if list(_subnetworks_of(layer))]
     return len(with_subnetworks) < 2 and len(weighted) < 8

@@ -49,7 +49,7 @@ class Layer:
 
     @classmethod
     def names_of(cls, kind: type) -> set[str]:
-        """Those of `kind` and its bases, as far as they are the library's."""
+        """The names of `kind` and its bases, as far as they are the library's classes."""
         return {base.__name__ for base in kind.__mro__ if base.__module__.partition(".")[0] == cls.package}
 
     @classmethod
@@ -105,7 +105,7 @@ class Layer:
         return self.ledger.pays
 
     def _is_set_up(self, layer: nn.Module) -> bool:
-        """Until then, a replay would set the weights anew, and through `.data`, which the engine cannot undo."""
+        """Whether a first batch has set the weights. Until then, a replay would set them anew for good."""
         buffers = layer.named_buffers() if self.set_up_flag else ()
         return all(buffer.all() for name, buffer in buffers if name.rpartition(".")[2] == self.set_up_flag)
 
@@ -116,7 +116,7 @@ def unchanged(layer: nn.Module, original: Method, args: Any, kwargs: dict[str, A
 
 
 class _Step(_engine.FlowBijection):
-    """Its function returns the layer's outputs, and beside them all that the layer returned.
+    """One call of a layer. Its function returns the layer's outputs, and beside them all that the layer returned.
 
     The layer gets copies in both directions, since some change their input in place.
     """
@@ -152,7 +152,7 @@ class _Inverted(_Step):
 
 
 class _Checkpointed(_Step):
-    """Some of these layers draw random numbers from NumPy, to estimate their log-determinant."""
+    """A call without an inverse. Some such layers draw random numbers from NumPy, to estimate their log-determinant."""
 
     def function(self, *inputs: Tensor, args: Any, kwargs: Any) -> Any:
         with _same_numpy_draws():
@@ -164,7 +164,7 @@ def _copies(kind: type, tensors: Any) -> Any:
 
 
 def _outputs(result: Any) -> Any:
-    """Without the log-determinant."""
+    """What a layer has returned, without the log-determinant."""
     return result[0] if isinstance(result, (list, tuple)) and result else result
 
 

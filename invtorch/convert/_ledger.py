@@ -34,7 +34,7 @@ class Ledger:
             self.largest = max(self.largest, savings.while_running())
 
     def settle(self) -> None:
-        """Decides, if the step is over. Calls of only a few of the layers cannot speak against the flow."""
+        """Decides whether the conversion pays, once the step is over. It says no only if every layer was called."""
         if self.first is not None and not self.first.awaits_backward():
             if self.gain > self.largest or self.calls >= self.layers:
                 self.pays = self.gain > self.largest

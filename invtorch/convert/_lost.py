@@ -20,14 +20,15 @@ _unsettled: dict[Any, list[weakref.ref[Lost]]] = collections.defaultdict(list)
 
 
 def _are_within_range(sums: Sequence[Tensor]) -> Tensor:
-    """`hypot` bounds two tensors in one operation. The margin is for its own rounding."""
+    """Where all of `sums` are within the grid's range. `hypot` bounds two at once; the margin covers its rounding."""
     return functools.reduce(torch.hypot, sums) < 0.99 * RANGE[sums[0].dtype]
 
 
 class Lost:
-    """Only the device knows how many elements there are. So this holds the whole streams until it is settled.
+    """The elements that one step has to store. It holds the whole streams until the device has said how many.
 
-    On a CPU that is at once. Otherwise the next block does it, the last block does its own, and backward does the rest.
+    That settles it, on a CPU at once. Otherwise the next block asks, the last block asks for itself, and backward for
+    any that are left.
     """
 
     _picked: Picked | None = None

@@ -25,7 +25,7 @@ from ._packing import pack, unpack
 
 
 def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, /, **kwargs: Any) -> Any:
-    """`block` is here for the engine to find its state. It gets a copy of `x`, which it may change in place."""
+    """Calls the block on a copy of `x`, which it may change in place. `block` lets the engine find its state."""
     return forward(x.clone(), *args, **kwargs)
 
 
@@ -58,7 +58,7 @@ class MomentumStep(_engine.Bijection):
         self.edit: Tensor | None = None  # It may be all zeros, until that has been read.
 
     def expect_edit(self, edit: Tensor) -> None:
-        """Only its values tell whether there is one, since a write through `.data` leaves no other trace."""
+        """Takes the model's change to the hidden state. Only values show a change that was made through `.data`."""
         self.edit = edit
         if self.may_invert:
             self._any_edit = _engine.Reading(edit.any())
@@ -71,7 +71,7 @@ class MomentumStep(_engine.Bijection):
         self._any_edit = None
 
     def _update(self, x: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Any]:
-        """`f`, and what the block returned."""
+        """Calls the block. Returns `f`, and what the block returned."""
         wide, x = x.dtype, x.to(self.dtype)
         x = x if self.edit is None else x + self.edit
         result = _engine.reuse(_evaluate, self.layer, self.forward, x, args, **kwargs)

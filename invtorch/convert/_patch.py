@@ -55,7 +55,7 @@ class Patch:
         return self.call(self.module, self.__wrapped__, args, kwargs)
 
     def remove(self) -> None:
-        """If another library has wrapped the patch since, it stays in place and only passes calls on."""
+        """Takes the patch off. If another library has wrapped it since, it stays in place and only passes calls on."""
         self.call = None
         if (module := self.link()) is not None and vars(module).get(self.name) is self:
             if self.hidden is None:

@@ -133,7 +133,7 @@ class Stack:
         return snap(total), torch.zeros_like(total)
 
     def note_plain_call(self, block: nn.Module, reason: str) -> None:
-        """A block's first such call may only have initialised it. One warning serves the whole stack."""
+        """Warns, once for the stack, when a block saves no memory for the second time. The first may initialise it."""
         if reason is _engine.reasons.NO_GRADIENT or max(self.plain_calls.values(), default=0) > 1:
             return
         self.plain_calls[id(block)] += 1
@@ -169,7 +169,7 @@ def _warn_if_tiny(hidden: Tensor) -> None:
 
 
 def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
-    """FSDP and backward hooks hand a block an alias of its input. A detached one must not lead back into the graph."""
+    """Whether `hidden` is an alias of `returned` with a gradient to it, as FSDP and backward hooks hand a block."""
     if returned is None or hidden.is_meta or hidden.device != returned.device:
         return False
     return (hidden.grad_fn is not None or not returned.requires_grad) and hidden.is_set_to(returned)
@@ -186,13 +186,13 @@ def _go_on(step: MomentumStep, hidden: Tensor, total: Tensor, lag: Tensor) -> tu
 
 
 def _difference(hidden: Tensor, returned: Tensor) -> Tensor:
-    """Only in float16 can a finite total be returned as an inf. That is no edit, though `inf - inf` is not 0."""
+    """How the model has edited `returned`. In float16 a finite total may be returned as an inf, which is no edit."""
     difference = hidden - returned
     return difference.masked_fill_(hidden == returned, 0) if hidden.dtype is torch.float16 else difference
 
 
 class _WithValues(torch.autograd.Function):
-    """`hidden` to autograd, but in the very memory of `total`, by which the engine knows whose output it is."""
+    """Returns the very memory of `total`, by which the engine knows it, and sends the gradient to `hidden`."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, total: Tensor) -> Tensor:
@@ -264,7 +264,7 @@ def _refuse_checkpointing(block: nn.Module) -> None:
 
 
 def _refuse_cache(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """`get_seq_length` is the mark of transformers' caches. `use_cache=True` is not, since encoders get it too."""
+    """Raises if an argument is a cache of transformers. `use_cache=True` proves nothing, as encoders get it too."""
     if any(hasattr(type(each), "get_seq_length") for each in (*args, *kwargs.values())):
         raise _engine.InversionError(
             f"{type(block).__name__} is converted, and was called with gradients on and a cache. That would keep every "

@@ -26,7 +26,7 @@ class Zuko(Layer):
 
     @classmethod
     def has_cheap_inverse(cls, layer: nn.Module) -> bool:
-        """Each of these layers applies a transform of the user's choice, and many of those invert by bisection."""
+        """Also asks about the transform that the user has chosen for the layer, since many invert by bisection."""
         build = getattr(layer, "univariate", getattr(layer, "f", None))
         while isinstance(build, functools.partial):
             build = build.func

@@ -137,7 +137,7 @@ def _look_again(layer: Any, incompatible_keys: Any) -> None:
 
 
 def _make_flag_floating_point(layer: ActNorm) -> None:
-    """A pickle may hold the flag as a boolean, and so may a state_dict that is loaded with `assign=True`."""
+    """Converts a boolean flag, which a pickle may hold, or a state_dict that is loaded with `assign=True`."""
     if layer.initialized.dtype == torch.bool:
         layer.initialized = layer.initialized.to(layer.mean.dtype)
 

@@ -29,7 +29,7 @@ def per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def widen(values: Tensor) -> Tensor:
-    """To float32 at least: 16 bits are too few for long sums, and LAPACK has no routines for them."""
+    """Casts to float32 at least: 16 bits are too few for long sums, and LAPACK has no routines for them."""
     if values.itemsize >= 4 and values.is_floating_point():
         return values
     return values.to(torch.promote_types(values.dtype, torch.float32))
@@ -44,7 +44,7 @@ def sum_per_sample(values: Tensor) -> Tensor:
 
 
 def at_each_position(log_det: Tensor, x: Tensor, channels: int) -> Tensor:
-    """Per sample, for a map of `channels` numbers that is applied all over `x`.
+    """The log-determinant per sample, for a map of `channels` numbers that is applied all over `x`.
 
     A complex number is two real ones, so the log-determinant of a complex input counts twice.
     """

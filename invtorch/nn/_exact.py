@@ -27,7 +27,7 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _can_stay_narrow(output: Tensor, stream: Tensor) -> bool:
-    """bfloat16 has the range of float32, so it can be rounded as it is. Only the CPU would then copy it to add it."""
+    """Whether `output` can be rounded without widening. bfloat16 has the range, but a CPU would copy it to add it."""
     return output.dtype is torch.bfloat16 and stream.dtype is torch.float32 and not output.is_cpu
 
 
@@ -59,7 +59,7 @@ def _evaluate(subnetwork: Any, stream: Tensor, /, **context: Any) -> Tensor:
 
 
 class ExactHalf(Half, Asking):
-    """On the grid and within its range, sums are exact. The few other elements are remembered.
+    """An exact half-step. Sums on the grid and within its range are exact, and the few other elements are stored.
 
     Which elements those are is known only on the device, so there the step leaves questions for the end of its run.
     """

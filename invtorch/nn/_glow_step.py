@@ -20,7 +20,10 @@ _DEFAULTS = True, True, True  # of `invertible`, `checkpoint` and `check`
 
 
 class _Step(InvertibleSequential):
-    """Its layers are fused, unless one is replaced or patched, has a hook or its own options, or is uninitialised."""
+    """One step of `Glow`.
+
+    Its three layers are fused, unless one is replaced or patched, has a hook or its own options, or is uninitialised.
+    """
 
     def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
         super().__init__(OrderedDict(norm=norm, mix=mix, coupling=coupling), keep_input=False)
@@ -67,7 +70,7 @@ class _Fused(_engine.Bijection):
         self.layer, self.has_side_output, self.reverse = step, route.wants_log_det, route.reverse
 
     def _apply(self, x: Tensor, inverse: bool) -> Tensor:
-        """`norm` and `mix`, or their inverse."""
+        """Applies `norm` and `mix` as one matrix, or their inverse."""
         with _engine.scope(compiler=None):  # it would take the subnetworks' places in Dynamo's cache
             matrix, bias = _engine.reuse(_fold, self.norm, self.mix)
         x = under_autocast_as(x, self.norm.shift)

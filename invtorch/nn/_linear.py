@@ -35,7 +35,7 @@ def _products_are_rounded() -> bool:
 
 
 def without_tf32(factor: Tensor) -> Tensor:
-    """In double precision if a product would round it. To switch TF32 off instead would affect every thread."""
+    """`factor`, in double precision if a product would round it. To switch TF32 off would affect every thread."""
     if factor.dtype in (torch.float32, torch.complex64) and _products_are_rounded() and not factor.is_mps:
         return factor.to(torch.complex128 if factor.is_complex() else torch.float64)
     return factor

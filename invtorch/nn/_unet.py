@@ -22,7 +22,7 @@ _NARROWEST = 8  # hidden channels
 
 
 def _subnetwork(in_channels: int, out_channels: int, dims: int, **factory: Any) -> nn.Module:
-    """It starts at zero, ignores the batch size, and has no kink for a rebuilt input to fall on the other side of."""
+    """The default subnetwork. It starts at zero, ignores the batch size, and has no kink that rounding could flip."""
     hidden = max(in_channels, out_channels, _NARROWEST)
     return nn.Sequential(
         _CONVOLUTIONS[dims](in_channels, hidden, 3, padding=1, **factory),

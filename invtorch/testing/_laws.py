@@ -48,7 +48,7 @@ class Trial:
         return method(*_engine.map_leaves(torch.clone, self.inputs), **flags, **self.context)
 
     def compare(self, expected: Results, actual: Results) -> str | None:
-        """Rounding errors follow a tensor's largest element, so `atol` does too."""
+        """The first difference, if any. Rounding errors follow a tensor's largest element, so `atol` does too."""
         for name, value in expected.items():
             scale = value.detach().abs().nan_to_num(0, 0).max().item() if value.numel() else 0
             if problem := difference(value, actual.get(name), self.atol * max(1, scale), self.rtol):
@@ -115,7 +115,7 @@ def _require_inverse(trial: Trial, inverse: Callable[..., Any]) -> None:
 
 
 def _require_match(trial: Trial, actual: Results, oracle: Callable[[Trial], Results], complaint: str) -> None:
-    """At a kink, either side's derivative is right. So a mismatch passes if only a nudge moves `oracle`."""
+    """Fails unless `actual` matches `oracle`, or a nudge moves that: at a kink, either side's derivative is right."""
     expected = oracle(trial)
 
     def moves(side: int) -> bool:
@@ -182,7 +182,7 @@ def _has_log_det(trial: Trial) -> bool:
 
 
 def _log_det_of_jacobian(trial: Trial) -> Results:
-    """Per sample; or for the whole batch where samples affect each other, as they do under BatchNorm."""
+    """log |det J| per sample, or of the whole batch where samples affect each other, as they do under BatchNorm."""
     with trial.copy() as copy, _engine.disabled():
         inputs, outputs = _real(copy.inputs), _real(copy.call(copy.layer))
         apart = _samples_are_apart(inputs, outputs)
@@ -213,7 +213,7 @@ def _pull_back(flat: Tensor, inputs: list[Tensor], weights: Tensor) -> Tensor:
 
 
 def _samples_are_apart(inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-    """If they are, scaling a sample's weights scales its own gradient, and no other."""
+    """Whether no sample affects another. Then scaling a sample's weights scales its own gradient, and no other."""
     if not all(each.ndim and len(each) == len(inputs[0]) for each in inputs + outputs):
         return False
     flat = _flatten(outputs, len(inputs[0]))

@@ -169,7 +169,7 @@ def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], out
 
 
 def _leads_to_outputs(step: Step, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-    """Tells a small input that rounding has swallowed from one that a wrong inverse has spoilt."""
+    """Whether the function gives its outputs from the rebuilt inputs. If so, rounding is to blame, not the inverse."""
     inputs = [step.held[at].read(step.layer, "an input") if at in step.held else each for at, each in enumerate(inputs)]
     pairs = zip(tensors_in(outputs), tensors_in(rerun(step, inputs, fill=False)), strict=False)
     return all(

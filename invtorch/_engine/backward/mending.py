@@ -38,7 +38,7 @@ _OVER_A_STRETCH = (
 
 
 class _Failure(NamedTuple):
-    """Of an inverse, straight from exact outputs."""
+    """An inverse that failed although its outputs were exact."""
 
     layer: Any
     how: str
@@ -79,7 +79,7 @@ class Mender:
         return True
 
     def _try_inverse(self, step: Step, outputs: Sequence[Any], fill: bool) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Rebuilds the inputs through the inverse. Returns what went wrong, if anything did."""
         if fill and step in self.ready:
             step.inputs, step.is_filled = self.ready.pop(step), True
             return None
@@ -90,7 +90,7 @@ class Mender:
         return trial.verdict()
 
     def _try_ahead(self, first: Trial) -> None:
-        """The verdict on `first` is a wait for the device. So the next steps of a loop are tried now, to share it."""
+        """Tries the next steps of a loop now, so that they share the wait for the device's verdict on `first`."""
         trials, passed = [first], {}
         try:
             for step in self._steps_before(first.step):
@@ -111,7 +111,7 @@ class Mender:
                     step.empty()
 
     def _steps_before(self, step: Step) -> Iterator[Step]:
-        """As many as a stretch would have, but no more than have passed so far, since a failure wastes them."""
+        """The steps to try ahead: as many as a stretch has, but no more than have passed, as a failure wastes them."""
         pace = step.bijection.pace
         room = pace.fitting - 1 if pace is not None and step.bijection.log is None else 0
         for _ in range(min(room, self.successes[step.run.gauge])):

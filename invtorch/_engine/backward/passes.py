@@ -118,7 +118,10 @@ def replay(step: Step, fill: bool, gradients: Any = None, current: Pass | None =
 
 
 def current_pass() -> Pass:
-    """It takes no lock, since Ctrl-C could leave one held, and every other thread's backward would hang."""
+    """The backward pass that is under way, or a new `Pass` for a read outside backward.
+
+    It takes no lock, since Ctrl-C could leave one held, and every other thread's backward would hang.
+    """
     if (number := private.backward_id()) < 0:
         return Pass(in_backward=False)
     if number not in _passes:  # If two devices' threads both get here, both go on with the first one's pass.

@@ -70,7 +70,7 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
 
 
 def _rerun_stretch(step: Step, args: Any, context: dict[str, Any], fill: bool) -> Any:
-    """If it was given the results of other calls, it drops all that the inverse has left, and returns None."""
+    """Runs a stretch again. If its `reuse` calls were mixed up, it drops what the inverse left, and returns None."""
     most = verify.REDUCED_STREAM_LIMIT if step.run.gauge.has_16_bits() else verify.STREAM_LIMIT
     pairing, limit = Pairing(), min(step.run.options.tolerance or verify.STREAM_LIMIT, most)
     step.on_reuse = functools.partial(step.bijection.log.recall, step, itertools.count(), pairing)
@@ -86,7 +86,10 @@ def _rerun_stretch(step: Step, args: Any, context: dict[str, Any], fill: bool) -
 
 
 def _check_outputs(step: Step, result: Any, judge: verify.Judge) -> None:
-    """Nothing else vouches for a run of one step that kept its inputs, or for the turns inside a stretch."""
+    """Compares a rerun's outputs with forward's, where no other check covers the step.
+
+    That is so for a run of one step that kept its inputs, and for the turns inside a stretch.
+    """
     if step.bijection.log is None and (step.inverts or step.later is not None or step.inputs is not None):
         return
     outputs = tensors_in(result)

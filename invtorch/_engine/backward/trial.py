@@ -23,7 +23,7 @@ BLAMELESS = "the start of a stretch has drifted"
 
 
 class Drifted(Exception):
-    """Its argument says by how much."""
+    """A trial's inputs are too far from forward's. The argument says how far."""
 
 
 class Trial(verify.Judge):
@@ -61,7 +61,7 @@ class Trial(verify.Judge):
         return False  # There is no need to ask why it is off.
 
     def when_passed(self, gauge: verify.Gauge, action: Callable[[], None]) -> None:
-        """It asks for the verdict now, since a tensor that waited for a failed one could not be mended."""
+        """Asks for the verdict first. A freed tensor that was left waiting on a failed check could not be mended."""
         if self.checks:
             self.judge(may_wait=True)
         super().when_passed(gauge, action)
@@ -81,7 +81,7 @@ class Trial(verify.Judge):
             super().decide(check)
 
     def _scale(self, check: verify.Check) -> float:
-        """Each part of a loop's state has its own, since a clock or a pressure may dwarf the others."""
+        """The size to measure an error against. Each part of a loop's state has its own, as one may dwarf the rest."""
         step, pace = self.step, self.step.bijection.pace
         scale = check.gauge.scale() if step.bijection.uses_run_scale else 0
         for index, expected in step.expected.items() if pace is not None else ():

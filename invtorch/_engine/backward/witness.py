@@ -28,7 +28,7 @@ class FlowBijection(Bijection):
     expected: Sequence[Fingerprint] = ()
 
     def witness(self, inputs: Sequence[Tensor], log_det: Any) -> None:
-        """The function calls this last. It takes note in forward, and compares in a trial."""
+        """Fingerprints indices, masks and `log_det` in forward, and compares them in a trial. Call it last."""
         step = state.call
         is_replay = step.to_recall is not None
         if is_replay and not self.is_on_trial:

@@ -50,7 +50,10 @@ def random_offset(generators: Sequence[Switch]) -> int:
 
 
 def require_same_graph(layer: Any, generators: Sequence[Switch], offset: int) -> None:
-    """Of a replay, whose forward ended at `offset`. Only within one graph does an offset mean the same numbers."""
+    """Refuses a replay in another CUDA graph than its forward, which left the generators at `offset`.
+
+    An offset stands for the same random numbers only within one graph.
+    """
     if random_offset(generators) < offset:
         raise InversionError(
             f"{describe(layer)} drew random numbers in one CUDA graph, and backward cannot draw them again in another. "
@@ -64,7 +67,7 @@ def current_stream(tensor: Tensor) -> Any:
 
 
 def has_hidden_random_state(module: nn.RNNBase) -> bool:
-    """cuDNN draws the dropout of a recurrent layer from a state of its own, which cannot be put back."""
+    """Whether cuDNN draws the layer's dropout. It does so from a state of its own, which cannot be put back."""
     if not (module.training and module.dropout and module.num_layers > 1):
         return False
     return any(map(torch.backends.cudnn.is_acceptable, module.parameters()))

@@ -100,7 +100,7 @@ class Layout:
 
 
 class SharedLayout(Layout):
-    """Of a tensor for which a replay gets one `alias`, wherever it is passed, and not a new leaf in each place.
+    """The layout of a tensor that a replay gets as one `alias` wherever it is passed, and not as several leaves.
 
     Code may ask whether two arguments are one object, as attention does with `query is key`, or read an attribute.
     """

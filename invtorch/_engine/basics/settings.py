@@ -30,7 +30,7 @@ _generator_lock = threading.RLock() if sys.version_info < (3, 12) else None
 
 
 def roll_back(undo: Undo) -> None:
-    """If Ctrl-C interrupts it, a second call finishes the job."""
+    """Puts the old values back, last first. If Ctrl-C interrupts it, a second call finishes the job."""
     while undo:
         put, value = undo[-1]
         put(value)
@@ -38,7 +38,7 @@ def roll_back(undo: Undo) -> None:
 
 
 def keep_backward_on_this_thread(undo: Undo) -> None:
-    """For a replay that may take gradients. A device's thread may be waiting for the replay, and could not serve it."""
+    """Lets a replay take gradients itself. The device's thread could not serve it, since that may be waiting for it."""
     undo.append((torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled()))
     torch.autograd.set_multithreading_enabled(False)
 
@@ -84,7 +84,7 @@ class Settings:
 
 
 def current_settings(devices: Devices) -> Settings:
-    """They are nearly always the same, so calls share one object for as long as something holds it."""
+    """The settings as they are now. They seldom change, so calls share one object for as long as something holds it."""
     settings = _latest[devices]() if devices in _latest else None
     if settings is None or list(map(call, settings.getters)) != settings.values:
         _latest[devices] = weakref.ref(settings := Settings(devices))

@@ -129,7 +129,10 @@ def _signs(rows: int, columns: int, device: torch.device) -> Tensor:
 
 
 def _random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Wide ones are cut from the next power of two, so that batches of varying size need few copies to a device."""
+    """A fixed matrix of random signs.
+
+    A wide one is cut from that of the next power of two, so that batches of varying size need few copies to a device.
+    """
     width = columns if columns <= _COLUMNS else 2 ** columns.bit_length()
     matrix = _signs(rows, width, device)[:, width - columns :].to(dtype)
     # A constant error is common, so each row is shifted to give it exactly its expected length.
@@ -162,7 +165,7 @@ def _project(dense: Tensor) -> Tensor:
 
 
 def _checksum_shape(size: int) -> tuple[int, int]:
-    """Of rows that begin `_SUMS` elements apart. They overlap, so as to leave nothing out."""
+    """The number and the length of rows that begin `_SUMS` elements apart. They overlap, so as to leave nothing out."""
     return (size // _SUMS, _SUMS + size % _SUMS) if size >= _SUMS else (1, size)
 
 

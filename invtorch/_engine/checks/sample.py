@@ -60,12 +60,12 @@ def _pattern(form: tuple[Any, Any, torch.Size, torch.dtype], stride: tuple[int, 
 
 
 class Sample(fingerprint.Summary):
-    """Of the tensors at some positions in a list. On an accelerator it takes one operation for all of them."""
+    """A few elements of each tensor at some positions in a list. An accelerator gathers them all in one operation."""
 
     __slots__ = ("early", "patterns", "positions")
 
     def __init__(self, tensors: Sequence[Tensor], positions: list[int], is_kept: bool = True, early: int = 0) -> None:
-        """One that `is_kept` until backward packs its numbers, which takes time and saves memory.
+        """A sample that `is_kept` until backward packs its numbers, which takes time and saves memory.
 
         The last `early` positions are from the start of a stretch.
         """
@@ -105,14 +105,14 @@ class Sample(fingerprint.Summary):
         self.numbers, self.pending = array("f", numbers), None
 
     def agrees_with(self, other: Any, limit: float) -> bool:
-        """It is quick, and true only if `error` is within `limit` even with all the distance in the smallest tensor."""
+        """A quick test. It passes only if `error` would be within `limit` with all the distance in one tensor."""
         if not (self.pending is other.pending is None and self.patterns == other.patterns):
             return False
         fewest = min(map(_number, filter(None, self.patterns)), default=0)
         return math.dist(self.numbers, other.numbers) <= limit * SMALLEST * math.sqrt(fewest)
 
     def error(self, other: Sample, with_early: bool = True) -> float:
-        """That of the worst tensor, among those that lay the same way in both."""
+        """The relative error of the worst tensor, among those that have the same layout in both samples."""
         patterns = self.patterns if with_early else self.patterns[: len(self.patterns) - self.early]
         pairs = zip(self._parts(), other._parts(), patterns, other.patterns, strict=False)
         errors = [_error(mine, theirs) for mine, theirs, one, two in pairs if one and two and one[:3] == two[:3]]
@@ -126,7 +126,7 @@ class Sample(fingerprint.Summary):
 
 
 def _error(expected: Sequence[float], actual: Sequence[float]) -> float:
-    """It leaves out the worst eighth, since rounding can put a few elements across a kink or a threshold."""
+    """The relative error without the worst eighth, since rounding can put a few elements across a kink."""
     length = max(math.hypot(*expected), SMALLEST * math.sqrt(len(expected)))
     if not math.isfinite(length):
         return 0

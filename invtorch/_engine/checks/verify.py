@@ -115,7 +115,7 @@ class Gauge:
         self._scale = 0.0
 
     def share_lock(self, other: Gauge) -> None:
-        """For a run that takes streams of both, so that a replay of either may need that run's."""
+        """Gives two gauges one lock, since a run has taken streams from both, and their replays now depend on it."""
         # The smaller group joins the larger, so that a long graph is not gone through at each of its steps.
         guest, host = sorted((self, other), key=lambda gauge: len(gauge.sharers or ()))
         host.sharers = host.sharers or weakref.WeakSet([host])
@@ -137,7 +137,7 @@ class Gauge:
 
 
 class Check(NamedTuple):
-    """A comparison that did not pass at a glance."""
+    """A comparison that did not pass the quick test, and waits for a judge."""
 
     layer: Any
     gauge: Gauge
@@ -152,7 +152,10 @@ class Check(NamedTuple):
     uses_run_scale: bool = True
 
     def error_by_own_size(self) -> float:
-        """Later streams may dwarf an input. Zeros have no size of their own, and a loop's state starts near them."""
+        """The error against the input's own size, which later streams may dwarf.
+
+        It is 0 for an input of zeros, which has no size, and in a loop, whose state often starts near zero.
+        """
         return 0 if self.is_in_loop or not self.expected.length else self.expected.error(self.actual, SMALLEST)
 
 
@@ -293,7 +296,7 @@ def _differs_in_bits(check: Check) -> bool:
 
 
 def _worst(findings: list[_Finding]) -> _Finding:
-    """An error passes on to all earlier layers, so the worst layer is the one that added the most to it."""
+    """Picks the layer to name. An error passes on to all earlier layers, so that is the one that added the most."""
     if _differs_in_bits(findings[0].check):
         return findings[0]
     # Streams and activations are measured differently. The kind that went wrong first is nearer the cause.

@@ -39,7 +39,7 @@ def warn_of_compiled_autograd() -> None:
 
 
 def _subnetwork(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Dynamo starts only at code outside PyTorch, which `nn.Sequential` is not."""
+    """Gives Dynamo a frame to start at. It starts only at code outside PyTorch, which `nn.Sequential` is not."""
     torch.empty(0)  # If it ever found no operation here, as for `nn.Identity`, it would compile no subnetwork again.
     return fn(*args, **kwargs)
 

@@ -44,7 +44,10 @@ class Proxies:
         return args, {name: self._proxy(each, may_move=False) for name, each in kwargs.items()}
 
     def _note_listed(self, values: tuple[Any, ...]) -> None:
-        """With a proxy in one place only, Dynamo would see two objects in forward, and one in a replay."""
+        """Notes the tensors in lists and dicts, which get no proxy anywhere.
+
+        With a proxy in one place only, Dynamo would see two objects in forward, and one in a replay.
+        """
         for value in values:
             if type(value) is tuple:
                 self._note_listed(value)
@@ -69,7 +72,7 @@ class Proxies:
         return with_attributes(proxy, value)
 
     def pass_on_changes(self) -> None:
-        """If the code has changed a proxy in place, it meant the original."""
+        """Copies each proxy that the code has changed in place to its original, which is what the code meant."""
         for original, proxy, version, node in self.made.values():
             if private.version(proxy) != version:
                 with torch.set_grad_enabled(proxy.grad_fn is not node):

@@ -33,7 +33,7 @@ class Asking(Bijection):
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
-    """Their values, with one wait for the device."""
+    """Reads the values of `scalars`, with one wait for the device."""
     if fingerprint.reads_are_free(scalars[0]):
         return [each.tolist() for each in scalars]  # type: ignore[misc]
     refuse_capture(scalars[0])
@@ -41,7 +41,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
 
 
 def refuse_capture(tensor: Tensor, what: str = "`exact=True`", fix: str = "Set `exact=False`") -> None:
-    """Call it before reading from `tensor`."""
+    """Raises if a read from `tensor` would fall inside the capture of a CUDA graph."""
     if not fingerprint.reads_are_free(tensor):
         accelerator.refuse_capture(what, fix)
 
@@ -71,7 +71,7 @@ class Deferral:
         return not fingerprint.reads_are_free(tensor) and state.options.budget is None
 
     def ask_later(self) -> None:
-        """The function that is running has left `questions`."""
+        """Notes that the step whose function is running has left `questions`."""
         self._asker = state.call
         if not self._row:  # An alias keeps the caller's tensor from being freed before the answers come.
             self._inputs = [each.detach() for each in self._inputs]

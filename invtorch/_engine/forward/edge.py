@@ -61,7 +61,7 @@ def take(tensor: Tensor, layer: Any) -> Stream:
 
 
 def _kept_with(stream: Stream, tensor: Tensor) -> Stream:
-    """A kept stream holds its whole storage, so it would free nothing to drop another tensor in there."""
+    """A kept stream for a tensor in the storage of a kept `stream`. To drop that tensor would free nothing."""
     other = Stream(tensor)
     other.gauge = stream.gauge
     other.keep(stream.kept_because)
@@ -138,7 +138,7 @@ class OpenRun:
         return None if tensor.grad_fn is not None else _why_not_free(tensor, options)
 
     def _find_maker(self) -> None:
-        """Under a tolerance, a run drops only inputs that one earlier step can make again."""
+        """Finds the earlier step that can make the inputs again, under a tolerance. Inputs from elsewhere are kept."""
         self.earlier, self.positions = None, {}
         for index, stream in self.streams.items():
             if stream.is_kept:
@@ -188,14 +188,14 @@ class OpenRun:
         self.first.sources, stream.kept_because = [*self.first.sources, stream], None
 
     def _fingerprint(self, tensor: Tensor, stream: Stream, with_bits: bool) -> Fingerprint:
-        """It is kept with the stream, since one run's output is the next one's input."""
+        """The stream's fingerprint. It is taken only once, though one run's output is the next one's input."""
         if stream.fingerprint is None or (with_bits and not stream.fingerprint.is_exact):
             stream.fingerprint = Fingerprint(stream.value, with_bits)  # type: ignore[arg-type]
             self.run.gauge.dtypes |= {tensor.dtype}
         return stream.fingerprint
 
     def _overflow_risk(self, tensor: Tensor, fingerprint: Fingerprint) -> str | None:
-        """Nothing can be rebuilt from an inf or a NaN."""
+        """The reason to keep an input that has an inf or a NaN, or may have. Nothing can be rebuilt from those."""
         if fingerprint.pending is None:
             return reasons.NOT_FINITE if fingerprint.overflowed else None
         if tensor.grad_fn is None and torch.float16 in (tensor.dtype, *self.run.settings.autocast):
@@ -247,7 +247,7 @@ class OpenRun:
             last.products = [each for each in outputs if each not in inputs]
 
     def _keep_all_inputs(self) -> None:
-        """An overflow cannot be inverted, so the run falls back on ordinary checkpointing."""
+        """Makes the run fall back on ordinary checkpointing, since an overflow cannot be inverted."""
         first, observer = self.first, self.run.options.observer
         for index in self.streams.keys() - self.held.keys():
             self._hold(index)
@@ -290,7 +290,7 @@ class OpenRun:
 
 
 def _for_capture(options: Options) -> Options:
-    """A graph runs without Python, so nobody would read its checks."""
+    """The options for a run in a CUDA graph. That runs without Python, so nobody would read its checks."""
     if options.tolerance is not None:
         accelerator.refuse_capture("`tolerance`", "Set `tolerance=None`")
     return options._replace(check=False)

@@ -32,7 +32,7 @@ _vacancies: set[weakref.ref[Vacancy]] = set()
 
 
 def why_not_free(tensor: Tensor) -> str | None:
-    """The caller must hold one detached alias of `tensor`."""
+    """The reason to leave the storage of `tensor` alone, if any. The caller must hold one detached alias of it."""
     storage = tensor.untyped_storage()
     if not private.CAN_FREE:
         return reasons.CANNOT_FREE
@@ -48,7 +48,7 @@ def why_not_free(tensor: Tensor) -> str | None:
 
 
 def pin(tensor: Tensor) -> None:
-    """Its storage will never be freed, since a refill may move it."""
+    """Marks a storage that must never be freed, since a refill could give it another address."""
     tensor.untyped_storage().invtorch_pinned = True  # type: ignore[attr-defined]
 
 
@@ -82,7 +82,7 @@ class Vacancy:
             self.restore(tensor)
 
     def offer(self, values: Tensor, judge: Judge) -> None:
-        """Refills the tensor once the checks so far have passed. To insist on that now could be a wait."""
+        """Refills the tensor once the checks so far have passed. To judge them now could mean waiting for a device."""
         judge.when_passed(self.gauge, functools.partial(_refill_if_wanted, weakref.ref(self), values))
         if self.stream is not None:
             self.judge, self.is_lost, self.stream = judge, True, None
@@ -142,7 +142,7 @@ class Vacancy:
 
 
 def _refill_if_wanted(link: weakref.ref[Vacancy], values: Tensor) -> None:
-    """The link is weak because a vacancy holds its judge, who never gets this far if backward raises."""
+    """Refills a vacancy that still exists. A strong link would be a cycle, since a vacancy holds its judge."""
     if (vacancy := link()) is not None:
         vacancy.refill(values)
 
@@ -200,7 +200,7 @@ def _trapped(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _identity(tensor: Tensor) -> int:
-    """The same for a tensor and its aliases, where that can be told."""
+    """A number that is the same for a tensor and its aliases, where that can be told."""
     has_storage = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return id(tensor.untyped_storage() if has_storage else tensor)
 

@@ -16,7 +16,7 @@ class Reading:
         self._arrival = None if queue is None else queue.record_event()
 
     def value(self) -> int:
-        """Waits only for the work that was queued before this was made. Where PyTorch shows no queue, for all."""
+        """The number. It waits for the work that was queued before this was made, or for all if there is no queue."""
         if self._arrival is not None:
             self._arrival.synchronize()
         return int(self._scalar)

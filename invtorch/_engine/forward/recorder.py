@@ -107,7 +107,7 @@ class Recorder:
                 self._keep_steps_alive(open_run)
 
     def _keep_steps_alive(self, open_run: OpenRun) -> None:
-        """Mending starts from the first step. The graph would not hold that if a later one detaches its input."""
+        """Ties the first step, where mending starts, to the outputs. A later step that detaches would let it go."""
         has_several = self.firsts is not None or open_run.first is not open_run.last.step
         self.firsts = open_run.first, self.firsts
         for output in tensors_in(open_run.last.result) if has_several else ():
@@ -146,7 +146,7 @@ def _layouts_if_all_can_be_rebuilt(args: tuple[Any, ...]) -> list[Layout] | None
 
 
 def _take_fingerprints(recording: Recording) -> None:
-    """Of the inputs of a step inside a run."""
+    """Fingerprints the inputs of a step inside a run."""
     step, handed_on = recording.step, recording.note_handed_on()
     options = step.run.options
     if options.observer is not None:

@@ -35,7 +35,7 @@ _device = attrgetter("device")
 
 
 class Recording:
-    """Making one runs the function. Until `drop`, the graph then holds all that plain autograd's would."""
+    """A step in forward. Making one runs the function, and until `drop` the graph holds all that it has saved."""
 
     layout_of: Callable[[Tensor], Layout] = Layout  # for the arguments of `reuse` calls
 
@@ -106,7 +106,7 @@ class Recording:
                 self._share(aliases)
 
     def _share(self, aliases: dict[int, Tensor]) -> None:
-        """If a context tensor is also an input, or has attributes, its alias has to serve wherever it is passed."""
+        """Gives a replay one alias in every place, for a context tensor that is also an input or has attributes."""
         inputs = set(map(id, self.args))
         aliases = {key: alias for key, alias in aliases.items() if key in inputs or vars(alias)}
 
@@ -244,7 +244,7 @@ class Recording:
                 node.register_prehook(hook)
 
     def _keep_ranks_together(self) -> None:
-        """A replay that one rank makes alone would wait for the others for ever."""
+        """Notes that replays communicate with other ranks. One that a rank made alone would wait for ever."""
         run, ranks = self.step.run, torch.distributed
         if ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1:
             run.gauge.is_collective = True
@@ -252,7 +252,7 @@ class Recording:
                 verify.warn(verify.RANKS_MAY_PART)
 
     def sizes(self, kept: Sequence[Tensor]) -> tuple[Sizes, Sizes]:
-        """Of the saved tensors, and of the arguments, as far as `drop` would free them."""
+        """The sizes of the saved tensors and those of the arguments, as far as `drop` would free them."""
         step = self.step
         staying = {id(each.untyped_storage()) for each in (*kept, *step.reads()) if is_plain(each.detach())}
 
@@ -264,5 +264,5 @@ class Recording:
         return measure([slot[0] for slot in slots if slot]), measure([*self.tensors, *tensors_in(self.arguments)])
 
     def recomputed_bytes(self) -> int:
-        """What the step saves, beyond its arguments."""
+        """The bytes that the step saves, beyond its arguments."""
         return sum(self.sizes(self.tensors)[0].values())

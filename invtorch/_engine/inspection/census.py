@@ -10,7 +10,7 @@ from ..basics.layout import is_plain
 
 
 class Census:
-    """It counts each storage once."""
+    """Adds up the bytes of tensors, and counts each storage once."""
 
     def __init__(self, given: Sequence[Tensor]) -> None:
         """`given` were there before, and do not count."""

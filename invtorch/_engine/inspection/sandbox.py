@@ -54,7 +54,7 @@ class _Replacing(Search):
 
 
 class _ReplacingData(_Replacing):
-    """It goes deeper, as a batch of graphs needs, but into no module or function."""
+    """The same search for data. It goes deeper, as a batch of graphs needs, but into no module or function."""
 
     depth = 3 * DEPTH
 
@@ -102,7 +102,7 @@ def sandbox(*roots: Any, replace: Callable[[Tensor], Tensor] = _duplicate) -> It
 
 @contextlib.contextmanager
 def sandbox_of_data(data: Any, replace: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
-    """The same for containers and plain objects. It yields the tensors that they hold during the block."""
+    """A `sandbox` for containers and plain objects. It yields the tensors that they hold during the block."""
     search = _ReplacingData((data,), replace)
     with _replaced(search, (data,)):
         found = [search.replacements[id(each)] if is_replaced else each for _, each, is_replaced in search.found]
@@ -111,7 +111,7 @@ def sandbox_of_data(data: Any, replace: Callable[[Tensor], Tensor]) -> Iterator[
 
 @contextlib.contextmanager
 def sandbox_of_called(known: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
-    """The same for each module that the block calls, unless it is part of a `known` one. It yields a list of them."""
+    """A `sandbox` for each module that the block calls, apart from those in `known` ones. It yields a list of them."""
     seen = {id(module) for root in known for module in root.modules()}
     called: list[nn.Module] = []
 

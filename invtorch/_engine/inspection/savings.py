@@ -17,7 +17,7 @@ def note_plain_call(layer: Any, reason: str) -> None:
 
 
 class Savings:
-    """Make one at the end of a step's function in forward, and read it once the run has ended. Sizes are bytes."""
+    """The bytes that one step frees. Make it at the end of the step's function, and read it once the run has ended."""
 
     def __init__(self) -> None:
         step = state.call

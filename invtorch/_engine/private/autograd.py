@@ -34,7 +34,10 @@ def saver() -> Any:
 
 
 def savers_above(outer: Any) -> list[Any]:
-    """Of the hooks that have been pushed since `saver` returned `outer`. Only the innermost can be looked at."""
+    """Lists the `saver` of each hook that has been pushed since `saver` returned `outer`.
+
+    PyTorch shows only the innermost hook, so this pops them one by one and then pushes them back.
+    """
     savers, popped = [], []
     try:
         while (top := saver()) is not outer and top is not None:

@@ -37,7 +37,7 @@ def uncompiled(module: Any) -> Any:
 
 
 def is_exporting() -> bool:
-    """Older Dynamos trace the public function as True. Their flag tells the truth."""
+    """Whether `torch.export` is tracing. Older Dynamos always say yes to the public function, so ask the flag too."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
@@ -48,7 +48,7 @@ def in_compiled_autograd() -> bool:
 
 
 def never_compiled(function: F) -> F:
-    """For hooks that autograd may call while Dynamo is on. `torch.compiler.disable` would import Dynamo."""
+    """Keeps Dynamo out of a hook that autograd calls. `torch.compiler.disable` would do so too, but imports Dynamo."""
     with contextlib.suppress(AttributeError):
         frames = _C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
@@ -63,7 +63,7 @@ thread_has, _thread_value = find("_C._is_key_in_tls", lambda key: False), find("
 
 
 def graph_trees() -> Sequence[Any]:
-    """What runs them on each device, for this thread or for the one whose backward it serves."""
+    """The manager of these graphs on each device, for this thread or for the one whose backward it serves."""
     if not thread_has(TREES):
         return ()
     managers = [getattr(each, "tree_manager", None) for each in _thread_value(TREES).values()]
@@ -73,7 +73,10 @@ def graph_trees() -> Sequence[Any]:
 
 @contextlib.contextmanager
 def same_iteration(trees: Any) -> Iterator[None]:
-    """Once backward has begun, `trees` would take a compiled call for the next iteration, and overwrite gradients."""
+    """Makes the compiled calls in a block count as part of the current training step.
+
+    Once backward has begun, `trees` would take such a call for the start of the next step, and overwrite gradients.
+    """
     was_pending = getattr(trees, _IS_PENDING)
     try:
         setattr(trees, _IS_PENDING, True)

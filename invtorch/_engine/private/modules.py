@@ -38,12 +38,12 @@ hook_options_in = itemgetter(
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    """Unlike `Module.children`, it lists a child once for each of its names."""
+    """The submodules by name. Unlike `Module.children`, it lists a child once for each of its names."""
     return module._modules
 
 
 def weight_dtype(module: nn.Module) -> torch.dtype | None:
-    """That of its first floating-point parameter. A `DataParallel` replica lists none, and keeps copies elsewhere."""
+    """The dtype of its first floating-point parameter. A `DataParallel` replica keeps its parameters elsewhere."""
     for part in module.modules():
         copies = getattr(part, "_former_parameters", None)
         for weight in copies.values() if copies else part.parameters(recurse=False):

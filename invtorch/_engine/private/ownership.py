@@ -60,7 +60,7 @@ def is_sole_owner(tensor: Tensor) -> bool:
 
 @torch.inference_mode(False)
 def _calibrate() -> list[tuple[Any, ...]]:
-    """The counts differ between versions of PyTorch and Python, so take them from known cases."""
+    """Counts the holders of tensors that nothing else holds, since the counts vary with PyTorch and Python."""
     samples = [torch.empty(1, device="cpu", requires_grad=leaf) for leaf in (False, True)]
     samples.append(torch.empty(1, device="cpu").view(1))
     aliases = [sample.detach() for sample in samples]

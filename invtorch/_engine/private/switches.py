@@ -14,7 +14,7 @@ without_autocast = need("_C._DisableAutocast")
 
 
 def _mode_stack(*names: str) -> list[Any]:
-    """Functions for its length, an item, a pop and a push. If one is missing, a replay leaves the stack as it is."""
+    """Finds a mode stack's functions for length, item, pop and push. If one is missing, the stack counts as empty."""
     found = [find(f"_C.{name}", None) for name in names]
     return found if all(found) else [lambda: 0, None, None, None]
 
@@ -69,7 +69,7 @@ _BACKENDS, _OPERATIONS = ("cuda",) * 3 + ("mkldnn",) * 3, ("matmul", "conv", "rn
 
 
 def _get_precisions() -> list[str]:
-    """Of float32 products, convolutions and recurrent layers, such as "tf32"."""
+    """The precisions, such as "tf32", of float32 products, convolutions and recurrent layers."""
     return list(map(_get_precision, _BACKENDS, _OPERATIONS))
 
 

@@ -24,7 +24,7 @@ class Mentions(NamedTuple):
 
 
 def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, Any, Any]]:
-    """The place, the name and the value of each. Finding them runs none of the user's code."""
+    """The place, name and value of each part of `value` that the code mentions. It runs none of the user's code."""
     if type(value) in weakref.ProxyTypes:
         value = referent(value)
     if type(value) in SCALARS or isinstance(value, (Tensor, type, FunctionType, MethodType, torch.jit.ScriptModule)):
@@ -56,7 +56,10 @@ def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, 
 
 @functools.lru_cache(maxsize=1024)
 def class_members(kind: Any, names: frozenset[str]) -> list[tuple[str, Any]]:
-    """It leaves out those of `nn.Module`, whose names (`to`, `float`) code mostly uses on tensors."""
+    """The members of a class that have one of `names`.
+
+    It leaves out those of `nn.Module`, since code that mentions `to` or `float` mostly means a tensor's.
+    """
     bases = [base for base in reversed(kind.__mro__) if base not in (object, nn.Module, ModuleType)]
     members = {name: member for base in bases for name, member in vars(base).items()}
     return [(name, members[name]) for name in names & members.keys()]
@@ -68,7 +71,7 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 
 def names_in_member(member: Any) -> frozenset[str]:
-    """Those in the code of a method or a property, inside its decorators. Other members of a class have none."""
+    """The names in the code of a method or a property, inside its decorators. Other members of a class have none."""
     if isinstance(member, property):
         return names_in_member(member.fget)
     if isinstance(member, (FunctionType, staticmethod, classmethod)) and hasattr(member, "__wrapped__"):
@@ -91,7 +94,7 @@ def state_globals(function: FunctionType) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def needs_only_self(method: Any) -> bool:
-    """True for most methods. A class is not apt to change, so the answer is cached."""
+    """Whether a method reaches no state except through `self`, as most do. Classes seldom change, so it is cached."""
     if type(method) is not FunctionType or hasattr(method, "__wrapped__"):
         return False
     if is_library(method.__module__):
@@ -125,7 +128,7 @@ def has_inverse(value: Any) -> bool:
 
 
 def is_library(module_name: str | None) -> bool:
-    """Code of PyTorch's and ours depends on nothing but its arguments and its `self`."""
+    """Whether the code is PyTorch's or ours, which depends on nothing but its arguments and its `self`."""
     return f"{module_name}.".startswith(("torch.", "invtorch."))
 
 

@@ -118,7 +118,7 @@ class Log:
 
 
 def write_dict(container: dict[Any, Any], contents: dict[Any, Any]) -> None:
-    """It never empties the dict, which may be the `__dict__` of a module."""
+    """Makes `container` equal to `contents`, in order. It never empties it, since it may be a module's `__dict__`."""
     for key, item in contents.items():
         if dict.get(container, key, ABSENT) is not item:  # some subclasses refuse every write
             container[key] = item
@@ -130,7 +130,7 @@ def write_dict(container: dict[Any, Any], contents: dict[Any, Any]) -> None:
 
 
 class ScriptCode:
-    """TorchScript saves other tensors, in another order, once it has optimised its code. So calls run without."""
+    """Discards TorchScript's optimised code, which would save other tensors than the first calls did."""
 
     def __init__(self, scripted: Any) -> None:
         self.scripted = scripted

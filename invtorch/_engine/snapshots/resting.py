@@ -14,14 +14,14 @@ _known = WeakIdKeyDictionary()  # by module
 
 
 class Resting:
-    """A replay reads the buffers themselves. Only if one has changed by then does it get the copies, made once.
+    """A module's buffers, copied once. A replay reads the buffers themselves, or the copies if one has changed.
 
     BatchNorm changes its statistics without moving their versions, but its counter gives it away. That is why a
     module's buffers rest together.
     """
 
     def __init__(self, buffers: dict[str, Any], copies: dict[str, Tensor]) -> None:
-        """There is no copy of a large buffer. It is watched, like a weight."""
+        """`copies` leaves out the large buffers. Those are only watched, like weights."""
         self.buffers, self.copies = buffers, copies
         self.tensors = [each for each in buffers.values() if each is not None]
         self.large = [each for name, each in buffers.items() if each is not None and name not in copies]
@@ -32,7 +32,7 @@ class Resting:
 
     @staticmethod
     def of(module: nn.Module, buffers: dict[str, Any]) -> Resting | None:
-        """If an earlier call has left these very buffers as they still are."""
+        """The module's resting buffers, or None unless an earlier call has left these very tensors as they are now."""
         if module.training or module not in _known:
             return None
         links, conditions, copies = _known[module]
@@ -45,6 +45,6 @@ class Resting:
         return list(map(private.condition, self.tensors)) != self.conditions
 
     def put_back(self) -> None:
-        """For a replay, which puts the module's own tensors back afterwards."""
+        """Gives the module clones of the copies, if a buffer has changed. The replay restores its own afterwards."""
         if self.has_changed():
             self.buffers.update({name: copy.clone() for name, copy in self.copies.items()})

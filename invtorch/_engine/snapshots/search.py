@@ -80,15 +80,15 @@ class Search:
         self.places.append((Contents(buffers), contents))
 
     def may_read_statistics(self, module: nn.Module) -> bool:
-        """Whether other code than its own may read the buffers of `module`: its hooks, or a module found before it."""
+        """Whether the buffers of `module` may be read by its hooks, or by a module that was found before it."""
         return self.names_statistics or any(private.registries_in(vars(module))[3:])
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
-        """A module's parameters, if one of them is not just an `nn.Parameter`."""
+        """Visits a module's parameters, if one of them is not just an `nn.Parameter`."""
         self._contents(parameters, None, DEPTH)
 
     def sharded_parameters(self, parameters: dict[str, Any]) -> None:
-        """Those of one of the `sharded` modules, whether or not they are gathered at the moment."""
+        """Visits the parameters of one of the `sharded` modules, whether or not they are gathered at the moment."""
         self.odd_parameters(parameters)
 
     def visit(self, value: Any, name: Any = None, depth: int = DEPTH, can_rebind: bool = True) -> Any:
@@ -198,7 +198,7 @@ class Search:
         return kind
 
     def _scripted(self, module: nn.Module) -> None:
-        """A TorchScript module keeps its state outside Python."""
+        """Visits a TorchScript module, which keeps its state outside Python."""
         self.has_user_code = True
         self.places.append((ScriptCode(module), None))
         tensors = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
@@ -268,7 +268,7 @@ class Search:
     def _follow(
         self, parts: list[tuple[Place | None, Any, Any]], mentions: Mentions, depth: int, owner: Any = None
     ) -> None:
-        """Of each value, it visits the parts that the code mentions, or the whole if it mentions none."""
+        """Visits the parts of each value that the code mentions, or the whole value if it mentions none."""
         for place, name, value in parts:
             if id(value) not in self.seen and (id(value), mentions.names) not in self.seen and value is not ABSENT:
                 is_split = depth and (self.follows_names or type(value) is ModuleType)
@@ -293,7 +293,7 @@ class Search:
 
 
 def _has_tensor(items: Any) -> bool:
-    """Among `items`, or in tuples among them."""
+    """Whether there is a tensor among `items`, or in a tuple among them."""
     for each in items:
         item = referent(each) if type(each) in weakref.ProxyTypes else each
         if isinstance(item, Tensor) or (isinstance(item, tuple) and _has_tensor(item[:LONG])):
@@ -302,12 +302,15 @@ def _has_tensor(items: Any) -> bool:
 
 
 def _is_bookkeeping(kind: type) -> bool:
-    """FSDP's hooks lead to its record of where the training step stands, which a replay must see as it is by then."""
+    """Whether the class is one of `torch.distributed`, whose objects are not wound back.
+
+    FSDP's hooks lead to its record of where the training step stands, and a replay must see that as it is by then.
+    """
     return f"{kind.__module__}".startswith("torch.distributed.")
 
 
 def forget_classes() -> None:
-    """A class can hold one of its own instances, as that of a parametrized module does."""
+    """Empties the caches of classes. They could keep a model alive, since a parametrized module's class holds it."""
     for cache in (class_members, needs_only_self, _kind_of):
         cache.cache_clear()
 
@@ -325,7 +328,7 @@ class _Kind(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(kind: Any) -> _Kind | None:
-    """None for PyTorch's ordinary modules."""
+    """What is special about a class of modules, or None for PyTorch's ordinary ones."""
     is_users = not all(is_library(base.__module__) for base in kind.__mro__[:-1])
     is_scripted, is_recurrent = issubclass(kind, torch.jit.ScriptModule), issubclass(kind, nn.RNNBase)
     is_compiled, has_inverse = private.is_compiled_class(kind), hasattr(kind, "inverse")

@@ -39,7 +39,7 @@ def snapshot_of(module: nn.Module) -> Snapshot:
 
 
 def _without_copies(snapshot: Snapshot, root: nn.Module) -> Snapshot:
-    """None stands for `root` in it, since the cache must not keep that alive."""
+    """A snapshot for the cache, without copies of buffers. None stands for `root`, which it must not keep alive."""
     shared = snapshot.copy()
     shared.places, shared.copies, shared.has_objects = [], {}, True  # Even a buffer may lead back to the model.
     shared.in_training = [None if each is root else each for each in snapshot.in_training]
@@ -56,7 +56,7 @@ def _with_new_copies(shared: Snapshot, root: nn.Module) -> Snapshot:
 
 
 def _forget_modules(phase: str, info: dict[str, int]) -> None:
-    """A hook or another object can lead from a cached snapshot back to its model, which must still be collected.
+    """Before a full garbage collection, drops the cached snapshots that may lead back to their model, as a hook can.
 
     The collector of Python 3.14.0 works only in small steps, so a thousand of those count as a full collection.
     """
@@ -79,7 +79,7 @@ atexit.register(gc.callbacks.remove, _forget_modules)  # before Python clears th
 
 
 def snapshot_with(module: nn.Module | None, code: Sequence[Any], arguments: Sequence[Any]) -> Snapshot:
-    """Of `module`, and of whatever else the functions in `code` and their `arguments` lead to."""
+    """A snapshot of `module`, and of whatever else the functions in `code` and their `arguments` lead to."""
     snapshot = Snapshot(()) if module is None else snapshot_of(module)
     for root in (*code, *arguments):
         if not adds_nothing(root, module):

@@ -48,7 +48,10 @@ class _Copy(NamedTuple):
 
 
 class Snapshot(Search):
-    """It is filled before a call and during it, and closed after it. One that `is_shared` is never changed."""
+    """The state that a search has found, with its values.
+
+    It is filled before a call and during it, and closed after it. One that `is_shared` is never changed.
+    """
 
     is_shared = False
     owner: weakref.ref[nn.Module]  # of a shared one, which goes when the module does
@@ -115,7 +118,7 @@ class Snapshot(Search):
             self.places.append((Contents(parameters), contents))
 
     def sharded_parameters(self, parameters: dict[str, Any]) -> None:
-        """A replay sees whichever parameters the module has by then."""
+        """Only watches them. FSDP swaps parameters in and out, so a replay sees whichever the module has by then."""
         found = [each for each in parameters.values() if each is not None]
         self.is_sharded = self.is_collective = True
         self.watched += found
@@ -286,7 +289,7 @@ class Snapshot(Search):
                 items[:] = old
 
     def _require_memory(self, weights: Sequence[Tensor], layer: Any) -> None:
-        """To compute with a weight whose memory FSDP has taken away would crash."""
+        """Raises if FSDP has taken away a weight's memory, since to compute with that weight would crash."""
         for each in weights:
             is_dense = each.layout is torch.strided
             if is_dense and each.numel() and not each.untyped_storage().nbytes() and id(each) not in self.swapped:
@@ -313,17 +316,17 @@ def _are_aliases(one: Tensor, other: Tensor) -> bool:
 
 
 def _is_normalisation(module: nn.Module) -> bool:
-    """PyTorch's own, which in training only write their buffers, and in evaluation only read them."""
+    """Whether it is one of PyTorch's, which in training only write their buffers, and in evaluation only read them."""
     return type(module).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, nn.InstanceNorm1d.forward)
 
 
 def _is_short_vector(tensor: Tensor) -> bool:
-    """Such as running statistics, a counter or a temperature. A copy for each call hardly shows in memory."""
+    """Whether a copy for each call hardly shows in memory, as for running statistics, a counter or a temperature."""
     return tensor.ndim < 2 and tensor.numel() <= _SHORT
 
 
 def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
-    """It compares the values too, since a write through `.data` leaves the version alone."""
+    """Whether the buffer still equals its copy. The version is not enough, since a write through `.data` keeps it."""
     if private.version(buffer.tensor) != buffer.version:
         return False
     if trusts_version:
@@ -347,6 +350,6 @@ def _with_clones(contents: Any, clones: dict[int, Tensor]) -> Any:
 
 
 def _remove_appended(items: list[Any], is_modules: bool, length: int) -> None:
-    """What a replay appends stays, unless the list is a module's or the item is part of the replay's graph."""
+    """Removes what a replay has appended to a module's list. From any other, it removes only the replay's graph."""
     appended = [] if is_modules else items[length:]
     items[length:] = [item for item in appended if not (isinstance(item, Tensor) and item.grad_fn is not None)]

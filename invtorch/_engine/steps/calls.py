@@ -87,7 +87,7 @@ class Call(Tape):
         return reasons.CHANGED_SPARSE if is_sparse else reasons.CHANGED_WEIGHT
 
     def _record_users(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
-        """The user's code may call modules that the search has not found, and TorchScript."""
+        """Makes a call of the user's code. It watches for modules that the search has missed, and curbs TorchScript."""
         snapshot: Any = self.snapshot
         was_watching, optimises = state.is_watching, snapshot.has_user_code and private.may_optimise_scripts()
         # Compiled code is not watched, or Dynamo would compile it once with the hook and once without.
@@ -119,7 +119,7 @@ class Call(Tape):
             self.not_replayable_because = reasons.GRAPHED
 
     def note_new_tensors(self) -> None:
-        """Those that the snapshot has come to watch since the call began."""
+        """Notes the conditions of the tensors that the snapshot has come to watch since the call began."""
         new = self.snapshot.watched[len(self.conditions) :]  # type: ignore[union-attr]
         self.conditions = [*self.conditions, *map(private.condition, new)]
 

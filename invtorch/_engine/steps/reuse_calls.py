@@ -49,7 +49,7 @@ def key_of(fn: Any, args: Any, kwargs: Any, context: dict[str, Any]) -> tuple[An
 
 
 def _outline(value: Any, tensors: list[Tensor]) -> Any:
-    """Equal for arguments that differ in nothing but the values of their tensors, which it collects."""
+    """Collects the tensors in `value`, and returns the rest in a form that can be compared."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return None if value.is_nested else value.shape
@@ -94,7 +94,7 @@ class ReuseCall(Call):
     has_repeats: bool = False  # whether compiled code got one tensor by several arguments, which then share a layout
 
     def note_repeats(self, tensors: Sequence[Tensor]) -> None:
-        """Dynamo would compile another graph if the inverse passed two equal tensors where forward passed one."""
+        """Notes which arguments are one tensor. Given two in a replay, Dynamo would compile another graph."""
         by_id = dict(zip(map(id, tensors), self.layouts, strict=True))
         self.layouts, self.has_repeats = [by_id[id(each)] for each in tensors], len(by_id) < len(tensors)
 

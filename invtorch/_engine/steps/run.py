@@ -47,7 +47,7 @@ class Bijection:
 
 
 class Run:
-    """All of this is read once, at the first step. It holds no step, since every step holds it."""
+    """What the steps of a run share. It is read once, at the first step, and holds no step, since each holds it."""
 
     ends: Sequence[Fingerprint | None] = ()  # of the last outputs, which everything is rebuilt from
     overflowed = False  # whether an input of a step is known to have an inf or a NaN

@@ -20,7 +20,10 @@ from .stream import Stream
 
 @dataclass(eq=False, repr=False, slots=True)
 class Step(Call):
-    """A `Recording` fills it in. The graph holds it, through the hooks that unpack its slots."""
+    """One call of a function that has an inverse.
+
+    A `Recording` fills it in. The graph holds it, through the hooks that unpack its slots.
+    """
 
     bijection: Any = None
     run: Any = None  # its `Run`
@@ -70,7 +73,7 @@ class Step(Call):
         return (self.later is not None and self.later.is_rounded) or any(each.is_rounded for each in self.sources)
 
     def fresh_constants(self) -> Any:
-        """Each replay gets lists and dicts of its own, which it may change."""
+        """A copy of `constants` for one replay, with lists and dicts of its own that it may change."""
         return map_leaves(lambda each: each, self.constants, limit=LONG)
 
     def empty(self) -> None:
@@ -86,7 +89,7 @@ class Step(Call):
             slot.clear()
 
     def release(self) -> None:
-        """No replay can be needed again. The inputs stay as they are, and the graph frees each slot after its use."""
+        """Lets go of all that a replay needs, once no other can follow. The inputs and the full slots stay."""
         for link in self.dropped.values():
             if (stream := link()) is not None:
                 stream.rebuilder = None

@@ -46,7 +46,7 @@ class Pace:
         self.has_attributes = False  # whether a tensor that those may get has Python attributes
 
     def group(self) -> int:
-        """For how many turns to plan at once: a whole number of stretches."""
+        """The number of turns to plan at once, which is a whole number of stretches."""
         return LONGEST - LONGEST % self.turns
 
     def observe(self, step: Step, inputs: Sequence[Tensor]) -> None:
@@ -114,7 +114,7 @@ class ReuseLog:
         self.has_twins = False
 
     def note(self, step: Step, fn: Any, args: Any, kwargs: Any) -> Any:
-        """In forward."""
+        """Serves a `reuse` call in forward, and notes its kind."""
         if is_inside_step():
             key, tensors = key_of(fn, args, kwargs, {})
             wanted = key, list(map(_form, tensors)), torch.is_grad_enabled()
@@ -130,7 +130,7 @@ class ReuseLog:
         return call_plainly(step, fn, args, kwargs)
 
     def collect(self, step: Step, fn: Any, args: Any, kwargs: Any) -> Any:
-        """In the inverse."""
+        """Serves a `reuse` call of the inverse, and keeps what it saves and returns."""
         key, tensors = key_of(fn, args, kwargs, {})
         for position in reversed(range(len(self.calls))):
             if position not in step.outcomes and (kind := self.calls[position]).key == key:
@@ -161,7 +161,7 @@ class ReuseLog:
         return result.detach() if type(result) is Tensor else map_leaves(Tensor.detach, result)
 
     def recall(self, step: Step, positions: Any, pairing: Pairing, fn: Any, args: Any, kwargs: Any) -> Any:
-        """In the function's second run. `positions` counts its calls."""
+        """Serves a `reuse` call of the function's second run from what `collect` kept. `positions` counts the calls."""
         if step.outcomes and is_inside_step() and (outcome := step.outcomes.pop(next(positions), None)):
             result, saved, parts, versions, given = outcome
             is_intact = private.versions(parts) == versions  # The inverse may have changed them.

@@ -38,7 +38,7 @@ class _Linkable:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Tape(_Linkable):
-    """A slot is known by its position, which is the same in forward and in a replay."""
+    """The slots of one call. Each is known by its position, which is the same in forward and in a replay."""
 
     layer: Any  # for reports
     slots: list[Slot]
@@ -114,7 +114,7 @@ class Tape(_Linkable):
     # Backward
 
     def fill_gaps(self, tensors: list[Tensor], result: Any) -> None:
-        """Takes what a replay saved."""
+        """Fills the slots with what a replay has saved, and compares that with forward's."""
         try:
             signatures = list(map(signature, tensors))
         except RuntimeError:
@@ -129,9 +129,11 @@ class Tape(_Linkable):
             self.doubt = None if is_alike and math.dist(sample.numbers, again.numbers) <= _NEGLIGIBLE else again
 
     def _reconcile(self, signatures: list[Any], tensors: list[Tensor]) -> None:
-        """Versions may differ, since a replay runs on rebuilt inputs and on copies, but a parameter's may not.
+        """Raises unless the differences between a replay's signatures and forward's are harmless.
 
-        So may the name of a ragged size. Such a tensor is replaced in both lists. And DeepSpeed empties a parameter
+        Versions may differ, since a replay runs on rebuilt inputs and on copies, but a parameter's may not.
+
+        The name of a ragged size may differ, and such a tensor is replaced in both lists. DeepSpeed empties a parameter
         as soon as its module has returned, so an empty one may have any shape.
         """
         if len(signatures) != len(self.signatures):
@@ -155,7 +157,10 @@ class Tape(_Linkable):
 
 
 def _first_activations(tensors: list[Tensor], known: Sequence[Any]) -> list[int]:
-    """The first turn of a stretch has drifted most. A part of its state counts too, since the rest may dwarf that."""
+    """The positions of a stretch's first activations, which have drifted most.
+
+    A part of the loop's state counts too, since the rest of the state may dwarf it.
+    """
     seen, positions = set(map(id, known)), []
     for position, tensor in enumerate(tensors):
         if id(tensor) not in seen and tensor.requires_grad and private.root(tensor).grad_fn is not None:
@@ -167,7 +172,7 @@ def _first_activations(tensors: list[Tensor], known: Sequence[Any]) -> list[int]
 
 
 def _signatures_of_nested(tensors: list[Tensor]) -> list[Any]:
-    """A strided nested tensor has no shape, and raises if it is asked for one."""
+    """The signatures of tensors among which is a strided nested one, which raises if it is asked for its shape."""
     return [
         (() if each.is_nested and each.layout is torch.strided else each.shape, each.dtype, private.version(each))
         for each in tensors
@@ -175,7 +180,7 @@ def _signatures_of_nested(tensors: list[Tensor]) -> list[Any]:
 
 
 def _leave_graph(slot: Slot) -> None:
-    """The graph holds the slot, so a slot that held the graph would never be freed."""
+    """Detaches the tensor in a slot. The graph holds the slot, so a slot that held the graph would never be freed."""
     if slot[0].grad_fn is not None:
         slot[0] = slot[0].detach()
 
