@@ -260,6 +260,16 @@ def test_subnetworks_run_twice(name):
     assert benchmark.Pair(name, 4, benchmark.Size(4, 8, 8)).evaluations() == 2
 
 
+def test_a_zuko_flow_where_transforms_keep_their_inverse_in_their_state(monkeypatch):
+    """To import Pyro has this effect."""
+    monkeypatch.setattr(torch.distributions.Transform, "__getstate__", lambda self: vars(self).copy())
+    assert benchmark.Pair("zuko `RealNVP`", 4, benchmark.Size(4, 8, 8)).evaluations() == 2
+    oracle = zuko.flows.RealNVP(features=4, transforms=3, hidden_features=[8])
+    convert.flow(model := copy.deepcopy(oracle))
+    with engine_runs():
+        assert_trains_alike(model, oracle, lambda model: model().rsample((6,)).square().mean())
+
+
 def test_an_autoregressive_flow_takes_less():
     pair = benchmark.Pair("zuko `MAF`", 16, SIZE)
     assert pair.peak(pair.converted) < 0.3 * pair.peak(pair.plain)

@@ -27,6 +27,13 @@ def test_containers():
     assert len(trees.tensors_in(tree)) == 4
 
 
+def test_where_a_transform_keeps_its_inverse():
+    transform = torch.distributions.ExpTransform()
+    assert vars(transform)[private.CACHED_INVERSE] is None
+    inverse = transform.inv
+    assert vars(transform)[private.CACHED_INVERSE] is not None and vars(inverse)[private.CACHED_INVERSE] is transform
+
+
 def test_module_registries():
     norm = nn.BatchNorm1d(1)
     parameters, buffers, *_ = private.registries_in(vars(norm))

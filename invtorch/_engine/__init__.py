@@ -59,6 +59,7 @@ from .inspection.sandbox import (
 from .inspection.savings import Savings, note_plain_call
 from .inspection.watching import AfterEachOperation
 from .private import (
+    CACHED_INVERSE,
     allocations,
     backward_id,
     children,
@@ -74,6 +75,7 @@ from .steps.run import Bijection
 from .steps.stretch import Pace, ReuseLog
 
 __all__ = [
+    "CACHED_INVERSE",
     "AfterEachOperation",
     "Asking",
     "Bijection",

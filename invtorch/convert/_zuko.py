@@ -118,7 +118,6 @@ def _forget_inverses(value: Any) -> None:
         for item in value:
             _forget_inverses(item)
     elif isinstance(value, Transform):
-        state = value.__getstate__()  # all but the link to its inverse
         if type(value).inv is Transform.inv:  # An inverse overrides that, and needs its link.
-            vars(value).update(state)
-        _forget_inverses(list(state.values()))
+            setattr(value, _engine.CACHED_INVERSE, None)
+        _forget_inverses([each for name, each in vars(value).items() if name != _engine.CACHED_INVERSE])

@@ -32,6 +32,7 @@ from .compilers import (
 )
 from .lookup import MISSING
 from .modules import (
+    CACHED_INVERSE,
     COMPILED_CALL,
     MODULE_INTERNALS,
     children,
