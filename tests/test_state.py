@@ -520,6 +520,62 @@ def test_a_hook_that_lives_only_during_the_call(form):
     assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: Hooking(*mlp(4)))
 
 
+class Collector:
+    def __init__(self):
+        self.by_name, self.listed, self.nested = {}, [], collections.defaultdict(dict)
+
+    def method(self, module, inputs, output):
+        self.latest = output
+
+    def hook(self, way):
+        by_name, listed, nested, latest = self.by_name, self.listed, self.nested, None
+
+        def rebind(module, inputs, output):
+            nonlocal latest
+            latest = output
+
+        return {
+            "dict": (lambda module, inputs, output: by_name.update(a=output), lambda: by_name["a"]),
+            "list": (lambda module, inputs, output: listed.append({"a": output}), lambda: listed[-1]["a"]),
+            "nested": (lambda module, inputs, output: nested[0].update(a=(output,)), lambda: nested[0]["a"][0]),
+            "method": (self.method, lambda: self.latest),
+            "variable": (rebind, lambda: latest),
+        }[way]
+
+
+@all_forms
+@pytest.mark.parametrize("way", ["dict", "list", "nested", "method", "variable"])
+def test_a_removed_hook_keeps_the_activation_of_forward(form, way):
+    """As in Grad-CAM, which asks for the gradient of what a hook has caught."""
+
+    def program(net):
+        hook, caught = Collector().hook(way)
+        with of_type(net, nn.Linear)[2].register_forward_hook(hook):
+            total = loss(net(batch()))
+        caught().retain_grad()
+        total.backward(retain_graph=True)
+        return caught().grad.clone(), torch.autograd.grad(total, caught())
+
+    assert_same(form, program)
+
+
+@all_forms
+def test_a_removed_hook_is_replayed_but_counts_only_forward(form):
+    def program(net):
+        sizes = []
+
+        def hook(module, inputs):
+            sizes.append(len(inputs[0]))
+            return inputs[0].sin()
+
+        with of_type(net, nn.Linear)[2].register_forward_pre_hook(hook):
+            y = net(batch())
+        loss(y).backward()
+        return sizes
+
+    assert_same(form, program)
+
+
 @all_forms
 def test_a_global_hook_that_is_gone_by_backward(form):
     def program(net):
