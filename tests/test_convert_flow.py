@@ -660,6 +660,18 @@ def test_a_stored_flow_keeps_opening():
         assert_trains_alike(model, oracle, lambda model: model().log_prob(x).mean())
 
 
+def test_other_weights_through_functional_call():
+    def build():
+        return Trained(zuko.flows.RealNVP(4, transforms=3, hidden_features=[8]), lambda flow: flow().log_prob(x).mean())
+
+    model, other, x = build(), build(), torch.randn(6, 4)
+    expected = torch.autograd.grad(other(None), list(other.parameters()))
+    convert.flow(model)
+    with engine_runs():
+        loss = torch.func.functional_call(model, dict(other.named_parameters()), (None,))
+        torch.testing.assert_close(torch.autograd.grad(loss, list(other.parameters())), expected)
+
+
 def test_a_deleted_model_goes_at_once():
     model, _, call, handle = converted("zuko_realnvp")
     gc.disable()

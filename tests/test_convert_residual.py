@@ -543,6 +543,26 @@ def test_the_models_own_checkpointing_is_refused(is_reentrant):
         y.sum().backward()
 
 
+def test_a_call_from_an_adjoint_solver_is_refused():
+    model, y = stack(), data() * 1
+    convert.residual(model)
+    y.register_hook(torch.enable_grad()(lambda gradient: model(gradient)))
+    with pytest.raises(InversionError, match=r"called during backward.*adjoint solver"):
+        y.sum().backward()
+
+
+def test_other_weights_through_functional_call():
+    model, x = stack(), data()
+    other = copy.deepcopy(model)
+    for weight in other.parameters():
+        weight.data *= 1.1
+    expected = outcome(lambda x: momentum(other, x), other, x)
+    convert.residual(model)
+    with engine_runs():
+        actual = outcome(lambda x: torch.func.functional_call(model, dict(other.named_parameters()), x), other, x)
+    torch.testing.assert_close(actual, expected)
+
+
 def test_a_checkpoint_of_just_the_block_is_harmless():
     model, x = stack(), data()
     blocks = [lambda x, block=block: checkpoint(block, x, use_reentrant=False) for block in model]

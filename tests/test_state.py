@@ -520,6 +520,31 @@ def test_a_hook_that_lives_only_during_the_call(form):
     assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: Hooking(*mlp(4)))
 
 
+class GrowingTable(nn.Linear):
+    """As a rotary embedding that fills its cache in place, as far as the longest input so far."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.filled = 0
+        self.register_buffer("table", torch.zeros(64, 4))
+
+    def forward(self, x):
+        if len(x) > self.filled:
+            self.table[: len(x)], self.filled = torch.arange(len(x))[:, None], len(x)
+        return super().forward(x) * self.table[: len(x)].cos()
+
+
+@all_forms
+def test_a_cache_that_grows_before_backward_is_named_with_a_fix_that_works(form):
+    def program(net, lengths):
+        net(torch.randn(lengths[0], 8).double())
+        sum(loss(net(torch.randn(length, 8).double())) for length in lengths[1:]).backward()
+
+    with pytest.raises(InversionError, match=r"`table`.*cache that grows.*longest input"):
+        program(stack(form, subnet=GrowingTable), [6, 6, 9])
+    assert_same(form, lambda net: program(net, [9, 6, 9]), subnet=GrowingTable)
+
+
 class Collector:
     def __init__(self):
         self.by_name, self.listed, self.nested = {}, [], collections.defaultdict(dict)

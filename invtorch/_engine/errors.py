@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from . import private
 
+LAST_RESORT = "`checkpoint=False` on the layer, or `remove()` on a conversion, always works."
+
 
 class InversionError(RuntimeError):
     """Backward cannot recover what forward saw. The message names the cause and the fix."""
@@ -65,11 +67,13 @@ def _locate(layer: Any) -> tuple[Any, str]:
     return model, path
 
 
-def modified(layer: Any, what: str) -> InversionError:
+def modified(layer: Any, what: str, may_be_cache: bool = False) -> InversionError:
     return InversionError(
         f"{describe(layer)}: {what} was modified by an inplace operation after the forward pass, and its old "
         "values are needed. Use the out-of-place operation (for example `y = y + z`, or `inplace=False`), change "
         "a clone, or make the change after backward."
+        + " If it is a cache that grows, fill it before training, with one call on the longest input."
+        * may_be_cache
     )
 
 
@@ -96,7 +100,8 @@ def failed_replay(layer: Any, error: Exception, may_differentiate_reuse: bool) -
         f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspect}If the inverse "
         "raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a cache "
         "that has grown since forward, pass the values by keyword, or call backward inside that context. On an "
-        "accelerator, backward sees a context only under `torch.autograd.set_multithreading_enabled(False)`."
+        "accelerator, backward sees a context only under `torch.autograd.set_multithreading_enabled(False)`. "
+        f"{LAST_RESORT}"
     )
     try:
         return type("InversionError", (InversionError, type(error)), {"__module__": __name__})(message)

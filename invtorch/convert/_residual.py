@@ -24,6 +24,12 @@ from ._momentum import MomentumStep, hidden_state
 from ._patch import Handle, Patch, apply
 
 _TRACKER = ModuleTracker()  # which can tell whether backward is running
+_SWITCH_CHECKPOINTING_OFF = (
+    "Switch the model's checkpointing off. In transformers, call `model.activation_checkpointing_disable()`, and give "
+    "`Trainer` `activation_checkpointing=False`. Older versions have `gradient_checkpointing_disable` and "
+    "`gradient_checkpointing` for those. TRL's trainers and PEFT's `prepare_model_for_kbit_training` switch it on by "
+    "default."
+)
 
 
 def residual(blocks: nn.ModuleList | nn.Sequential, *, bits: int = 4) -> Handle:
@@ -252,14 +258,16 @@ def _require_blocks(blocks: Any) -> None:
 
 def _refuse_checkpointing(block: nn.Module) -> None:
     """A checkpoint would keep the input that the conversion drops, and would rerun the block without its lag."""
-    is_rerun = _TRACKER.is_bw and not _engine.replaying()
-    if is_rerun or getattr(block, "gradient_checkpointing", False):
+    if getattr(block, "gradient_checkpointing", False):
         raise _engine.InversionError(
             f"{type(block).__name__} is checkpointed by the model, but a converted block recomputes itself, and the "
-            "two do not combine. Switch the model's checkpointing off. In transformers, call "
-            "`model.activation_checkpointing_disable()`, and give `Trainer` `activation_checkpointing=False`. Older "
-            "versions have `gradient_checkpointing_disable` and `gradient_checkpointing` for those. TRL's trainers and "
-            "PEFT's `prepare_model_for_kbit_training` switch it on by default."
+            f"two do not combine. {_SWITCH_CHECKPOINTING_OFF}"
+        )
+    if _TRACKER.is_bw and not _engine.replaying():
+        raise _engine.InversionError(
+            f"{type(block).__name__} is converted, and was called during backward, where it may compute another "
+            "function than it did in forward. An adjoint solver, such as `odeint_adjoint`, makes such calls: use the "
+            f"ordinary solver, or call `remove()` on the handle. So does a checkpoint. {_SWITCH_CHECKPOINTING_OFF}"
         )
 
 

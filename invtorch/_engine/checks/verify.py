@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import InversionError, InversionWarning, describe_with_cause
+from ..errors import LAST_RESORT, InversionError, InversionWarning, describe_with_cause
 from ..scope import Options
 from .fingerprint import Fingerprint, Summary, fetch
 from .sample import SMALLEST, Sample
@@ -46,11 +46,10 @@ _STATE = (
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"{REUSE} {_STATE}"
-_LAST_RESORT = "`checkpoint=False` on the layer, or `remove()` on a conversion, always works."
-UNTRACKED = f"{_STATE} {_ROUNDING} {_LAST_RESORT}"
+UNTRACKED = f"{_STATE} {_ROUNDING} {LAST_RESORT}"
 ANOTHER_PATH = (
     f"{_STATE} If the layer gets a tensor as an argument and also holds it, attention no longer finds that "
-    f"`key is value`: pass it as an argument in both places. {_ROUNDING} {_LAST_RESORT}"
+    f"`key is value`: pass it as an argument in both places. {_ROUNDING} {LAST_RESORT}"
 )
 COMPILED = (
     "The layer has compiled code, and Dynamo may have run another graph than in forward, or none. "
@@ -58,7 +57,7 @@ COMPILED = (
     "and do not reset the compiler before backward. A device's own thread may not see the new limit, so on one, "
     "call backward under `torch.autograd.set_multithreading_enabled(False)`. "
 )
-BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE}"
+BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE} {LAST_RESORT}"
 _REDUCED = "In 16 bits, rounding is the likely cause. An `InvertibleSequential` of `exact=True` couplings has none."
 _NOT_DETERMINISTIC = (
     "`exact=True` and converted blocks need code that gives the same bits for the same input, and this is not "
@@ -314,7 +313,7 @@ def _message(check: Check, error: float) -> str:
     likeliest = _REDUCED if check.gauge.has_16_bits() else ""
     advice = [check.suspect or likeliest, check.advice]
     if _differs_in_bits(check):
-        advice = [_NOT_DETERMINISTIC, _STATE]
+        advice = [_NOT_DETERMINISTIC, _STATE, LAST_RESORT]
     elif cause:
         advice = [cause]
     verb = "may be" if isinstance(check.expected, Sample) and check.expected.early else "are"

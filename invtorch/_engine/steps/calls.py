@@ -175,7 +175,8 @@ class Call(Tape):
         """Undoes `requires_grad_` and `to` for the replay. A change of values cannot be undone."""
         for tensor, (version, requires_grad, dtype, device) in zip(snapshot.watched, self.conditions, strict=True):
             if private.saved_version(tensor) != version:
-                raise modified(self.layer, f"{snapshot.name_of(tensor)}, which the layer uses,")
+                what = f"{snapshot.name_of(tensor)}, which the layer uses,"
+                raise modified(self.layer, what, may_be_cache=not (requires_grad or private.is_parameter(tensor)))
             if (tensor.dtype, tensor.device) != (dtype, device):
                 undo.append((functools.partial(setattr, tensor, "data"), tensor.data))
                 tensor.data = tensor.data.to(device, dtype)
