@@ -33,7 +33,7 @@ def replaying() -> bool:
     >>> seen
     [False, True]
     """
-    return state.call is not None and state.call.to_recall is not None
+    return state.call is not None and state.call.is_replay
 
 
 class _Memory(NamedTuple):
@@ -64,10 +64,11 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return fn(*args, **kwargs)
     call, (key, module) = state.call, _identify(fn)
     if replaying():
-        found = [index for index, memory in enumerate(call.to_recall) if memory.key == key]
+        found = [memory for memory in call.to_recall if memory.key == key]
         if not found:  # only the inverse makes this call
             return fn(*args, **kwargs)
-        memory = call.to_recall.pop(min(found, key=lambda index: call.to_recall[index].module is not module))
+        memory = next((each for each in found if each.module is module), found[0])
+        call.to_recall = [each for each in call.to_recall if each is not memory]
         for (_, put), after in memory.random:
             put(after)
         return map_leaves(_copy, memory.result)

@@ -115,7 +115,7 @@ def is_recording(without_grad: bool = False, layer: Any = None) -> bool:
             private.decorate_recomputation(saver, disabled(), "disabled")
         return False
     if state.call is not None and is_inside_step():
-        if state.options.observer is not None and layer is not None and state.call.to_recall is None:  # in forward
+        if state.options.observer is not None and layer is not None and not state.call.is_replay:
             state.options.observer.ran_inside(layer, state.call.layer)
         return False
     if private.MISSING:

@@ -30,13 +30,12 @@ class FlowBijection(Bijection):
     def witness(self, inputs: Sequence[Tensor], log_det: Any) -> None:
         """Fingerprints indices, masks and `log_det` in forward, and compares them in a trial. Call it last."""
         step = state.call
-        is_replay = step.to_recall is not None
-        if is_replay and not self.is_on_trial:
+        if step.is_replay and not self.is_on_trial:
             return
-        saved = step.saver if is_replay else [slot[0] for slot in step.slots]
+        saved = step.saver if step.is_replay else [slot[0] for slot in step.slots]
         choices = [each for each in saved if not (each.is_floating_point() or each.is_complex())]
         actual = [Fingerprint(each.detach()) for each in (*choices, *tensors_in(log_det))]
-        if not is_replay:
+        if not step.is_replay:
             self.expected = actual
             return
         fetch([*self.expected, *actual])

@@ -42,7 +42,8 @@ class Call(Tape):
     # While its code runs
     on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
     saver: Any = None  # whose method is the saved-tensor hook
-    to_recall: list[Any] | None = None  # in a replay, the memories that have not been handed out
+    is_replay: bool = False
+    to_recall: Sequence[Any] = ()  # in a replay, the memories that have not been handed out
 
     # Forward
 
@@ -153,7 +154,7 @@ class Call(Tape):
             for (get, put), old in self.random:
                 undo.append((put, get()))
                 put(old)
-            state.call, self.to_recall = self, [*self.memories]
+            self.is_replay, self.to_recall, state.call = True, self.memories, self
             private.set_grad_enabled(has_grad)
             result = code(*args, **kwargs)
             if fill:
@@ -209,7 +210,7 @@ def _on_module_call(module: nn.Module, args: Any) -> None:
         private.watch_module_calls(_on_module_call, False)
         return
     running = state.call
-    if running.to_recall is None and running.snapshot and id(module) not in running.snapshot.module_ids:
+    if not running.is_replay and running.snapshot and id(module) not in running.snapshot.module_ids:
         running.snapshot = running.snapshot.unshared()
         running.snapshot.add((module,))
         running.note_new_tensors()
