@@ -360,7 +360,7 @@ class Queue:
 def test_freeing_and_refilling_follow_the_streams(monkeypatch):
     log = []
     now = [Queue("forward", log)]
-    monkeypatch.setattr(accelerator, "current_stream", lambda tensor: now[0])
+    monkeypatch.setattr(accelerator, "current_queue", lambda tensor: now[0])
     monkeypatch.setattr(
         torch.Tensor,
         "record_stream",

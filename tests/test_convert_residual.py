@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import invtorch
 from benchmarks.waits import host_waits
 from invtorch import InversionError, InversionWarning, convert
-from invtorch._engine import current_stream
+from invtorch._engine import current_queue
 from invtorch._meter import added_bytes
 from invtorch.convert import _lost
 from invtorch.convert._packing import pack, unpack
@@ -530,7 +530,7 @@ def test_passes_that_stop_short_leave_no_memory_and_no_growing_list(checks):
 
     passes()
     assert added_bytes(lambda: (passes(), model(x)), x.device) == 0 == added_bytes(passes, x.device)
-    assert len(_lost._unsettled[current_stream(x)]) <= 1
+    assert len(_lost._unsettled[current_queue(x)]) <= 1
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

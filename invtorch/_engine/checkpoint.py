@@ -1,19 +1,14 @@
 """The engine's entry points."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .backward.inversion import invert
-from .basics.layout import Layout
 from .compiling.compiler import must_leave_graph, outside_graph
 from .forward.recorder import Recorder
-from .forward.recording import Recording
-from .inspection.sandbox import copy_tensors, sandbox
 from .scope import is_recording, scope, state
-from .steps.run import Bijection, Run
+from .steps.run import Bijection
 
 R = TypeVar("R")
 
@@ -42,6 +37,7 @@ def invertible_checkpoint(
         check: Compare each rebuilt input with a fingerprint of the original.
         context: Given to both directions, and never freed. Tensors in it receive gradients.
 
+    >>> import torch
     >>> x = torch.randn(8, requires_grad=True)
     >>> y = invertible_checkpoint(torch.sinh, torch.asinh, x)
     >>> x.untyped_storage().nbytes()
@@ -81,17 +77,3 @@ def checkpoint(
     result = recorder.step(bijection, args, context)
     recorder.end_run()
     return result
-
-
-def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Sequence[Any]:
-    """What backward would rebuild for `args`. It changes no input, buffer or random stream."""
-    roots = bijection.layer, bijection.function, bijection.inverse, args, context
-    with sandbox(*roots), torch.inference_mode(False), torch.no_grad():
-        for _ in range(2):  # a first call may initialise the layer
-            inputs, keywords = copy_tensors(torch.clone, (args, context))
-            layouts = [Layout(each) if isinstance(each, Tensor) else None for each in inputs]
-            recording = Recording(bijection, Run(state.options, inputs, None), inputs, keywords, layouts)
-            if recording.step.not_replayable_because is None:
-                break
-        recording.note_reuse_arguments()
-        return invert(recording.step, recording.outputs, fill=False, pairs=None)

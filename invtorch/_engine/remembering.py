@@ -79,7 +79,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
             result = own.record(fn, args, kwargs, functools.partial(unpack, own, own.layer), None)
     finally:
         own.keep_slots()
-    random = [(generator, generator[0]()) for generator, _ in own.random]
+    random = [(generator, generator[0]()) for generator, _ in own.random_before]
     call.memories = [*call.memories, _Memory(key, module, map_leaves(_copy, result), random)]
     return result
 

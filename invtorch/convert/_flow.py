@@ -72,7 +72,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _layers_in(module: nn.Module) -> Iterator[_Found]:
-    """The libraries' containers are layers too. They are told by what they hold: the layers that have the weights."""
+    """Yields each layer and its fate. A container has a layer's class too, but its inner layers have the weights."""
     if (adapter := _adapter_for(module)) is not None and adapter.has_cheap_inverse(module):
         yield _Found(module, adapter, _INVERTIBLE)
         return

@@ -26,7 +26,7 @@ class Ledger:
         self.calls = self.gain = self.largest = 0
 
     def enter(self, savings: Savings, input_bytes: int) -> None:
-        """A call that keeps its inputs holds its outputs too, which are as large."""
+        """Counts one call's savings. One that keeps its inputs pays for them, and for outputs of the same size."""
         self.calls += 1
         if savings.awaits_backward():
             self.first = self.first or savings

@@ -27,8 +27,8 @@ def _are_within_range(sums: Sequence[Tensor]) -> Tensor:
 class Lost:
     """The elements that one step has to store. It holds the whole streams until the device has said how many.
 
-    That settles it, on a CPU at once. Otherwise the next block asks, the last block asks for itself, and backward for
-    any that are left.
+    `settle` reads that count. On the CPU it runs at once. On a device the next block calls it, the last block calls
+    its own, and backward calls any that are left.
     """
 
     _picked: Picked | None = None
@@ -44,7 +44,7 @@ class Lost:
         if self._count.is_free:
             self.settle()
         else:
-            _unsettled[_engine.current_stream(is_lost)].append(weakref.ref(self))
+            _unsettled[_engine.current_queue(is_lost)].append(weakref.ref(self))
 
     def settle(self) -> Picked | None:
         """Waits for the count, unless it has before, and returns the elements."""
@@ -55,6 +55,6 @@ class Lost:
 
 def settle_earlier(like: Tensor) -> None:
     """Settles all that were made in the queue that operations on `like` go to now."""
-    for link in _unsettled.pop(_engine.current_stream(like), ()):
+    for link in _unsettled.pop(_engine.current_queue(like), ()):
         if (lost := link()) is not None:
             lost.settle()

@@ -112,7 +112,7 @@ class Stack:
     def __init__(self, bits: int) -> None:
         self.bits = bits
         self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
-        self.changed_before: Block | None = None  # the latest block, unless it got just what another had returned
+        self.changed_before: Block | None = None  # the latest block, if the model changed its input
         self.plain_calls: Counter[int] = Counter()  # that saved no memory, by the block's id
         self.knows_scale = False  # whether a first input has been held against the grid
 

@@ -149,7 +149,7 @@ def _conformed(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tensor:
 def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], outputs: Any, judge: verify.Judge) -> None:
     advice = verify.BUILT_IN if step.bijection.is_trusted else verify.INVERSE
     for call in step.reuses if advice is verify.INVERSE else ():
-        advice = verify.INVERSE_OR_STATE if call.doubt else advice
+        advice = verify.INVERSE_OR_STATE if call.differing_sample else advice
     for index, expected in step.expected.items():
         actual = Fingerprint(inputs[index], step.bijection.checks_bits and not step.is_rounded)
         if expected.pending is not None and actual.pending is None:
@@ -160,7 +160,7 @@ def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], out
         judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)
         if judge.checks and not step.bijection.is_trusted and judge.is_excused_by_scale(judge.checks[-1], actual):
             judge.checks[-1] = judge.checks[-1]._replace(uses_run_scale=_leads_to_outputs(step, inputs, outputs))
-    # If those were only handed on, they say nothing about this step. Then the inputs that it kept have to.
+    # If all the checked inputs were only handed on, they do not test this step. So check the kept inputs instead.
     if step.held and step.bijection.is_trusted and step.expected.keys() <= step.handed_on.keys():
         for index, stream in step.held.items():
             if why_not_rebuild(kept := stream.read(step.layer, "an input")) is None:

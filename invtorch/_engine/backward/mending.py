@@ -52,12 +52,12 @@ class Mender:
         self.kept: dict[Step, Sequence[Any]] = {}
         self.ready: dict[Step, Sequence[Any]] = {}  # the inputs of steps that have passed their trial early
         self.reach = 0  # how many inverses have run since the last exact input
-        self.most_kept = 0.0  # by one recomputation
+        self.most_kept = 0.0  # the most inputs that one recomputation may keep
         self.successes: Counter[verify.Gauge] = Counter()
         self.failures: dict[verify.Gauge, list[_Failure]] = {}
 
     def rewind(self, step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> bool:
-        """Does what `rebuild` and `fill_slots` do. It returns False if there is no exact input left to start from."""
+        """Rebuilds or recomputes the inputs, and fills the slots. False if no exact input is left to start from."""
         if (inputs := self.kept.pop(step, None)) is None:
             self.reach += 1
             if (failure := self._try_inverse(step, outputs, fill)) is None:
@@ -132,7 +132,7 @@ class Mender:
             if (earlier := link()) is None or earlier.is_released:
                 return None
             path.append(earlier)
-        # However short the reach, a few times the square root of the depth is enough to keep.
+        # Keep at most twice the square root of the depth, however soon the inverses drift.
         self.most_kept = max(self.most_kept, 2 * math.sqrt(len(path)))
         gap = max(2 * self.reach // 3, math.ceil(len(path) / self.most_kept))
         step = path.pop()

@@ -35,12 +35,12 @@ class Pass(verify.Judge):
 
     filled: Step | None = None  # the step whose slots are full, while the graph is retained
     mender: Mender | None = None
-    settings: Settings | None = None  # those of a run, if they equal this pass's own and so need no applying
+    settings: Settings | None = None  # a run's settings, once they are known to be in force already
 
     def __init__(self, in_backward: bool) -> None:
         super().__init__()
         self.in_backward, self.lock = in_backward, threading.RLock()
-        self.is_last = in_backward and not private.graph_is_retained()  # no other pass can come the same way
+        self.frees_graph = in_backward and not private.graph_is_retained()  # no other pass can come the same way
         self.is_batched = in_backward and private.is_batched()
         self.never_finishes = in_backward and private.in_compiled_autograd()  # which skips backward's callbacks
         self.graph_trees = private.graph_trees()
@@ -78,7 +78,7 @@ _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autog
 @private.never_compiled
 def unpack(step: Any, layer: Any, slot: Slot) -> Tensor:
     """The hook through which autograd gets a saved tensor back."""
-    if step.saver is not None:  # Its code is running. `state` cannot tell, since a device has a thread of its own.
+    if step.saver is not None:  # The step's own code is taking gradients. `state.call` is unset on a device's thread.
         running = next((call for call in getattr(step, "reuses", ()) if call.saver is not None), step)
         running.takes_gradients = True
     try:
@@ -111,7 +111,7 @@ def replay(step: Step, fill: bool, gradients: Any = None, current: Pass | None =
         _rewind(step, fill, current)
         if not current.in_backward:
             current.finish()
-        elif fill and not current.is_last:
+        elif fill and not current.frees_graph:
             current.filled = step
         if current.never_finishes:
             current.report()
@@ -156,7 +156,7 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
         if run.settings is not current.settings or not fill:
             if torch.is_inference_mode_enabled():  # where a replay would save nothing
                 enter(torch.inference_mode(False), undo)
-            if current.is_batched:  # Only the gradients are, and vmap would refuse a replay its random numbers.
+            if current.is_batched:  # Only the gradients are batched. vmap would refuse a replay's random numbers.
                 enter(private.outside_transforms(), undo)
             if not current.in_backward:  # A device's thread may be waiting for this read to end.
                 keep_backward_on_this_thread(undo)
@@ -187,7 +187,7 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
         stream.forget()
     if later is not None and later.inverts:
         later.inputs = None
-    if current.is_last and (fill or not (step.slots or step.reuses)):
+    if current.frees_graph and (fill or not (step.slots or step.reuses)):
         step.release()
 
 

@@ -19,10 +19,10 @@ from ..steps.tape import Diverged
 
 
 def fill_slots(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], judge: verify.Judge) -> None:
-    has_gaps, has_doubts = step.has_gaps, False
+    has_gaps, has_differences = step.has_gaps, False
     for call in step.reuses:
         has_gaps = has_gaps or (call.has_gaps and not call.is_filled)
-        has_doubts = has_doubts or call.doubt is not None
+        has_differences = has_differences or call.differing_sample is not None
     if has_gaps or step.views:
         inputs = list(inputs)
         for index, stream in step.held.items():
@@ -30,9 +30,9 @@ def fill_slots(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], judge:
         step.fill_views([*inputs, *outputs])
         if has_gaps:
             _check_outputs(step, rerun(step, inputs, fill=True), judge)
-    for each in (*step.reuses, step) if has_gaps or has_doubts else ():
-        if each.sample is not None and each.doubt is not None:
-            judge.compare(step, "a tensor recomputed for backward", each.sample, each.doubt, _advice(step))
+    for each in (*step.reuses, step) if has_gaps or has_differences else ():
+        if each.sample is not None and each.differing_sample is not None:
+            judge.compare(step, "a tensor recomputed for backward", each.sample, each.differing_sample, _advice(step))
     if judge.checks:
         judge.judge(may_wait=False)
     step.is_filled = True

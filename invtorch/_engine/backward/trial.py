@@ -15,7 +15,7 @@ from ..steps.step import Step
 from .inversion import rebuild
 from .rerun import fill_slots
 
-_FOR_OWN_SIZE = 10  # tolerances
+_FOR_OWN_SIZE = 10  # Measured against its own size, an input may be off by this many times the tolerance.
 
 # This fault does not count towards calling an inverse useless. Where a loop starts at rest, the rounding of its later
 # states causes it, however good the inverse.
@@ -23,7 +23,7 @@ BLAMELESS = "the start of a stretch has drifted"
 
 
 class Drifted(Exception):
-    """A trial's inputs are too far from forward's. The argument says how far."""
+    """A trial's inputs are too far from forward's. The argument says what was off."""
 
 
 class Trial(verify.Judge):

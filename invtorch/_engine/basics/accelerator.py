@@ -61,7 +61,7 @@ def require_same_graph(layer: Any, generators: Sequence[Switch], offset: int) ->
         )
 
 
-def current_stream(tensor: Tensor) -> Any:
+def current_queue(tensor: Tensor) -> Any:
     """The queue that operations on `tensor` go to now, or None if its device has only one."""
     return torch.accelerator.current_stream(tensor.device) if tensor.device.type in ("cuda", "xpu") else None
 

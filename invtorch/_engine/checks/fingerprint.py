@@ -19,7 +19,7 @@ from ..basics.layout import in_memory_order
 
 _SIZE = 32
 _ROWS, _COLUMNS = 4, 251  # A large tensor is first folded to this shape. A prime width spreads each channel out.
-_SUMS = 61  # the same, for a checksum
+_SUMS = 61  # the width that a tensor is folded to for a checksum, also a prime
 _HUGE, _MORE_COLUMNS = 2**22, 16381  # A narrow fold of so many elements would leave most of a GPU idle.
 
 reads_are_free = attrgetter("is_cpu")  # whether Python can read a tensor without waiting for a device
@@ -129,7 +129,7 @@ def _signs(rows: int, columns: int, device: torch.device) -> Tensor:
 
 
 def _random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A fixed matrix of random signs.
+    """A fixed matrix of random signs, with each row shifted a little.
 
     A wide one is cut from that of the next power of two, so that batches of varying size need few copies to a device.
     """

@@ -20,7 +20,7 @@ from .sample import SMALLEST, Sample
 
 # The relative errors above which backward warns, in full precision and in reduced precision
 STREAM_LIMIT, REDUCED_STREAM_LIMIT = 1e-4, 1e-2
-REDUCED_ACTIVATION_LIMIT = 1e-1  # in full precision, it is a hundred times that of streams
+REDUCED_ACTIVATION_LIMIT = 1e-1  # In full precision, an activation's limit is 100 times a stream's.
 RAISE_ABOVE = 0.25
 RAISE_ABOVE_IF_SUSPECT = 0.01
 FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked into however small it is.
@@ -114,7 +114,7 @@ class Gauge:
         self._scale = 0.0
 
     def share_lock(self, other: Gauge) -> None:
-        """Gives two gauges one lock, since a run has taken streams from both, and their replays now depend on it."""
+        """Gives two gauges one lock. A run has taken streams from both, so a replay of either may replay that run."""
         # The smaller group joins the larger, so that a long graph is not gone through at each of its steps.
         guest, host = sorted((self, other), key=lambda gauge: len(gauge.sharers or ()))
         host.sharers = host.sharers or weakref.WeakSet([host])
@@ -151,7 +151,7 @@ class Check(NamedTuple):
     uses_run_scale: bool = True
 
     def error_by_own_size(self) -> float:
-        """The error against the input's own size, which later streams may dwarf.
+        """The error against the input's own size, which later streams may dwarf, or `SMALLEST` if that is larger.
 
         It is 0 for an input of zeros, which has no size, and in a loop, whose state often starts near zero.
         """
@@ -182,7 +182,7 @@ class Judge:
         run = step.run
         if run.options.observer is None and expected.agrees_with(actual, self.passes_below):
             return
-        is_unmarked = step.random and step.inverts and not any(call.random for call in step.reuses)
+        is_unmarked = step.random_before and step.inverts and not any(call.random_before for call in step.reuses)
         suspect = "The layer drew random numbers outside `reuse`." if is_unmarked else ""
         sources = [*filter(None, run.ends)] if step.inverts else ()
         is_in_loop = step.bijection.pace is not None
@@ -208,7 +208,7 @@ class Judge:
         return [*streams, *(each for check in self.checks for each in (check.expected, check.actual, *check.sources))]
 
     def judge(self, may_wait: bool) -> None:
-        """Judges the checks so far and raises if one fails, unless that would wait for a device and may not."""
+        """Judges the checks so far, and raises if one fails. Without `may_wait`, it skips that if it would wait."""
         if not may_wait and self.checks[-1].actual.pending is not None:
             return
         self.settle()
@@ -237,7 +237,7 @@ class Judge:
             return
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
         is_by_own_size = False
-        # `error` decides about a warning, and the part of it that is `certain` to matter about raising.
+        # `error` decides whether to warn. `certain`, the part that rounding cannot explain, decides whether to raise.
         if is_activation:
             if check.expected.agrees_with(check.actual, limit := activation_limit(check.gauge, STREAM_LIMIT)):
                 return

@@ -43,7 +43,7 @@ class Budget:
         self._waiting: deque[tuple[OpenRun, Sizes, Sizes]] = deque()  # with saved tensors and arguments
         self._held, self._saved = _Tally(), _Tally()  # everything, and the saved tensors among it
         self._saved_so_far = 0  # in bytes, whether they have been dropped since or not
-        self._has_just_dropped = False  # the step before the oldest that waits
+        self._has_just_dropped = False  # whether the step before the oldest waiting one was dropped
 
     def admit(self, run: OpenRun) -> None:
         saved, arguments = run.last.sizes(run.kept_tensors())

@@ -67,7 +67,7 @@ class Deferral:
     # For the steps
 
     def can_wait(self, tensor: Tensor) -> bool:
-        """Whether to leave questions about `tensor` for later. Under a budget, each step is a run of its own."""
+        """Whether a read of `tensor` can be put off. It cannot under a budget, where each step is a run of its own."""
         return not fingerprint.reads_are_free(tensor) and state.options.budget is None
 
     def ask_later(self) -> None:

@@ -24,7 +24,7 @@ from .recording import Recording
 
 
 def published(tensor: Tensor) -> Stream | None:
-    """The stream in the storage of `tensor`, if it is kept, or a run has returned it and none has taken it since."""
+    """The stream that `publish` noted on the storage of `tensor`, or None if it was taken or has no values."""
     link = getattr(tensor.untyped_storage(), "invtorch_stream", None) if is_plain(tensor) else None
     stream = link and link()
     return None if stream is None or stream.value is None else stream
@@ -176,7 +176,7 @@ class OpenRun:
         step = self.first
         if any(index in step.handed_on for index in step.held):  # only a first step can hold an input exactly
             return False
-        # A trusted inverse costs nothing more than a rerun, so it may as well fetch the inputs that were handed on.
+        # A trusted inverse costs no more than a rerun, so use it even if it only returns inputs that were handed on.
         is_cheap = step.bijection.is_trusted and not step.bijection.checks_bits
         if is_cheap and not step.inverts and len(step.held) < len(self.streams):
             step.inverts = True
@@ -188,7 +188,7 @@ class OpenRun:
         self.first.sources, stream.kept_because = [*self.first.sources, stream], None
 
     def _fingerprint(self, tensor: Tensor, stream: Stream, with_bits: bool) -> Fingerprint:
-        """The stream's fingerprint. It is taken only once, though one run's output is the next one's input."""
+        """The stream's fingerprint. It is cached, since one run's output is the next one's input."""
         if stream.fingerprint is None or (with_bits and not stream.fingerprint.is_exact):
             stream.fingerprint = Fingerprint(stream.value, with_bits)  # type: ignore[arg-type]
             self.run.gauge.dtypes |= {tensor.dtype}
@@ -279,8 +279,8 @@ class OpenRun:
         for stream in dropped.values():
             data, stream.value, stream.rebuilder = stream.value, None, first
             if type(tensor := stream.original()) is Tensor and data is not None:  # type: ignore[misc]
-                # The ownership test counts aliases, and allows one. A backward that raised may still hold the
-                # stream's, so the test gets a new one, and finds two in that case.
+                # `is_sole_owner` allows one alias, so make a new one and let go of the stream's. If a backward that
+                # raised still holds the stream's, the test finds two, and the tensor is not freed.
                 data = data.detach()
                 reason = reasons.COLLECTIVE if self.run.gauge.is_collective else _why_not_free(tensor, options)
                 if reason is None:

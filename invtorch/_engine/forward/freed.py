@@ -59,16 +59,16 @@ class Vacancy:
     only after it is full again.
     """
 
-    judge: Judge | None = None  # who has yet to pass the values that are to refill it
+    judge: Judge | None = None  # the judge whose verdict the refill is waiting for
 
     def __init__(self, tensor: Tensor, data: Tensor, stream: Stream) -> None:
         """`data` is a detached alias of `tensor`."""
         self.stream: Stream | None = stream  # None once there is nothing more to wait for
-        self.tensor, self.data, self.is_lost = weakref.ref(tensor), data, False
+        self.tensor, self.data, self.has_open_offer = weakref.ref(tensor), data, False
         self.gauge = stream.rebuilder.run.gauge
         stream.vacancy = weakref.ref(self, _vacancies.discard)
         _vacancies.add(stream.vacancy)
-        self.queue = accelerator.current_stream(data)  # forward's
+        self.queue = accelerator.current_queue(data)  # forward's
         try:
             decoy = private.decoy(tensor)
             decoy.untyped_storage().invtorch_vacancy = self  # type: ignore[attr-defined]
@@ -85,19 +85,19 @@ class Vacancy:
         """Refills the tensor once the checks so far have passed. To judge them now could mean waiting for a device."""
         judge.when_passed(self.gauge, functools.partial(_refill_if_wanted, weakref.ref(self), values))
         if self.stream is not None:
-            self.judge, self.is_lost, self.stream = judge, True, None
+            self.judge, self.has_open_offer, self.stream = judge, True, None
 
     def refill(self, values: Tensor) -> None:
-        if self.stream is None and not self.is_lost:  # It is done, and Ctrl-C kept the judge from noting that.
+        if self.stream is None and not self.has_open_offer:  # It is full, but Ctrl-C made the judge ask again.
             return
         storage = self.data.untyped_storage()
         storage.resize_(self.data.nbytes)
         storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
         self.data.data.copy_(values)  # through `.data`, which leaves the version alone
-        if self.queue is not None and (queue := accelerator.current_stream(values)) != self.queue:
+        if self.queue is not None and (queue := accelerator.current_queue(values)) != self.queue:
             self.queue.wait_stream(queue)  # The caller goes on in forward's stream.
             self.data.record_stream(self.queue)
-        self.stream, self.is_lost, self.judge = None, False, None
+        self.stream, self.has_open_offer, self.judge = None, False, None
         if (tensor := self.tensor()) is not None:
             self.restore(tensor)
 
@@ -120,7 +120,7 @@ class Vacancy:
                 "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "
                 f"`keep_input=True`, or evaluate under `torch.no_grad()`. The cause: {error}"
             ) from None
-        if self.is_lost:
+        if self.has_open_offer:
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "
                 "overflowed to inf or NaN. To read it after such a step, set `keep_input=True` on the layer."
@@ -130,7 +130,7 @@ class Vacancy:
         with (current := current_pass()).lock, self.gauge.lock:
             if (stream := self.stream) is not None:  # Otherwise another thread has been quicker.
                 if self.queue is not None:
-                    accelerator.current_stream(self.data).wait_stream(self.queue)
+                    accelerator.current_queue(self.data).wait_stream(self.queue)
                 replay(stream.rebuilder, fill=False, current=current)
                 stream.forget()  # the caller may now change the tensor, or drop it
 

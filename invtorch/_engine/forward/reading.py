@@ -11,7 +11,7 @@ class Reading:
 
     def __init__(self, scalar: Tensor) -> None:
         self.is_free = fingerprint.reads_are_free(scalar)  # Then there is no reason to put it off.
-        queue = accelerator.current_stream(scalar)
+        queue = accelerator.current_queue(scalar)
         self._scalar = scalar if queue is None else scalar.to("cpu", non_blocking=True)
         self._arrival = None if queue is None else queue.record_event()
 

@@ -37,7 +37,7 @@ class Recorder:
         """With `even_without_grad`, a step drops its inputs although backward will never ask for them."""
         self.is_recording, self.even_without_grad = is_recording, even_without_grad
         self.open: OpenRun | None = None
-        self.kept: list[Stream] = []  # held here until the next run can find them
+        self.kept: list[Stream] = []  # the kept streams, held here so that the next run can still find them
 
     def step(self, bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Any:
         """Returns `bijection.function(*args, **context)`."""
@@ -47,7 +47,7 @@ class Recorder:
             return bijection.function(*args, **context)
         options, open_run, layouts = state.options, self.open, None
         if open_run is not None:
-            outputs, is_checked = open_run.last.outputs, False
+            outputs, needs_layouts = open_run.last.outputs, False
             is_fed = args is outputs or (len(args) == len(outputs) and all(map(is_, args, outputs)))
             if (
                 not (bijection.is_trusted and open_run.last.bijection.is_trusted)
@@ -55,9 +55,9 @@ class Recorder:
                 or options.observer
                 or options.tolerance is not None
             ):
-                is_checked = True
+                needs_layouts = True
                 layouts = _layouts_if_all_can_be_rebuilt(args)
-            if not is_fed or options != open_run.options or (is_checked and layouts is None):
+            if not is_fed or options != open_run.options or (needs_layouts and layouts is None):
                 self.end_run()
                 open_run = None
         if is_first := open_run is None:
@@ -107,7 +107,7 @@ class Recorder:
                 self._keep_steps_alive(open_run)
 
     def _keep_steps_alive(self, open_run: OpenRun) -> None:
-        """Ties the first step, where mending starts, to the outputs. A later step that detaches would let it go."""
+        """Makes the outputs hold the first step, where mending starts. The graph drops it if a later step detaches."""
         has_several = self.firsts is not None or open_run.first is not open_run.last.step
         self.firsts = open_run.first, self.firsts
         for output in tensors_in(open_run.last.result) if has_several else ():

@@ -75,8 +75,8 @@ class Recording:
         is_usual = step.generators is run.generators
         result = step.record(bijection.function, args, context, self.unpack, run.random_states if is_usual else None)
         if not bijection.is_stateless:
-            run.random_states = step.after if is_usual else None
-        step.after = None
+            run.random_states = step.random_after if is_usual else None
+        step.random_after = None
         if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
             step.after_call = snapshot.invertibles_after_call()
         if versions is not None and private.versions(self.tensors) != versions:
@@ -159,7 +159,7 @@ class Recording:
             fn, args, kwargs = call_compiled, (compiler, fn, args, kwargs), {}
         is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
         result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
-        run.random_states, call.after = call.after if is_known else None, None
+        run.random_states, call.random_after = call.random_after if is_known else None, None
         call.seal(result, tensors, run)
         if call.snapshot.copies:
             call.exempt_slots(call.snapshot.copies, ())

@@ -45,6 +45,6 @@ class Resting:
         return list(map(private.condition, self.tensors)) != self.conditions
 
     def put_back(self) -> None:
-        """Gives the module clones of the copies, if a buffer has changed. The replay restores its own afterwards."""
+        """Gives the module clones of the copies, if a buffer has changed. That is undone after the replay."""
         if self.has_changed():
             self.buffers.update({name: copy.clone() for name, copy in self.copies.items()})

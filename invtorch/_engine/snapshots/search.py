@@ -2,7 +2,7 @@
 
 A module leads to all that it holds. A function leads to its variables, and to the parts of them that its code
 names: `self.blocks[i]` leads to that one block, so a closure over a deep model costs no more than one over the
-block. A module that the search misses is added when it is called (see `calls`).
+block. A module that the search misses is added when it is called (see `steps.calls`).
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Search:
     names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
     is_collective = False  # whether a call may communicate with other ranks, which then have to make it too
     sharded: Set[int] = frozenset()  # ids of the modules whose parameters FSDP gathers during the call
-    has_objects = False  # other than scalars, tensors and submodules, which may lead back to the model
+    may_lead_to_model = False  # True once it holds something other than scalars, tensors and submodules
     # Lists that functions name. They are not wound back, for an inverse may read them. Each comes with whether all
     # that a replay appends is removed again, as it is from a module's.
     function_lists: Sequence[tuple[list[Any], bool]] = ()
@@ -177,7 +177,7 @@ class Search:
 
     def _note_container(self, container: Any, contents: Any, visited: list[Any] | None) -> None:
         """`contents` are what a replay is to see, and `visited` the items that are no scalars, if that is known."""
-        self.has_objects = self.has_objects or bool(visited)
+        self.may_lead_to_model = self.may_lead_to_model or bool(visited)
         if visited is None or type(container) not in (dict, list) or (visited and _has_tensor(visited)):
             self.places.append((Contents(container), contents))
         else:
@@ -211,7 +211,7 @@ class Search:
 
     def _contents(self, container: Any, name: Any, depth: int) -> None:
         if type(container) is list and len(container) > LONG:
-            self.has_objects = True
+            self.may_lead_to_model = True
             return self.places.append((log := Log(container), log.read()))
         contents = Contents(container).read()
         visited = None

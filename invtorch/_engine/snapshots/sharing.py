@@ -41,7 +41,7 @@ def snapshot_of(module: nn.Module) -> Snapshot:
 def _without_copies(snapshot: Snapshot, root: nn.Module) -> Snapshot:
     """A snapshot for the cache, without copies of buffers. None stands for `root`, which it must not keep alive."""
     shared = snapshot.copy()
-    shared.places, shared.copies, shared.has_objects = [], {}, True  # Even a buffer may lead back to the model.
+    shared.places, shared.copies, shared.may_lead_to_model = [], {}, True  # Even a buffer may lead back to the model.
     shared.in_training = [None if each is root else each for each in snapshot.in_training]
     return shared
 
@@ -68,7 +68,7 @@ def _forget_modules(phase: str, info: dict[str, int]) -> None:
         for key, snapshot in list(_latest.items()):
             if (
                 not snapshot.is_current()
-                or snapshot.has_objects
+                or snapshot.may_lead_to_model
                 or private.has_any_hook(snapshot.dicts, snapshot.watched)
             ):
                 _latest.pop(key, None)

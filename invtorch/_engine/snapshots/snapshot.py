@@ -54,16 +54,16 @@ class Snapshot(Search):
     """
 
     is_shared = False
-    owner: weakref.ref[nn.Module]  # of a shared one, which goes when the module does
+    owner: weakref.ref[nn.Module]  # It is never read. Its callback takes a shared snapshot out of the cache.
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
     swapped: Set[int] = frozenset()  # the ids of those
     weight_views: Sequence[Tensor] = ()  # of parameters. The older FSDP gives a module those in place of its own.
     has_lazy_module = False
     resting: Sequence[Resting] = ()
     statistics: Sequence[dict[str, Any]] = ()  # the buffers of normalisation layers in training, which only write them
-    # Until it is closed: the modules whose buffers it has copied
-    in_evaluation: Sequence[nn.Module] = ()  # where they may turn out to rest
-    in_training: Sequence[Any] = ()  # where each call needs copies of its own
+    # The modules whose buffers it has copied, until it is closed
+    in_evaluation: Sequence[nn.Module] = ()  # If the call leaves their buffers alone, later calls need no copies.
+    in_training: Sequence[Any] = ()  # Each call needs copies of its own.
 
     def __init__(self, roots: Iterable[Any]) -> None:
         super().__init__()
@@ -118,7 +118,7 @@ class Snapshot(Search):
             self.places.append((Contents(parameters), contents))
 
     def sharded_parameters(self, parameters: dict[str, Any]) -> None:
-        """Only watches them. FSDP swaps parameters in and out, so a replay sees whichever the module has by then."""
+        """Watches sharded parameters, but does not put them back in a replay, since FSDP swaps them in and out."""
         found = [each for each in parameters.values() if each is not None]
         self.is_sharded = self.is_collective = True
         self.watched += found
@@ -224,7 +224,7 @@ class Snapshot(Search):
         return all(map(is_ if len(now) > LONG else self._is_same, now, old))
 
     def invertibles_after_call(self) -> Snapshot:
-        """The modules that have an `inverse`, as they are after the call. That may read what the call stored."""
+        """A snapshot of the modules that have an `inverse`, taken after the call, for the inverse to read."""
         left = Snapshot(())
         left.seen = dict.fromkeys(self.module_ids)  # so that the search does not go on to the other modules
         for link in self.invertibles:
@@ -282,7 +282,7 @@ class Snapshot(Search):
             undo.append((functools.partial(_remove_appended, items, is_restored), len(items)))
 
     def _shield_from_removed_hooks(self, undo: Undo, layer: Any) -> None:
-        """A replay has to run forward's hooks. What those that were removed since then store is undone after it."""
+        """A replay runs the hooks that were removed after forward, too. This arranges to undo what those store."""
         registries = [(self.saved[position], self.dicts[position]) for position in self.hook_registries]
         if removed := [hook for then, now in registries for key, hook in then.items() if key not in now]:
             theirs = Snapshot(removed)
@@ -335,7 +335,10 @@ def _is_short_vector(tensor: Tensor) -> bool:
 
 
 def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
-    """Whether the buffer still equals its copy. The version is not enough, since a write through `.data` keeps it."""
+    """Whether the buffer still equals its copy.
+
+    A write through `.data` keeps the version, so it compares the values too. On a device, only the first call does.
+    """
     if private.version(buffer.tensor) != buffer.version:
         return False
     if trusts_version:

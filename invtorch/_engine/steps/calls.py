@@ -33,15 +33,15 @@ class Call(Tape):
     conditions: Sequence[Any] = ()  # of the tensors that the snapshot watches
     settings: Settings | None = None  # None if they are the run's
     generators: Sequence[Switch] = ()  # whose random numbers are to be drawn again
-    random: RandomStates = ()  # those of them that it drew from, as they were before
+    random_before: RandomStates = ()  # those of them that it drew from, as they were before
     has_grad: bool = True  # whether gradients were on
-    after: list[bytes] | None = None  # the states of `generators` after the call, until the run has taken note
+    random_after: list[bytes] | None = None  # the states of `generators` after the call, until the run has taken note
     takes_gradients: bool = False  # whether the code unpacks saved tensors itself
     changed_state: bool = False  # True if it may have changed something in its snapshot
     memories: Sequence[Any] = ()  # what `remember` keeps
     # While its code runs
     on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
-    saver: Any = None  # whose method is the saved-tensor hook
+    saver: Any = None  # what its saved-tensor hook is bound to: the call itself in forward, and a list in a replay
     is_replay: bool = False
     to_recall: Sequence[Any] = ()  # in a replay, the memories that have not been handed out
 
@@ -69,9 +69,9 @@ class Call(Tape):
             snapshot = self.snapshot
         else:
             result = self.record_bare(code, args, kwargs, unpack)
-        self.after = after = list(map(call, map(_first, self.generators)))
+        self.random_after = after = list(map(call, map(_first, self.generators)))
         if after != before:  # the state of the CPU's takes 5 KB, so it is kept only if it is needed
-            self.random = list(compress(zip(self.generators, before, strict=True), map(ne, before, after)))
+            self.random_before = list(compress(zip(self.generators, before, strict=True), map(ne, before, after)))
         if list(map(private.saved_version, snapshot.watched)) != list(map(_first, self.conditions)):
             self.not_replayable_because = self._what_changed(snapshot)
         if snapshot.has_user_code and (snapshot.places or not snapshot.is_current()):
@@ -151,7 +151,7 @@ class Call(Tape):
                 if snapshot.has_user_code and private.may_optimise_scripts():
                     undo.append((private.may_optimise_scripts, True))  # first, in case of Ctrl-C
                     private.may_optimise_scripts(False)
-            for (get, put), old in self.random:
+            for (get, put), old in self.random_before:
                 undo.append((put, get()))
                 put(old)
             self.is_replay, self.to_recall, state.call = True, self.memories, self

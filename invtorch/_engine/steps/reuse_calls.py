@@ -140,7 +140,8 @@ class _Outcome:
         if call.has_effects:
             containers = (*filter(None, call.snapshot.dicts), *call.snapshot.lists) if call.changed_state else ()
             places = [*map(Contents, containers), *[place for place, _ in call.snapshot.places]]
-            switches = [(place.read, place.write) for place in places] + [generator for generator, _ in call.random]
+            switches = [(place.read, place.write) for place in places]
+            switches += [generator for generator, _ in call.random_before]
             self.effects = [(get, put, get()) for get, put in switches]
 
     def take(self, undo: Undo) -> Any:

@@ -47,13 +47,13 @@ class Bijection:
 
 
 class Run:
-    """What the steps of a run share. It is read once, at the first step, and holds no step, since each holds it."""
+    """What the steps of a run share, such as its settings. It holds no step, since each step holds it."""
 
     ends: Sequence[Fingerprint | None] = ()  # of the last outputs, which everything is rebuilt from
     overflowed = False  # whether an input of a step is known to have an inf or a NaN
-    signatures: Sequence[Any] = ()  # of the latest `Tape`
+    signatures: Sequence[Any] = ()  # of the tensors that the latest call saved; equal calls share the list
     random_states: list[bytes] | None = None  # of `generators` after the latest call, while the run is open
-    graph_offset = 0  # of `generators` at its end, if it has drawn a device's random numbers in a CUDA graph
+    graph_offset = 0  # where the run left the devices' generators, if it drew from them in a CUDA graph
 
     def __init__(self, options: Options, inputs: Any, gauge: Gauge | None) -> None:
         self.options, self.takes_samples = options, options.check and options.observer is None

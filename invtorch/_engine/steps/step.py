@@ -31,11 +31,11 @@ class Step(Call):
     reuses: list[ReuseCall] = field(default_factory=list)
     after_call: Snapshot | None = None  # what the function stored for the inverse to read
     constants: Any = None  # the positional arguments that are no tensors, and the context; or None for neither
-    layouts: Sequence[Any] = ()  # of the inputs, if the step needs them just as they were
+    layouts: Sequence[Any] = ()  # of each input (None if it is no tensor); empty if no replay needs them
     handed_on: dict[int, int] = field(default_factory=dict)  # the position of each input that is also an output
     expected: dict[int, Fingerprint] = field(default_factory=dict)  # of the inputs that are checked, by position
     inverts: bool = True  # False if it has all its inputs
-    is_filled: bool = True  # whether its slots have their tensors
+    is_filled: bool = True  # whether backward can use its slots without a replay
     is_released: bool = False
 
     # Inside a run, a step finds its outputs in the next step, which has rebuilt them as its inputs.
@@ -53,8 +53,8 @@ class Step(Call):
     dropped: dict[int, weakref.ref[Stream]] = field(default_factory=dict)  # weakly, since these hold the step
 
     # The last step has a stream for each output.
-    result: Any = None  # what the function returned, with the streams in place of the tensors
-    products: Sequence[Stream] = ()  # those that the run made, which no earlier run needs
+    result: Any = None  # what the function returned; once the run has ended, with streams in place of the tensors
+    products: Sequence[Stream] = ()  # the outputs that the run made itself; a replay drops them afterwards
     sources: Sequence[Stream] = ()  # all the streams that a replay reads, at either end
 
     def needs(self) -> list[Step]:
@@ -97,11 +97,11 @@ class Step(Call):
             self.later.inputs = None
         for call in self.reuses:  # The graph holds these as well, through the hooks that pack their slots.
             call.slots, call.snapshot, call.outcome = [], None, None
-            call.random = call.memories = call.expected = call.layouts = ()
+            call.random_before = call.memories = call.expected = call.layouts = ()
             call.sample = None
         self.bijection = self.snapshot = self.after_call = self.constants = self.later = self.result = None
         self.layer = None  # or a layer that holds a tensor of the graph would never be collected
         self.slots, self.reuses = [], []
-        self.random = self.memories = self.views = self.sources = self.products = self.layouts = ()
+        self.random_before = self.memories = self.views = self.sources = self.products = self.layouts = ()
         self.held, self.dropped = {}, {}
         self.inverts, self.is_filled, self.is_released = False, True, True

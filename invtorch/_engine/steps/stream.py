@@ -20,11 +20,11 @@ class Stream:
 
     fingerprint: Fingerprint | None = None
     is_kept = False  # no run may drop it
-    kept_because: str | None = None  # for `diagnose`
+    kept_because: str | None = None  # until `diagnose` has been told
     is_rounded = False  # it has been rebuilt, and not bit for bit
     rebuilder: Any = None  # the first `Step` of the run that dropped it
     gauge: Any = None  # of the run that returned it to the caller
-    maker: tuple[weakref.ref[Any], int] | None = None  # under a tolerance: that run's last step, and which output
+    maker: tuple[weakref.ref[Any], int] | None = None  # under a tolerance: the step that made it, and which output
     # The caller's tensor, and the `Vacancy` if its storage was emptied
     original: weakref.ref[Tensor] | None = None
     vacancy: weakref.ref[Any] | None = None

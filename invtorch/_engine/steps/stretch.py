@@ -26,7 +26,7 @@ from .pairing import Pairing
 from .reuse_calls import call_plainly, key_of, with_leaves
 from .step import Step
 
-LONGEST = 20  # turns. More would share the work of a step, but drift within a stretch cannot be mended.
+LONGEST = 20  # The most turns in a stretch. More would be faster, but drift within a stretch cannot be mended.
 # The bytes that the turns of a stretch may save for backward. On an accelerator, each step costs a wait.
 _ROOM, _ROOM_ON_ACCELERATOR = 8 * 2**20, 256 * 2**20
 
@@ -43,7 +43,7 @@ class Pace:
         self.kinds: list[_Kind] = []  # of the `reuse` calls so far, which the logs share
         self.states: list[dict[int, Fingerprint]] = []  # of the steps' inputs, until `scales` has counted them
         self.scales: dict[int, float] = {}
-        self.has_attributes = False  # whether a tensor that those may get has Python attributes
+        self.has_attributes = False  # whether an argument of `reuse` may have Python attributes to copy
 
     def group(self) -> int:
         """The number of turns to plan at once, which is a whole number of stretches."""
@@ -60,7 +60,7 @@ class Pace:
         # Nothing tracks an attribute that the step has added, until the next turn's snapshot finds it.
         is_untracked = any(new.read() is not ABSENT for call in calls if call.snapshot for new in call.snapshot.absent)
         if is_untracked or any(
-            call.random or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls
+            call.random_before or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls
         ):
             if is_untracked or step.bijection.log is not None:
                 step.not_replayable_because = reasons.UNSTEADY

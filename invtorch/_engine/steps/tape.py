@@ -24,7 +24,7 @@ from .run import Run
 # Hooks switch off autograd's own check for changes in place, so the engine makes it, with the version.
 Slot = list[Any]
 _SAMPLED = 5  # tensors for each call
-_NEGLIGIBLE = 1e-4  # a distance between samples that is below every limit
+_NEGLIGIBLE = 1e-4  # a distance between samples that always passes
 _first, _second, _third = itemgetter(0), itemgetter(1), itemgetter(2)
 
 
@@ -46,7 +46,7 @@ class Tape(_Linkable):
     has_gaps: bool = False  # whether some slots can be filled only by making the call again
     views: Sequence[tuple[Slot, int, Any]] = ()  # slots that lie in an input or output: which one, and where in it
     sample: Sample | None = None  # of the last activations and of the result, which counts as one more position
-    doubt: Sample | None = None  # the latest replay's, unless it plainly agrees
+    differing_sample: Sample | None = None  # the latest replay's sample, if that may differ from forward's
     not_replayable_because: str | None = None
 
     # Forward
@@ -126,7 +126,8 @@ class Tape(_Linkable):
         if (sample := self.sample) is not None:
             again = Sample([*tensors, result], sample.positions, is_kept=False)
             is_alike = again.patterns == sample.patterns and again.pending is None
-            self.doubt = None if is_alike and math.dist(sample.numbers, again.numbers) <= _NEGLIGIBLE else again
+            agrees = is_alike and math.dist(sample.numbers, again.numbers) <= _NEGLIGIBLE
+            self.differing_sample = None if agrees else again
 
     def _reconcile(self, signatures: list[Any], tensors: list[Tensor]) -> None:
         """Raises unless the differences between a replay's signatures and forward's are harmless.
@@ -186,7 +187,7 @@ def _leave_graph(slot: Slot) -> None:
 
 
 def _find(tensor: Tensor, streams: Sequence[Any]) -> tuple[int, Any] | None:
-    """Which of `streams` a saved tensor lies in, and where. That is None if it is the stream itself."""
+    """The index of the stream that a saved tensor lies in, if any, and its place there (None for the whole stream)."""
     for index, stream in enumerate(streams):
         if stream is tensor:
             return index, None

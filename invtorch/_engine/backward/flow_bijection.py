@@ -43,7 +43,7 @@ class FlowBijection(Bijection):
         for index, (then, now) in enumerate(zip(self.expected, actual, strict=True)):
             if index < len(choices):  # At a tolerance of 1e-5, one in a million may differ.
                 what, limit = "an index or a mask", 100 * tolerance
-            else:  # Each sample's is a sum over its elements, and is rounded as a whole.
+            else:  # Each sample's log-determinant is a sum over its elements, and is rounded as a whole.
                 what = "the log-determinant"
                 limit = tolerance * (2 * math.sqrt(size / now.size) + then.magnitude() / 10)
             if then.error(now, 1) * max(then.magnitude(), 1) > limit:
