@@ -126,6 +126,17 @@ def test_disabled_nests_and_decorates():
     assert is_freed(x)
 
 
+def test_one_disabled_object_can_be_entered_twice():
+    x, disabled = batch(), invtorch.disabled()
+    with disabled:
+        with disabled:
+            pass
+        invertible_checkpoint(torch.sinh, torch.asinh, x)
+    assert not is_freed(x)
+    invertible_checkpoint(torch.sinh, torch.asinh, x)
+    assert is_freed(x)
+
+
 def test_keep_input_gives_plain_autograds_bits():
     x, layer = batch(), mlp(8).double()
     expected = torch.autograd.grad(layer(x).sum(), [x, *layer.parameters()])

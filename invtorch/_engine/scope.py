@@ -40,6 +40,8 @@ _warnings_given: set[str] = set()
 class scope(ContextDecorator):
     """Changes some of the options for a block."""
 
+    outer: tuple[Options, ...] = ()  # what each block that it is open for has to go back to
+
     def __init__(self, **changes: Any) -> None:
         self.changes = changes
 
@@ -48,15 +50,15 @@ class scope(ContextDecorator):
 
     def __enter__(self) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            self.before = state.options
-            state.options = self.before._replace(**self.changes)
-            if state.options.is_disabled and not self.before.is_disabled:
+            self.outer += (before := state.options,)
+            state.options = before._replace(**self.changes)
+            if state.options.is_disabled and not before.is_disabled:
                 state.saver_when_disabled = private.saver()
 
     def __exit__(self, *exception: object) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            state.options = self.before
-            if not self.before.is_disabled:
+            state.options, self.outer = self.outer[-1], self.outer[:-1]
+            if not state.options.is_disabled:
                 state.saver_when_disabled = None
 
 
