@@ -4,15 +4,17 @@ A sum is the same whichever of its terms is which, so only the gradient shows it
 """
 
 import copy
+import itertools
 import random
 
+import numpy
 import pytest
 import torch
 from helpers import Counted, assert_flat, engine_runs, large, mlp, peak
 from programs import plain_scan
 from torch import nn
 
-from invtorch import invertible_checkpoint, remember, reuse, scan
+from invtorch import InversionError, invertible_checkpoint, remember, reuse, scan
 from invtorch.nn import AdditiveCoupling
 
 not_simulated = pytest.mark.not_simulated("sparse and nested tensors")
@@ -278,3 +280,67 @@ def test_remember_tells_functions_apart_that_the_inverse_calls_in_another_order(
     with engine_runs():
         actual = gradient(lambda x: invertible_checkpoint(function, inverse, x))
     torch.testing.assert_close(actual, gradient(function))
+
+
+class Activations:
+    def gentle(self, x):
+        return x.tanh()
+
+
+ACTIVATIONS = Activations()
+NEW_ARGUMENTS = {  # with the evaluations of a step: one more if the inverse's call cannot be matched
+    "method": (lambda: ACTIVATIONS.gentle, 2),
+    "NumPy integer": (lambda: numpy.arange(3)[2], 2),
+    "complex number": (lambda: complex(float("1"), 2), 2),
+    "NaN": (lambda: float("nan"), 3),
+    "lambda": (lambda: lambda x: x.sin(), 3),
+    "method of a new object": (lambda: Activations().gentle, 3),
+    "object in a dict in a list": (lambda: [{"options": Activations()}], 3),
+}
+
+
+@pytest.mark.parametrize("name", NEW_ARGUMENTS)
+def test_an_argument_that_is_a_new_object_in_each_call(name):
+    (make, evaluations), f = NEW_ARGUMENTS[name], Counted(mlp(4).double())
+    a, b = torch.randn(2, 6, 4, dtype=torch.float64, requires_grad=True)
+
+    def update(x, option):
+        return option(f(x)) if callable(option) else f(x)
+
+    def function(a, b):
+        return b, a + reuse(update, b, make())
+
+    def gradients(outputs):
+        return torch.autograd.grad(outputs[1].sin().sum(), [a, b, *f.parameters()])
+
+    with engine_runs():
+        actual = gradients(
+            invertible_checkpoint(function, lambda b, y: (y - reuse(update, b, make()), b), a * 1, b * 1)
+        )
+    assert f.calls == evaluations
+    torch.testing.assert_close(actual, gradients((b, a + update(b, make()))))
+
+
+def test_a_number_that_differs_in_the_replay_is_still_an_error():
+    f, gains = mlp(4), itertools.count(1)
+    y = invertible_checkpoint(
+        lambda x: reuse(lambda x, gain, _: f(x) * gain, x, next(gains), object()),
+        None,
+        torch.ones(2, 4),
+        keep_input=True,
+    )
+    with pytest.raises(InversionError, match="another `reuse` call"):
+        y.sum().backward()
+
+
+def test_a_remembered_array_may_be_changed_in_place():
+    def gain():
+        array = remember(numpy.ones, 3)
+        array *= 2
+        return torch.tensor(array)
+
+    x = torch.randn(3, dtype=torch.float64, requires_grad=True)
+    with engine_runs():
+        y = invertible_checkpoint(lambda x: (x * gain()).sinh(), lambda y: y.asinh() / gain(), x * 1)
+        y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * (2 * x).cosh())

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .backward.passes import unpack
 from .basics.trees import map_leaves
@@ -71,7 +72,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         call.to_recall = [each for each in call.to_recall if each is not memory]
         for (_, put), after in memory.random:
             put(after)
-        return map_leaves(_copy, memory.result)
+        return _copy_of(memory.result)
     # What `fn` saves stays out of the step's slots, because no replay will save it.
     own = Call(call.layer, [], snapshot=Snapshot(()), generators=call.generators)
     try:
@@ -80,7 +81,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     finally:
         own.keep_slots()
     random = [(generator, generator[0]()) for generator, _ in own.random_before]
-    call.memories = [*call.memories, _Memory(key, module, map_leaves(_copy, result), random)]
+    call.memories = [*call.memories, _Memory(key, module, _copy_of(result), random)]
     return result
 
 
@@ -96,6 +97,8 @@ def _identify(fn: Any) -> tuple[Any, nn.Module | None]:
     return key, owner if isinstance(owner, nn.Module) else None
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """Copies a result. The code may change it in place, and each replay has to start from the same values."""
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _copy_of(result: Any) -> Any:
+    """Copies its tensors and NumPy arrays. The code may change them in place, and each replay needs the old values."""
+    if (numpy := sys.modules.get("numpy")) is not None:
+        result = map_leaves(lambda array: array.copy("K"), result, numpy.ndarray)
+    return map_leaves(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), result)

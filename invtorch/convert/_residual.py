@@ -68,7 +68,8 @@ def residual(blocks: nn.ModuleList | nn.Sequential, *, bits: int = 4) -> Handle:
         Patch(block, Block(stack, is_first=block is listed[0], is_last=listed.index(block) == len(listed) - 1))
         for block in blocks.children()  # once each
     ]
-    summary = f"{len(listed)} residual blocks, reversible with {bits} bit{'s' * (bits > 1)} per element and block"
+    count = f"{len(listed)} residual block{'s' * (len(listed) > 1)}"
+    summary = f"{count}, reversible with {bits} bit{'s' * (bits > 1)} per element and block"
     return apply(blocks, patches, summary)
 
 

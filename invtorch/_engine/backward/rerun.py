@@ -13,7 +13,7 @@ from ..checks import verify
 from ..checks.fingerprint import Fingerprint
 from ..scope import is_inside_step
 from ..steps.pairing import Pairing
-from ..steps.reuse_calls import call_plainly, key_of
+from ..steps.reuse_calls import are_alike, call_plainly, key_of
 from ..steps.step import Step
 from ..steps.tape import Diverged
 
@@ -55,7 +55,7 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
             raise Diverged("the tensors of one more `reuse` call", "none")
         if call.outcome is None:
             key, tensors = (None, None) if bijection.is_trusted else key_of(fn, args, kwargs, context)
-            if key is not None and key[1:] != call.key[1:]:
+            if key is not None and key[1:] != call.key[1:] and not are_alike([*key[1:]], [*call.key[1:]]):
                 raise Diverged("the tensors of another `reuse` call", "those of its own")
             call.repeat(fill, True, fn, args, kwargs, tensors)
         assert call.outcome is not None

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from numbers import Number
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..basics import accelerator
 from ..basics.layout import Layout
-from ..basics.settings import Undo
+from ..basics.settings import Switch, Undo
 from ..basics.trees import LONG, map_leaves
 from ..checks.fingerprint import Fingerprint, fetch
 from ..compiling.compiler import call_compiled
@@ -20,7 +22,8 @@ from ..scope import state
 from ..snapshots.places import Contents
 from .calls import Call
 
-BY_VALUE = int, float, str, slice, torch.device  # the arguments that count as the same if they are equal
+# The arguments that count as the same if they are equal. `Number` takes in NumPy's, and is the slowest to test for.
+BY_VALUE = int, float, str, slice, torch.device, MethodType, Number
 
 
 def call_plainly(step: Call, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -57,7 +60,22 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
         return list(map(_outline, value, repeat(tensors))) if len(value) <= LONG else None
     if isinstance(value, dict):
         return {key: _outline(value[key], tensors) for key in sorted(value, key=str)} if value else {}
-    return value if isinstance(value, BY_VALUE) else (id(value), value)
+    if value is None or isinstance(value, nn.Module) or not isinstance(value, BY_VALUE):
+        return id(value), value
+    return value
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Whether two outlines are equal but for objects, such as lambdas, which the code may make anew in each call."""
+    if type(one) is type(other) is tuple:
+        return type(one[1]) is type(other[1])
+    if type(one) is type(other) is list:
+        return len(one) == len(other) and all(map(are_alike, one, other))
+    if type(one) is type(other) is dict:
+        return one.keys() == other.keys() and all(are_alike(one[name], other[name]) for name in one)
+    if type(one) is type(other) is MethodType:
+        return one.__func__ is other.__func__
+    return one == other or (one != one and other != other)  # NaN
 
 
 def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: Sequence[Layout]) -> tuple[Any, Any]:
@@ -140,7 +158,7 @@ class _Outcome:
         if call.has_effects:
             containers = (*filter(None, call.snapshot.dicts), *call.snapshot.lists) if call.changed_state else ()
             places = [*map(Contents, containers), *[place for place, _ in call.snapshot.places]]
-            switches = [(place.read, place.write) for place in places]
+            switches: list[Switch] = [(place.read, place.write) for place in places]
             switches += [generator for generator, _ in call.random_before]
             self.effects = [(get, put, get()) for get, put in switches]
 
