@@ -545,60 +545,43 @@ def test_a_cache_that_grows_before_backward_is_named_with_a_fix_that_works(form)
     assert_same(form, lambda net: program(net, [9, 6, 9]), subnet=GrowingTable)
 
 
-class Collector:
-    def __init__(self):
-        self.by_name, self.listed, self.nested = {}, [], collections.defaultdict(dict)
-
-    def method(self, module, inputs, output):
-        self.latest = output
-
-    def hook(self, way):
-        by_name, listed, nested, latest = self.by_name, self.listed, self.nested, None
-
-        def rebind(module, inputs, output):
-            nonlocal latest
-            latest = output
-
-        return {
-            "dict": (lambda module, inputs, output: by_name.update(a=output), lambda: by_name["a"]),
-            "list": (lambda module, inputs, output: listed.append({"a": output}), lambda: listed[-1]["a"]),
-            "nested": (lambda module, inputs, output: nested[0].update(a=(output,)), lambda: nested[0]["a"][0]),
-            "method": (self.method, lambda: self.latest),
-            "variable": (rebind, lambda: latest),
-        }[way]
-
-
 @all_forms
-@pytest.mark.parametrize("way", ["dict", "list", "nested", "method", "variable"])
-def test_a_removed_hook_keeps_the_activation_of_forward(form, way):
-    """As in Grad-CAM, which asks for the gradient of what a hook has caught."""
+def test_a_hook_that_catches_an_activation_skips_the_replay(form):
+    """As in Grad-CAM, which asks for the gradient of what it has caught."""
 
     def program(net):
-        hook, caught = Collector().hook(way)
+        caught = []
+
+        def hook(module, inputs, output):
+            if not replaying():
+                output.retain_grad()
+                caught.append(output)
+
         with of_type(net, nn.Linear)[2].register_forward_hook(hook):
-            total = loss(net(batch()))
-        caught().retain_grad()
-        total.backward(retain_graph=True)
-        return caught().grad.clone(), torch.autograd.grad(total, caught())
-
-    assert_same(form, program)
-
-
-@all_forms
-def test_a_removed_hook_is_replayed_but_counts_only_forward(form):
-    def program(net):
-        sizes = []
-
-        def hook(module, inputs):
-            sizes.append(len(inputs[0]))
-            return inputs[0].sin()
-
-        with of_type(net, nn.Linear)[2].register_forward_pre_hook(hook):
             y = net(batch())
         loss(y).backward()
-        return sizes
+        return [each.grad for each in caught]
 
     assert_same(form, program)
+
+
+@all_forms
+@pytest.mark.parametrize("fault", ["raises", "saves less"])
+def test_a_replay_that_fails_says_if_it_has_run_a_hook(form, fault):
+    def message(register):
+        net, gains = stack(form), iter([torch.ones(1)])
+
+        def scale(x):
+            gain = next(gains) if fault == "raises" else next(gains, None)
+            return x if gain is None else x * gain
+
+        register(of_type(net, nn.Tanh)[0], scale)
+        with pytest.raises(InversionError) as caught:
+            loss(net(batch())).backward()
+        return str(caught.value)
+
+    assert "hooks" in message(lambda module, scale: module.register_forward_hook(lambda _, __, y: scale(y)))
+    assert "hooks" not in message(lambda module, scale: setattr(module, "forward", scale))
 
 
 @all_forms

@@ -88,18 +88,14 @@ def refuse_backward(layer: Any, outputs: list[Tensor], why: str) -> None:
             output.register_hook(refuse)
 
 
-def failed_replay(layer: Any, error: Exception, may_differentiate_reuse: bool) -> InversionError:
+def failed_replay(layer: Any, error: Exception, suspects: str) -> InversionError:
     """Explains an exception from the user's code. The result is of its class too, so handlers still catch it."""
-    suspect = (
-        "If the layer takes the gradient of what `reuse` returns, move `autograd.grad` into the function that it "
-        "gives to `reuse`. "
-    ) * may_differentiate_reuse
     if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
-        suspect += "If you set that attribute yourself, pass its value by keyword: a replay gets copies of tensors. "
+        suspects += "If you set that attribute yourself, pass its value by keyword: a replay gets copies of tensors. "
     message = (
-        f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspect}If the inverse "
-        "raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a cache "
-        "that has grown since forward, pass the values by keyword, or call backward inside that context. On an "
+        f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspects}If the "
+        "inverse raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a "
+        "cache that has grown since forward, pass the values by keyword, or call backward inside that context. On an "
         "accelerator, backward sees a context only under `torch.autograd.set_multithreading_enabled(False)`. "
         f"{LAST_RESORT}"
     )

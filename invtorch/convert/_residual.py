@@ -267,8 +267,9 @@ def _refuse_checkpointing(block: nn.Module) -> None:
     if _TRACKER.is_bw and not _engine.replaying():
         raise _engine.InversionError(
             f"{type(block).__name__} is converted, and was called during backward, where it may compute another "
-            "function than it did in forward. An adjoint solver, such as `odeint_adjoint`, makes such calls: use the "
-            f"ordinary solver, or call `remove()` on the handle. So does a checkpoint. {_SWITCH_CHECKPOINTING_OFF}"
+            "function than it did in forward. An adjoint solver makes such calls, and so does a cached contrastive "
+            "loss: use the ordinary solver or loss, or call `remove()` on the handle. So does a checkpoint. "
+            + _SWITCH_CHECKPOINTING_OFF
         )
 
 

@@ -201,13 +201,15 @@ def _last_outputs(step: Step) -> Sequence[Any]:
 
 
 def _explained(step: Step, error: Exception) -> InversionError:
+    snapshots = [call.snapshot for call in (step, *step.reuses) if call.snapshot is not None]
+    suspects = verify.HOOKS * any(each.has_hooks for each in snapshots)
     if isinstance(error, Diverged):
-        snapshots = [call.snapshot for call in (step, *step.reuses) if call.snapshot is not None]
-        is_compiled = step.run.options.compiler or any(each.has_compiled_code for each in snapshots)
+        if step.run.options.compiler or any(each.has_compiled_code for each in snapshots):
+            suspects += verify.COMPILED
         return InversionError(
             f"{describe(step.layer)} took another path when it was replayed: it saved {error.args[0]} for backward, "
-            f"where forward saved {error.args[1]}. {verify.COMPILED if is_compiled else ''}{verify.ANOTHER_PATH}"
+            f"where forward saved {error.args[1]}. {suspects}{verify.ANOTHER_PATH}"
         )
     log = step.bijection.log if step.bijection is not None else None
     has_reuses = bool(step.reuses if log is None else log.calls)
-    return failed_replay(step.layer, error, may_differentiate_reuse=step.takes_gradients and has_reuses)
+    return failed_replay(step.layer, error, suspects + verify.GRADIENT_OF_REUSE * (step.takes_gradients and has_reuses))

@@ -30,7 +30,10 @@ GAINS_NOTHING = _reason(
 
 # The input cannot be rebuilt
 
-NOT_PLAIN = _reason("it is a parameter, or not a plain dense tensor", "Pass it by keyword, or pass a dense copy.")
+NOT_PLAIN = _reason(
+    "it is a parameter, or not a plain dense tensor",
+    "Pass it by keyword, or pass a dense copy, or for a subclass `x.as_subclass(torch.Tensor)`.",
+)
 NOT_FLOATING = _reason("it is not a floating-point tensor", "Pass it by keyword, as context.")
 EXPANDED = _reason("it is expanded, or empty", "Pass it by keyword, as context.")
 SLICE = _reason(

@@ -40,9 +40,9 @@ REUSE = (
 )
 _STATE = (
     "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
-    "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, or a global, a context or a "
-    "cache that a subnetwork reads: pass the value by keyword, or change it after backward. If another thread draws "
-    "random numbers meanwhile, give it a `torch.Generator` of its own."
+    "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, a hook's variables, or a "
+    "global, a context or a cache that a subnetwork reads: pass the value by keyword, or change it after backward. If "
+    "another thread draws random numbers meanwhile, give it a `torch.Generator` of its own."
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"{REUSE} {_STATE}"
@@ -56,6 +56,15 @@ COMPILED = (
     "`TORCH_LOGS=recompiles` shows why. Compile with `dynamic=False`, raise Dynamo's `recompile_limit`, "
     "and do not reset the compiler before backward. A device's own thread may not see the new limit, so on one, "
     "call backward under `torch.autograd.set_multithreading_enabled(False)`. "
+)
+HOOKS = (
+    "The layer has hooks. A replay runs them again, even those that were removed since, with their variables as they "
+    "are now, and an inverse runs them with gradients off outside `reuse`. Have a hook skip its effects while "
+    "`invtorch.replaying()` is true, or run forward under `invtorch.disabled()`. "
+)
+GRADIENT_OF_REUSE = (
+    "If the layer takes the gradient of what `reuse` returns, move `autograd.grad` into the function that it gives to "
+    "`reuse`. "
 )
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE} {LAST_RESORT}"
 _REDUCED = "In 16 bits, rounding is the likely cause. An `InvertibleSequential` of `exact=True` couplings has none."

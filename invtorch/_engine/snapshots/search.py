@@ -48,13 +48,12 @@ class Search:
     has_user_code = False  # which may call modules that the search cannot see
     has_compiled_code = False
     has_cuda_graph = False  # of `make_graphed_callables`
-    hook_registries: Sequence[int] = ()  # where in `dicts` the modules that have forward hooks keep them
+    has_hooks = False
     names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
     is_collective = False  # whether a call may communicate with other ranks, which then have to make it too
     sharded: Set[int] = frozenset()  # ids of the modules whose parameters FSDP gathers during the call
     may_lead_to_model = False  # True once it holds something other than scalars, tensors and submodules
-    # Lists that functions name. They are not wound back, for an inverse may read them. Each comes with whether all
-    # that a replay appends is removed again, as it is from a module's.
+    # Lists that functions name, and whether a module holds each. They are not wound back, for an inverse may read them.
     function_lists: Sequence[tuple[list[Any], bool]] = ()
     absent: Sequence[Entry] = ()  # attributes that a function may set, and that are not there yet
     recurrents: Sequence[weakref.ref[Any]] = ()  # PyTorch's recurrent layers
@@ -139,10 +138,6 @@ class Search:
                 self.fixed_keys.add(id(attributes))
             parameters, buffers, children, pre_hooks, hooks = private.registries_in(attributes)
             dicts += children, pre_hooks, hooks
-            if pre_hooks or hooks:
-                self.has_user_code = True
-                self.hook_registries = [*self.hook_registries, len(dicts) - 2, len(dicts) - 1]
-                dicts += private.hook_options_in(attributes)
             if id(module) in self.sharded:
                 self.sharded_parameters(parameters)
             else:
@@ -158,6 +153,9 @@ class Search:
                 self.buffers(module, buffers)
             else:
                 dicts.append(buffers)
+            if pre_hooks or hooks:
+                self.has_user_code = self.has_hooks = True
+                dicts += private.hook_options_in(attributes)
             self._attributes(attributes)
             for child in children.values():
                 if id(child) not in seen and child is not None:

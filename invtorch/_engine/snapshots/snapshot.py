@@ -262,7 +262,6 @@ class Snapshot(Search):
                 undo.append((self._write, (self.saved, self.saved_lists)))
         else:
             self._require_memory([each for each in self.watched if type(each) is nn.Parameter], layer)
-            self._shield_from_removed_hooks(undo, layer)
             undo.append((self._write, (list(map(dict.copy, self.dicts)), list(map(list.copy, self.lists)))))
             self._write((self.saved, self.saved_lists))
             for resting in self.resting:
@@ -278,16 +277,8 @@ class Snapshot(Search):
                     place.write(
                         _with_clones(value, clones) if type(place) is Contents else clones.get(id(value), value)
                     )
-        for items, is_restored in self.function_lists:
-            undo.append((functools.partial(_remove_appended, items, is_restored), len(items)))
-
-    def _shield_from_removed_hooks(self, undo: Undo, layer: Any) -> None:
-        """A replay runs the hooks that were removed after forward, too. This arranges to undo what those store."""
-        registries = [(self.saved[position], self.dicts[position]) for position in self.hook_registries]
-        if removed := [hook for then, now in registries for key, hook in then.items() if key not in now]:
-            theirs = Snapshot(removed)
-            theirs.function_lists = [(items, True) for items, _ in theirs.function_lists]
-            theirs.apply(undo, layer, with_generators=False)
+        for items, is_modules in self.function_lists:
+            undo.append((functools.partial(_remove_appended, items, is_modules), len(items)))
 
     def _write(self, contents: tuple[list[dict[Any, Any]], list[list[Any]]]) -> None:
         if contents[0] is not self.saved or not self.is_current():
@@ -361,7 +352,7 @@ def _with_clones(contents: Any, clones: dict[int, Tensor]) -> Any:
     return dict(zip(contents, replaced, strict=True)) if isinstance(contents, dict) else list(replaced)
 
 
-def _remove_appended(items: list[Any], is_restored: bool, length: int) -> None:
-    """Removes what a replay has appended. Unless the list `is_restored`, that is only the tensors of its graph."""
-    appended = [] if is_restored else items[length:]
+def _remove_appended(items: list[Any], is_modules: bool, length: int) -> None:
+    """Removes what a replay has appended to a module's list. From any other, it removes only the replay's graph."""
+    appended = [] if is_modules else items[length:]
     items[length:] = [item for item in appended if not (isinstance(item, Tensor) and item.grad_fn is not None)]
