@@ -333,6 +333,25 @@ def test_a_number_that_differs_in_the_replay_is_still_an_error():
         y.sum().backward()
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [mlp(4), mlp(4)],
+        lambda: [mlp(4).forward, mlp(4).forward],
+        lambda: [torch.sin, torch.cos],
+        lambda: [lambda x: x.sin(), lambda x: x.cos()],
+    ],
+    ids=["module", "method", "built-in", "lambda"],
+)
+def test_other_code_as_an_argument_of_the_replay_is_an_error_without_the_check_too(make):
+    turns, x = iter(make()), torch.ones(2, 4, requires_grad=True)
+    y = invertible_checkpoint(
+        lambda x: reuse(lambda x, f: f(x * 2), x, next(turns)), None, x, keep_input=True, check=False
+    )
+    with pytest.raises(InversionError, match="another `reuse` call"):
+        y.sum().backward()
+
+
 def test_a_remembered_array_may_be_changed_in_place():
     def gain():
         array = remember(numpy.ones, 3)

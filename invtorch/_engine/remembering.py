@@ -16,6 +16,7 @@ from .compiling.compiler import outside_graph
 from .scope import disabled, is_inside_step, state
 from .snapshots.snapshot import Snapshot
 from .steps.calls import Call, RandomStates
+from .steps.reuse_calls import identify
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,7 +64,7 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return outside_graph(remember, fn, *args, **kwargs)
     if not is_inside_step():
         return fn(*args, **kwargs)
-    call, (key, module) = state.call, _identify(fn)
+    call, (key, module) = state.call, identify(fn)
     if replaying():
         found = [memory for memory in call.to_recall if memory.key == key]
         if not found:  # only the inverse makes this call
@@ -83,18 +84,6 @@ def remember(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     random = [(generator, generator[0]()) for generator, _ in own.random_before]
     call.memories = [*call.memories, _Memory(key, module, _copy_of(result), random)]
     return result
-
-
-def _identify(fn: Any) -> tuple[Any, nn.Module | None]:
-    """A key for `fn` that holds in a replay, and the module that it belongs to.
-
-    A lambda, a partial or a method of an activation is a new object in each replay, but its code is not.
-    """
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
-    owner = getattr(fn, "__self__", fn)
-    return key, owner if isinstance(owner, nn.Module) else None
 
 
 def _copy_of(result: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -65,16 +66,28 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
     return value
 
 
+def identify(fn: Any) -> tuple[Any, nn.Module | None]:
+    """A key for `fn` that holds in a replay, and the module that it belongs to.
+
+    A lambda, a partial or a method of an activation is a new object in each replay, but its code is not.
+    """
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", None) or type(fn)
+    owner = getattr(fn, "__self__", fn)
+    return key, owner if isinstance(owner, nn.Module) else None
+
+
 def are_alike(one: Any, other: Any) -> bool:
     """Whether two outlines are equal but for objects, such as lambdas, which the code may make anew in each call."""
     if type(one) is type(other) is tuple:
-        return type(one[1]) is type(other[1])
+        return identify(one[1]) == identify(other[1])
     if type(one) is type(other) is list:
         return len(one) == len(other) and all(map(are_alike, one, other))
     if type(one) is type(other) is dict:
         return one.keys() == other.keys() and all(are_alike(one[name], other[name]) for name in one)
     if type(one) is type(other) is MethodType:
-        return one.__func__ is other.__func__
+        return identify(one) == identify(other)
     return one == other or (one != one and other != other)  # NaN
 
 
