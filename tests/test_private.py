@@ -29,9 +29,11 @@ def test_containers():
 
 def test_where_a_transform_keeps_its_inverse():
     transform = torch.distributions.ExpTransform()
-    assert vars(transform)[private.CACHED_INVERSE] is None
+    assert transform._inv is None
     inverse = transform.inv
-    assert vars(transform)[private.CACHED_INVERSE] is not None and vars(inverse)[private.CACHED_INVERSE] is transform
+    assert transform._inv is not None and inverse._inv is transform
+    assert not any(each is transform for each in private.forget_inverse(inverse)) and inverse.inv is transform
+    assert not any(each is inverse for each in private.forget_inverse(transform)) and transform.inv is not inverse
 
 
 def test_module_registries():

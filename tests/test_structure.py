@@ -135,7 +135,10 @@ IMPORTS = {name: set(imports_of(path)) & MODULES.keys() for name, path in MODULE
 
 def test_there_is_no_import_cycle():
     order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
-    assert order.index("invtorch._engine.private") < order.index("invtorch._engine") < order.index("invtorch.nn")
+    private, step, layers = (
+        order.index(f"invtorch.{name}") for name in ("_engine.private", "_engine.steps.step", "nn")
+    )
+    assert private < step < layers
 
 
 def test_the_engine_knows_nothing_of_layers():

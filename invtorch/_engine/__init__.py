@@ -71,10 +71,10 @@ from .inspection.sandbox import (
 from .inspection.savings import Savings, note_plain_call
 from .inspection.watching import AfterEachOperation
 from .private import (
-    CACHED_INVERSE,
     allocations,
     backward_id,
     children,
+    forget_inverse,
     is_bare_call,
     runs_code_before_forward,
     uncompiled,
@@ -87,7 +87,6 @@ from .steps.run import Bijection
 from .steps.stretch import Pace, ReuseLog
 
 __all__ = [
-    "CACHED_INVERSE",
     "AfterEachOperation",
     "Asking",
     "Bijection",
@@ -111,6 +110,7 @@ __all__ = [
     "current_queue",
     "describe",
     "disabled",
+    "forget_inverse",
     "held_modules",
     "held_tensors",
     "holds_compiled_code",

@@ -40,7 +40,7 @@ _warnings_given: set[str] = set()
 class scope(ContextDecorator):
     """Changes some of the options for a block."""
 
-    outer: tuple[Options, ...] = ()  # what each block that it is open for has to go back to
+    outer: tuple[Options, ...] = ()  # the options to go back to, for each time that it has been entered
 
     def __init__(self, **changes: Any) -> None:
         self.changes = changes

@@ -118,6 +118,4 @@ def _forget_inverses(value: Any) -> None:
         for item in value:
             _forget_inverses(item)
     elif isinstance(value, Transform):
-        if type(value).inv is Transform.inv:  # An inverse overrides that, and needs its link.
-            setattr(value, _engine.CACHED_INVERSE, None)
-        _forget_inverses([each for name, each in vars(value).items() if name != _engine.CACHED_INVERSE])
+        _forget_inverses(_engine.forget_inverse(value))

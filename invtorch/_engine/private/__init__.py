@@ -30,9 +30,9 @@ from .compilers import (
     uncompiled,
     undo_script_optimisation,
 )
+from .distributions import forget_inverse
 from .lookup import MISSING
 from .modules import (
-    CACHED_INVERSE,
     COMPILED_CALL,
     MODULE_INTERNALS,
     children,

@@ -14,7 +14,6 @@ from .lookup import find
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
-CACHED_INVERSE = "_inv"  # the attribute in which a `Transform` of `torch.distributions` keeps its `inv`
 GLOBAL_PRE_HOOKS, GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS, _GLOBAL_BACKWARD_PRE_HOOKS, _GLOBAL_BACKWARD_HOOKS = (
     find(f"nn.modules.module._global_{name}", OrderedDict())
     for name in (
