@@ -84,6 +84,16 @@ def engine_runs(fallback=False):
         assert log.dropped and log.refilled and not log.fallbacks, f"the engine did not do the work: {log}"
 
 
+def replicas(net, scales):
+    """`DataParallel`'s own, one for each of `scales`. In place of a transfer to a device, each weight is scaled."""
+
+    def broadcast(tensors, devices, detach=False):
+        return [[each * scale if each.requires_grad else each.clone() for each in tensors] for scale in scales]
+
+    with mock.patch.object(sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape", broadcast):
+        return nn.parallel.replicate(net, range(len(scales)))
+
+
 def is_freed(tensor):
     return tensor.untyped_storage().nbytes() == 0
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import sys
-from unittest import mock
 
 import pytest
 import torch
-from helpers import Counted, capturing, engine_runs, is_freed, mlp, peak
+from helpers import Counted, capturing, engine_runs, is_freed, mlp, peak, replicas
 from test_exact import Jitter, assert_bits_equal, build, subnet
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -257,16 +255,6 @@ def test_on_meta(chain):
     assert x.grad.shape == x.shape and all(each.grad.is_meta for each in net.parameters())
 
 
-def replicas(net, count):
-    """`DataParallel`'s own, with copies in place of transfers to other devices."""
-
-    def broadcast(tensors, devices, detach=False):
-        return [[each.detach().clone() if detach else each.clone() for each in tensors] for _ in devices]
-
-    with mock.patch.object(sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape", broadcast):
-        return nn.parallel.replicate(net, range(count))
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_on_data_parallel_replicas(dtype, deferred):
     net = InvertibleSequential(*(AdditiveCoupling(mlp(8), mlp(8), exact=True) for _ in range(4))).to(dtype)
@@ -279,4 +267,4 @@ def test_on_data_parallel_replicas(dtype, deferred):
     with invtorch.disabled():
         expected = gradients([net, net])
     with engine_runs():
-        assert all(map(torch.equal, gradients(replicas(net, 2)), expected))
+        assert all(map(torch.equal, gradients(replicas(net, [1, 1])), expected))

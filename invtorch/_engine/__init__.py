@@ -71,6 +71,7 @@ from .inspection.sandbox import (
 from .inspection.savings import Savings, note_plain_call
 from .inspection.watching import AfterEachOperation
 from .private import (
+    REPLICATE,
     allocations,
     backward_id,
     children,
@@ -87,6 +88,7 @@ from .steps.run import Bijection
 from .steps.stretch import Pace, ReuseLog
 
 __all__ = [
+    "REPLICATE",
     "AfterEachOperation",
     "Asking",
     "Bijection",

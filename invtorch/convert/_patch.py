@@ -1,11 +1,14 @@
 """Changes how modules are called, in place, and changes it back.
 
 A patch is an attribute of one module, which hides a method of its class. So the class, the `state_dict` and the hooks
-stay as they were, and the patch is copied and pickled with the module. Stored models name `Patch` and its state.
+stay as they were, and the patch is copied and pickled with the module. Stored models name `Patch`, its state, and
+`replicate`.
 """
 
 from __future__ import annotations
 
+import copy
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -62,6 +65,13 @@ class Patch:
                 del vars(module)[self.name]
             else:
                 vars(module)[self.name] = self.hidden
+        if module is not None and not any(isinstance(each, Patch) and each.call for each in vars(module).values()):
+            vars(module).pop(_engine.REPLICATE, None)
+
+    def follow_replicas(self) -> None:
+        """Makes the module pass its patches on to the replicas that `nn.DataParallel` makes of it."""
+        if self.call is not None:
+            vars(self.module).setdefault(_engine.REPLICATE, functools.partial(replicate, self))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"module": self.module, "name": self.name, "call": self.call, "hidden": self.hidden}
@@ -69,6 +79,21 @@ class Patch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.link = weakref.ref(state["module"])
         self.name, self.call, self.hidden = state["name"], state["call"], state["hidden"]
+        self.follow_replicas()  # An older stored model does not yet.
+
+
+def replicate(patch: Patch) -> nn.Module:
+    """A replica of the patch's module, with patches of its own. The module's would use the module's weights."""
+    module = patch.module
+    replica = getattr(type(module), _engine.REPLICATE)(module)
+    attributes = vars(replica)
+    del attributes[_engine.REPLICATE]
+    for name, value in vars(module).items():
+        if isinstance(value, Patch):
+            attributes[name] = own = copy.copy(value)
+            own.link = weakref.ref(replica)
+            own.follow_replicas()
+    return replica
 
 
 class Handle:
@@ -106,6 +131,7 @@ def apply(model: nn.Module, patches: Sequence[Patch], summary: str) -> Handle:
     try:
         for patch in patches:
             vars(patch.module)[patch.name] = patch
+            patch.follow_replicas()
     except BaseException:  # Ctrl-C
         handle.remove()
         raise

@@ -35,6 +35,7 @@ from .lookup import MISSING
 from .modules import (
     COMPILED_CALL,
     MODULE_INTERNALS,
+    REPLICATE,
     children,
     has_any_hook,
     hook_options_in,

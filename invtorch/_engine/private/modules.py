@@ -12,7 +12,8 @@ from torch import nn
 
 from .lookup import find
 
-MODULE_INTERNALS = frozenset(vars(nn.Module()))
+REPLICATE = "_replicate_for_data_parallel"  # the method that makes a shallow copy of a module for another device
+MODULE_INTERNALS = frozenset([*vars(nn.Module()), REPLICATE])
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 GLOBAL_PRE_HOOKS, GLOBAL_HOOKS, _GLOBAL_HOOKS_WITH_KWARGS, _GLOBAL_BACKWARD_PRE_HOOKS, _GLOBAL_BACKWARD_HOOKS = (
     find(f"nn.modules.module._global_{name}", OrderedDict())
