@@ -15,16 +15,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..basics.settings import Undo, roll_back
 from ..basics.trees import map_leaves, spread, tensors_in
 from ..checks import verify
 from ..checks.fingerprint import Fingerprint, fetch
 from ..errors import describe
-from ..scope import state
 from ..steps.step import Step
 from ..steps.stretch import LONGEST
 from .inversion import hand_over
-from .rerun import fill_slots, rerun
+from .rerun import fill_slots, recompute
 from .trial import BLAMELESS, Trial
 
 _TF32 = (
@@ -65,7 +63,7 @@ class Mender:
                 return True
             if fill:
                 step.empty()
-            if (inputs := self._recompute(step)) is None:
+            if (inputs := self._from_exact_inputs(step)) is None:
                 return False
             has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
             if self.reach == 1 and step.bijection.warns_if_useless and not (has_overflowed or failure == BLAMELESS):
@@ -126,7 +124,8 @@ class Mender:
         while self.ready:
             self.ready.popitem()[0].empty()
 
-    def _recompute(self, target: Step) -> Sequence[Any] | None:
+    def _from_exact_inputs(self, target: Step) -> Sequence[Any] | None:
+        """Recomputes the inputs of `target` from the nearest exact ones before it, if any are left."""
         path = [target]
         while path[-1] not in self.kept and (link := path[-1].earlier) is not None:
             if (earlier := link()) is None or earlier.is_released:
@@ -138,7 +137,7 @@ class Mender:
         step = path.pop()
         inputs = self.kept[step] if step in self.kept else _inputs_from(step, ())
         while path:
-            result, step = _run_again(step, inputs), path.pop()
+            result, step = map_leaves(Tensor.detach, recompute(step, inputs)), path.pop()
             inputs = _inputs_from(step, result)
             if path and len(path) % gap == 0 and step.inverts:
                 self.kept[step] = inputs
@@ -172,26 +171,12 @@ def _inputs_from(step: Step, result: Any) -> Sequence[Any]:
     return [made.get(index, held.get(index)) for index in range(len(step.layouts))]
 
 
-def _run_again(step: Step, inputs: Sequence[Any]) -> Any:
-    undo: Undo = []
-    options = state.options
-    try:
-        step.run.settings.apply(undo)
-        state.options = step.run.options
-        return map_leaves(Tensor.detach, rerun(step, inputs, fill=False))
-    finally:
-        state.options = options
-        roll_back(undo)
-
-
 def _accept(step: Step, inputs: Sequence[Any], judge: verify.Judge) -> None:
     """Puts recomputed inputs where the inverse's would have gone."""
     for index, expected in step.expected.items():
         judge.compare(step, f"input {index}, recomputed,", expected, Fingerprint(inputs[index]), verify.UNTRACKED)
     for index, stream in step.held.items():
-        if (
-            stream.is_rounded and step.positions and index in step.positions
-        ):  # it was handed on, and a later run made it
+        if stream.is_rounded and step.positions and index in step.positions:  # handed on, and rebuilt by a later run
             stream.put(inputs[index], judge)
     step.is_rounded = False
     hand_over(step, inputs, judge)

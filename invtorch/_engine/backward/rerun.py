@@ -7,11 +7,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from ..basics.settings import Undo
+import torch
+
+from ..basics.settings import Undo, roll_back
 from ..basics.trees import tensors_in
 from ..checks import verify
 from ..checks.fingerprint import Fingerprint
-from ..scope import is_inside_step
+from ..scope import is_inside_step, state
 from ..steps.pairing import Pairing
 from ..steps.reuse_calls import are_alike, call_plainly, key_of
 from ..steps.step import Step
@@ -36,6 +38,20 @@ def fill_slots(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], judge:
     if judge.checks:
         judge.judge(may_wait=False)
     step.is_filled = True
+
+
+def recompute(step: Step, inputs: Sequence[Any]) -> Any:
+    """The outputs of `step`, computed again in the settings of its run. It fills no slots, and works in forward too."""
+    undo: Undo = [(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())]
+    options = state.options
+    try:
+        torch.set_autocast_cache_enabled(False)
+        step.run.settings.apply(undo)
+        state.options = step.run.options
+        return rerun(step, inputs, fill=False)
+    finally:
+        state.options = options
+        roll_back(undo)
 
 
 def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:

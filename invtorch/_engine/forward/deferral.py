@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import private
-from ..backward.rerun import rerun
+from ..backward.rerun import recompute
 from ..basics import accelerator
 from ..basics.trees import map_leaves, spread
 from ..checks import fingerprint
@@ -131,16 +131,5 @@ class Deferral:
         answers = iter(read([each for asker in askers for each in asker.questions]))
         unsure = [each for each in askers if each.take_answers([*itertools.islice(answers, len(each.questions))])]
         if unsure:
-            _run_again(row[: [step.bijection for step in row].index(unsure[-1]) + 1], inputs)
-
-
-def _run_again(steps: list[Step], inputs: Sequence[Any]) -> None:
-    options, caching = state.options, torch.is_autocast_cache_enabled()
-    try:
-        state.options = steps[0].run.options
-        torch.set_autocast_cache_enabled(False)
-        for step in steps:
-            inputs = spread(map_leaves(Tensor.detach, rerun(step, inputs, fill=False)))
-    finally:
-        state.options = options
-        torch.set_autocast_cache_enabled(caching)
+            for step in row[: [step.bijection for step in row].index(unsure[-1]) + 1]:
+                inputs = spread(map_leaves(Tensor.detach, recompute(step, inputs)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import private
-from ..backward.rerun import rerun
+from ..backward.rerun import recompute
 from ..basics import accelerator, reasons
 from ..basics.layout import Layout, SharedLayout, alias_of, fills_storage, is_plain, why_not_rebuild
 from ..basics.trees import map_leaves, spread, tensors_in
@@ -254,14 +254,9 @@ class OpenRun:
         if observer is not None:
             observer.kept(first.layer, reasons.OUTPUT_NOT_FINITE, tensors_in(self.args))
         first.inverts, step, inputs = False, first, self.args
-        caching = torch.is_autocast_cache_enabled()
         while (later := step.later) is not None:
             step.layouts = step.layouts or list(map(Layout, inputs))
-            try:
-                torch.set_autocast_cache_enabled(False)
-                inputs = spread(rerun(step, inputs, fill=False))
-            finally:
-                torch.set_autocast_cache_enabled(caching)
+            inputs = spread(recompute(step, inputs))
             later.inputs, later.inverts, step = map_leaves(Tensor.detach, inputs), False, later
         step.layouts = step.layouts or list(map(Layout, inputs))
 
