@@ -80,7 +80,7 @@ def engine_leaves_no_trace():
     def switches():
         hooks = list(torch.nn.modules.module._global_forward_pre_hooks)
         of_pytorch = torch.is_autocast_cache_enabled(), torch.is_grad_enabled(), private.may_optimise_scripts()
-        return *of_pytorch, hooks, state.options, state.call, state.is_watching
+        return *of_pytorch, hooks, private.saver(), state.options, state.call, state.is_watching
 
     before = switches()
     yield

@@ -522,3 +522,34 @@ def test_a_buffer_that_is_still_on_the_meta_device(form):
                 del module.unused
 
     assert_same(form, program, subnet=subnet)
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        (lambda b: b[:1].expand_as(b), lambda b: b[:1].repeat(len(b), 1)),
+        (lambda b: b.round(), lambda b: b.round().float()),
+    ],
+    ids=["expanded", "another dtype"],
+)
+def test_the_inverse_may_pass_reuse_the_same_values_in_another_form(forward, backward):
+    def function(a, b):
+        return b, a + reuse(f, forward(b))
+
+    f, a, b = mlp(8).double(), batch(), batch()
+    with engine_runs():
+        outputs = invertible_checkpoint(function, lambda b, y: (y - reuse(f, backward(b)), b), a * 1, b * 1)
+        actual = torch.autograd.grad(sum(map(loss, outputs)), leaves := [a, b, *f.parameters()])
+    torch.testing.assert_close(actual, torch.autograd.grad(sum(map(loss, function(a, b))), leaves))
+
+
+def test_a_function_makes_an_argument_that_it_got_twice_require_a_gradient():
+    def force(position, same):
+        return torch.autograd.grad((position.requires_grad_() * same * weight).sin().sum(), same, create_graph=True)[0]
+
+    weight, x = batch(), batch(requires_grad=False)
+    expected = torch.autograd.grad(force(*[x.clone()] * 2).sum(), weight)
+    with engine_runs():
+        total = invertible_checkpoint(force, None, x, x, keep_input=True).sum()
+        for _ in range(2):
+            torch.testing.assert_close(torch.autograd.grad(total, weight, retain_graph=True), expected)

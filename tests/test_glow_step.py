@@ -35,6 +35,7 @@ CHANGES = {
     "other dim": lambda step: setattr(step, "coupling", AffineCoupling(nn.Linear(1, 2), dim=3)),
     "hook": lambda step: step.mix.register_forward_pre_hook(lambda _, args: args[0] + 1),
     "patched": lambda step: vars(step.mix).update(function=torch.neg, inverse=torch.neg),
+    "learned deviation": lambda step: step.norm.std.requires_grad_(),
     "frozen": lambda step: step.norm.requires_grad_(False),
 }
 

@@ -388,3 +388,16 @@ def test_an_inverse_may_work_in_place_on_what_reuse_returns():
     _, y = invertible_checkpoint(function, lambda b, y: (invtorch.reuse(torch.tanh, b).neg_().add_(y), b), batch(), b)
     y.sum().backward()
     torch.testing.assert_close(b.grad, 1 - b.tanh().square())
+
+
+def test_a_layer_that_changes_the_output_of_the_one_before_in_its_chain():
+    class InPlace(invtorch.InvertibleModule):
+        def function(self, x):
+            return x.mul_(2)
+
+        def inverse(self, y):
+            return y / 2
+
+    y = invtorch.InvertibleSequential(Subclass(mlp(4), mlp(4)), InPlace(), keep_input=False).double()(batch())
+    with pytest.raises(InversionError, match=r"Subclass.*an output.*modified"):
+        loss(y).backward()

@@ -1,5 +1,6 @@
 """Memory at the allocator does not grow with depth, and goes as soon as it can."""
 
+import contextlib
 import gc
 import weakref
 
@@ -277,3 +278,24 @@ def test_the_gradient_at_a_returned_slice_includes_its_use_inside_the_layer():
     with engine_runs():
         actual = gradients(lambda x: invtorch.invertible_checkpoint(function, inverse, x))
     torch.testing.assert_close(actual, gradients(function))
+
+
+@pytest.mark.parametrize("kind", ["chain", "exact chain", "loop"])
+def test_everything_goes_after_a_forward_that_raised(kind, checks, no_collector):
+    class Failing(nn.Linear):
+        def forward(self, x):
+            storages.append(weakref.ref(x.untyped_storage()))
+            if len(storages) == 4:
+                raise torch.OutOfMemoryError
+            return super().forward(x).tanh()
+
+    def step(pair, _):
+        return (pair[1], pair[0] + invtorch.reuse(f, pair[1])), None
+
+    f, storages = Failing(4, 4), []
+    with contextlib.suppress(torch.OutOfMemoryError):
+        if kind == "loop":
+            invtorch.scan(step, lambda pair, _: pair, (torch.randn(6, 4), torch.randn(6, 4)), steps=30)
+        else:
+            InvertibleSequential(*[AdditiveCoupling(f, f, exact=kind != "chain")] * 3)(torch.randn(6, 8))
+    assert [link() for link in storages] == [None] * 4

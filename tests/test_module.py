@@ -299,3 +299,22 @@ def test_context_goes_where_it_is_named():
     with pytest.raises(TypeError, match="'mask', which nothing in it takes"):
         net(x, scale=3, mask=None)
     torch.testing.assert_close(net.append(Any())(x, scale=3, mask=None), 2 * net[:3](x, scale=3))
+
+
+def test_a_wrapper_without_an_inverse_is_a_checkpoint():
+    layer, x = InvertibleWrapper(mlp(8).double(), invertible=False), batch()
+    with engine_runs():
+        actual = torch.autograd.grad(loss(layer(x)), x)
+    torch.testing.assert_close(actual, torch.autograd.grad(loss(layer.module(x)), x))
+
+
+def test_a_wrapper_asks_its_module_for_the_log_determinant():
+    with pytest.raises(NotImplementedError, match=r"Scale has no log-determinant.*give it a method"):
+        InvertibleWrapper(Scale())(batch(), logdet=True)
+
+
+@pytest.mark.parametrize("option", ["invertible", "checkpoint", "check", "keep_input", "training"])
+def test_a_slice_has_the_options_of_its_chain(option):
+    chain = InvertibleSequential(AdditiveCoupling(mlp(4)), AdditiveCoupling(mlp(4)))
+    setattr(chain, option, False)
+    assert getattr(chain[1:], option) is False

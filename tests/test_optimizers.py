@@ -89,7 +89,7 @@ def test_an_optimizer_leaves_alone_what_does_not_depend_on_it(form):
     assert {each.calls for each in generator.modules() if isinstance(each, Counted)} == {2}
 
 
-def lbfgs(net, x):
+def lbfgs(net, x, step=lambda optimizer, closure: optimizer.step(closure)):
     optimizer, train = torch.optim.LBFGS(net.parameters(), max_iter=4), batch()
 
     def closure():
@@ -98,7 +98,11 @@ def lbfgs(net, x):
         net(x)
         return value.detach()
 
-    optimizer.step(closure)
+    step(optimizer, closure)
+
+
+def lbfgs_by_keyword(net, x):
+    lbfgs(net, x, lambda optimizer, closure: optimizer.step(closure=closure))
 
 
 def last_layer_only(net, x):
@@ -108,7 +112,7 @@ def last_layer_only(net, x):
 
 
 @freeing_forms
-@pytest.mark.parametrize("event", [lbfgs, last_layer_only, lambda net, x: (net(x), net.float())])
+@pytest.mark.parametrize("event", [lbfgs, lbfgs_by_keyword, last_layer_only, lambda net, x: (net(x), net.float())])
 def test_the_batch_outlives(form, event):
     x = batch(requires_grad=False)
     values = x.clone()

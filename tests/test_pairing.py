@@ -363,3 +363,33 @@ def test_a_remembered_array_may_be_changed_in_place():
         y = invertible_checkpoint(lambda x: (x * gain()).sinh(), lambda y: y.asinh() / gain(), x * 1)
         y.sum().backward()
     torch.testing.assert_close(x.grad, 2 * (2 * x).cosh())
+
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize("loop", [False, True])
+def test_calls_that_differ_only_in_a_keyword(loop, check):
+    class Gated(nn.Linear):
+        def forward(self, x, gate):
+            return (super().forward(x) * gate).tanh() / 4
+
+    def update(b):
+        return reuse(f, b, gate=b.cos()) + reuse(f, b, gate=b.sin())
+
+    def step(pair, x):
+        return (pair[1], pair[0] + update(pair[1])), x
+
+    def back(pair, _):
+        return pair[1] - update(pair[0]), pair[0]
+
+    def engine():
+        if loop:
+            return scan(step, back, start, xs, tolerance=1e-4 if check else None)[0]
+        function, inverse = lambda *pair: step(pair, None)[0], lambda *pair: back(pair, None)
+        return invertible_checkpoint(function, inverse, *(each * 1 for each in start), check=check)
+
+    f, xs = Gated(4, 4).double(), torch.zeros(TURNS if loop else 1)
+    start = tuple(torch.randn(6, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    leaves = [*start, *f.parameters()]
+    with engine_runs():
+        actual = torch.autograd.grad(engine()[1].sin().sum(), leaves)
+    torch.testing.assert_close(actual, torch.autograd.grad(plain_scan(step, back, start, xs)[0][1].sin().sum(), leaves))

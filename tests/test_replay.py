@@ -10,6 +10,7 @@ from blocks import Plain, Subclass, all_forms, assert_same, batch, loss, stack
 from helpers import HAS_TORCHSCRIPT, Counted, engine_runs, gradients, mlp, random_state, relative_error
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import invtorch
 from invtorch import InversionError, invertible_checkpoint, reuse
@@ -610,3 +611,37 @@ def test_statistics_that_are_replaced_in_evaluation_mode(form):
         (first + loss(net(batch()))).backward()
 
     assert_same(form, program, subnet=lambda: mlp(4, nn.BatchNorm1d(8)))
+
+
+def test_a_function_draws_random_numbers_before_a_random_reuse_call():
+    def function(a, b):
+        noise = torch.rand_like(b)
+        return b, a + reuse(f, b), (noise * b).sin()
+
+    def gradients(call):
+        torch.manual_seed(1)
+        *pair, first = call(a * 1, b * 1)
+        return torch.autograd.grad(loss(first) + sum(map(loss, call(*pair))), [a, b, *f.parameters()]), torch.rand(1)
+
+    f, a, b = mlp(8, nn.Dropout()).double(), batch(), batch()
+    with engine_runs():
+        actual = gradients(functools.partial(invertible_checkpoint, function, lambda b, y, _: (y - reuse(f, b), b)))
+    torch.testing.assert_close(actual, gradients(function))
+
+
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_a_reuse_call_under_a_checkpoint_belongs_to_the_checkpoint(rate):
+    def update(b):
+        return checkpoint(reuse, f, b, use_reentrant=False) + reuse(g, b)
+
+    def function(a, b):
+        return b, (a + update(b)).sinh()
+
+    def gradients(call):
+        torch.manual_seed(1)
+        return torch.autograd.grad(sum(map(loss, call(a * 1, b * 1))), [a, b, *f.parameters(), *g.parameters()])
+
+    f, g, a, b = mlp(8, nn.Dropout(rate)).double(), mlp(8).double(), batch(), batch()
+    with engine_runs():
+        actual = gradients(functools.partial(invertible_checkpoint, function, lambda b, y: (y.asinh() - update(b), b)))
+    torch.testing.assert_close(actual, gradients(function))

@@ -452,6 +452,9 @@ def test_a_dropped_result_frees_all_without_the_collector():
         gc.enable()
 
 
+PAIR = torch.ones(2), torch.ones(2)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -466,6 +469,11 @@ def test_a_dropped_result_frees_all_without_the_collector():
         ({"function": lambda h, x: ((h, h), x)}, ValueError, r"went from a tensor of shape \(2,\) to 2 items"),
         ({"function": lambda h, x: (h[:1], x)}, ValueError, r"shape \(2,\) to a tensor of shape \(1,\)"),
         ({"function": lambda h, x: (h + 1, h if x else None)}, ValueError, "`y` went from None to a tensor"),
+        ({"state": PAIR, "function": lambda h, x: ((h[0], h[1][:1]), x)}, ValueError, r"item 1 of .* shape \(1,\)"),
+        ({"state": PAIR, "function": lambda h, x: (h[:1], x)}, ValueError, "from 2 items to 1 items"),
+        ({"state": PAIR, "function": lambda h, x: (h[0], x)}, ValueError, "from 2 items to a tensor"),
+        ({"state": {"h": 1}, "function": lambda h, x: ({"c": 1}, x)}, ValueError, r"\['h'\] to a dict of \['c'\]"),
+        ({"state": {"h": 1}, "function": lambda h, x: (1, x)}, ValueError, r"\['h'\] to a number"),
         ({"function": lambda h, x: h}, TypeError, "must return a pair.*a Tensor"),
         ({"function": lambda h, x: (h, h, h)}, TypeError, "must return a pair.*3 values"),
         ({"state": {"h": object()}}, TypeError, "item 'h' of the state is a"),
@@ -570,3 +578,9 @@ def test_a_sum_that_starts_from_zero_raises_no_alarm_in_large_units(tolerance):
     with engine_runs():
         actual = torch.autograd.grad(scan(step, back, start, counts, tolerance=tolerance)[0][2].sum(), stiffness)
     assert relative_error(actual, torch.autograd.grad(expected, stiffness)) < 1e-5
+
+
+def test_each_y_is_as_it_was_when_its_step_returned_it():
+    total = torch.zeros(())
+    with torch.no_grad():
+        assert scan(lambda h, x: (h, total.add_(x)), None, total.clone(), torch.ones(4))[1].tolist() == [1, 2, 3, 4]

@@ -1,12 +1,14 @@
 """What a user's subclass of a built-in layer overrides takes effect, or is reported."""
 
+import math
+
 import pytest
 import torch
 from helpers import engine_runs
 from torch import nn
 
 from invtorch import InversionWarning, InvertibleModule, InvertibleSequential
-from invtorch.nn import AdditiveCoupling, AffineCoupling, Glow, HINTCoupling
+from invtorch.nn import AdditiveCoupling, AffineCoupling, Glow, GroupCoupling, HINTCoupling
 
 
 def subclass(base, *names):
@@ -68,3 +70,48 @@ def test_a_second_stream_of_forward_is_no_keyword():
     a, b, f, g = torch.randn(5, 2), torch.randn(5, 2), Gated(2, 2), nn.Linear(2, 2)
     actual = InvertibleSequential(AdditiveCoupling(f), Two(g))(a, b, gate=0.5)
     torch.testing.assert_close(actual, (a + f(b, 0.5) + g(b), b))
+
+
+def doubled(base):
+    class Doubled(base):
+        def function(self, x):
+            return 2 * super().function(x)
+
+        def inverse(self, y):
+            return super().inverse(y / 2)
+
+    return Doubled
+
+
+@pytest.mark.parametrize("base", [AdditiveCoupling, GroupCoupling])
+def test_a_map_of_its_own_gets_the_whole_output_of_a_built_in_coupling(base):
+    first, (f, g) = base(nn.Linear(2, 2), nn.Linear(2, 2)), (nn.Linear(2, 2), nn.Linear(2, 2))
+    x = torch.randn(5, 4, requires_grad=True)
+    with engine_runs():
+        actual = torch.autograd.grad(InvertibleSequential(first, doubled(base)(f, g))(x).sin().sum(), x)
+    expected = 2 * base(f, g).function(first.function(x))
+    torch.testing.assert_close(actual, torch.autograd.grad(expected.sin().sum(), x))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_map_of_its_own_needs_a_log_determinant_of_its_own(reverse):
+    class Measured(doubled(AdditiveCoupling)):
+        def log_det(self, x):
+            return x.new_full(x.shape[:1], 4 * math.log(2))
+
+    def call(kind):
+        layer = kind(nn.Linear(2, 2))
+        return (layer.reversed() if reverse else layer)(torch.randn(5, 4), logdet=True)[1]
+
+    with pytest.raises(NotImplementedError, match="Doubled has no log-determinant"):
+        call(doubled(AdditiveCoupling))
+    torch.testing.assert_close(call(Measured), torch.full((5,), math.log(1 / 16 if reverse else 16)))
+
+
+def test_a_chain_goes_through_a_call_of_its_own():
+    class Called(AdditiveCoupling):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    layer, x = Called(nn.Linear(2, 2)), torch.randn(5, 4)
+    torch.testing.assert_close(InvertibleSequential(layer)(x), 2 * layer.function(x))

@@ -246,3 +246,29 @@ def test_the_report_of_a_small_input_does_not_silence_that_of_a_wrong_inverse(ch
     chain[1].error = 1e4
     with pytest.warns(InversionWarning, match=r"layer 1\): input 1, rebuilt by the inverse, differs"):
         accumulate(chain, 1.0)
+
+
+def test_a_layer_whose_inputs_come_from_two_chains():
+    first, second, last = (InvertibleSequential(Wrong(), keep_input=False, tolerance=1e-4) for _ in range(3))
+    a, b, weights = *torch.randn(2, 64, 8), [*first.parameters(), *second.parameters(), *last.parameters()]
+    expected = written_out(last, written_out(first, a, b)[1], written_out(second, b, a)[1])
+    with engine_runs(), pytest.warns(InversionWarning, match="of no use"):
+        outputs = last(first(a.clone(), b.clone())[1], second(b.clone(), a.clone())[1])
+        actual = torch.autograd.grad(outputs[1].square().sum(), weights)
+    assert relative_error(actual, torch.autograd.grad(expected[1].square().sum(), weights)) < 1e-6
+
+
+@pytest.mark.parametrize("kind", [Contracting, Wrong])
+def test_once_backward_has_freed_the_chain_before_an_inverse_is_right_or_reported(kind):
+    first = InvertibleSequential(Contracting(), keep_input=False, tolerance=1e-4)
+    second, (a, b) = InvertibleSequential(kind(), kind(), keep_input=False, tolerance=1e-4), torch.randn(2, 64, 8)
+    between, weights = first(a.clone(), b.clone()), list(second.parameters())
+    early, late = between[1].sum(), second(*between)[1].square().sum()
+    del between
+    early.backward()
+    if kind is Wrong:
+        with pytest.raises(InversionError, match=r"Wrong.*rebuilt by the inverse"):
+            torch.autograd.grad(late, weights)
+    else:
+        expected = torch.autograd.grad(written_out([*first, *second], a, b)[1].square().sum(), weights)
+        assert relative_error(torch.autograd.grad(late, weights), expected) < 1e-5

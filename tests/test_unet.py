@@ -292,3 +292,20 @@ def test_the_example_learns_and_saves_a_picture(tmp_path, capsys, device):
     picture = image.imread(tmp_path / "volumes.png")
     predictions = picture[2 * len(picture) // 3 :]
     assert 0.05 < (predictions[..., 0] - predictions[..., 2] > 0.5).mean() < 0.5  # the share of orange
+
+
+def test_the_dtype_holds_for_a_subnetwork_of_your_own():
+    assert {each.dtype for each in UNet(2, 2, 1, conv, dtype=torch.float64).parameters()} == {torch.float64}
+
+
+def test_context_goes_only_to_the_couplings_that_take_it():
+    class Shifted(nn.Conv2d):
+        def forward(self, x, shift):
+            return super().forward(x) + shift
+
+    net, x = UNet(2, 1, 1, conv), torch.randn(2, 2, 3, 3)
+    (down,), (up,) = net.down[0], net.up[0]
+    up.g, (a, b) = Shifted(1, 1, 1), x.chunk(2, 1)
+    b = b + down.g(a := a + down.f(b))
+    b = b + up.g(a := a + up.f(b), 3)
+    assert_close(net(x, shift=3), torch.cat([a, b], 1))

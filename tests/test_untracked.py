@@ -152,3 +152,21 @@ def test_the_drift_of_16_bits_is_no_false_alarm(device):
         y.square().mean().backward()
         results.append(gradients(net))
     assert 0 < relative_error(*results) < 0.02
+
+
+def test_a_coupling_whose_updated_stream_is_kept_is_checked_against_that():
+    """One element differs, which a sample lets pass, and the first half-step only hands its other input on."""
+    corner = torch.zeros(6, 8).double()
+    corner[0, 0] = 20
+    layer = AdditiveCoupling(Apply(lambda x: x.sin() + Gain()(corner)), Apply(torch.sin))
+    outputs = layer(nn.Parameter(batch()), batch() * 1)
+    SETTINGS["gain"] = -1.0
+    with pytest.raises(InversionError, match="input 0, rebuilt by the inverse"):
+        loss(outputs[1]).backward()
+
+
+def test_under_a_tolerance_what_is_recomputed_is_checked_too():
+    layers = [AdditiveCoupling(Apply(lambda x: x + random.gauss(0, 5))) for _ in range(4)]
+    y = InvertibleSequential(*layers, tolerance=1e-4)(batch())
+    with pytest.raises(InversionError, match=r"recomputed, differs.*random numbers that are not PyTorch's"):
+        loss(y).backward()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, freeing_forms, loss, stack
-from helpers import is_freed, mlp, on_accelerator, overflow_is_reported
+from helpers import engine_runs, is_freed, mlp, on_accelerator, overflow_is_reported
 from torch import nn
 
 from invtorch import (
@@ -277,3 +277,57 @@ def test_an_exception_inside_a_block(form, when):
         loss(net(x)).backward()
 
     assert_same(form, program, subnet=lambda: mlp(4, nn.BatchNorm1d(8), nn.Dropout(), Failing()))
+
+
+def test_drift_is_reported_to_a_read_outside_backward_too(checks):
+    x = batch() * 1
+    y = invertible_checkpoint(lambda x: x.sinh(), lambda y: 1.01 * y.asinh(), x)
+    with pytest.warns(InversionWarning, match="input 0, rebuilt by the inverse"):
+        torch.testing.assert_close(x, 1.01 * y.asinh())
+
+
+def test_autocast_does_not_round_a_fingerprint(device):
+    x = torch.randn(64, 64)
+    with torch.autocast(device.type, torch.bfloat16):
+        inside = Fingerprint(x)
+    fingerprint.fetch([inside, outside := Fingerprint(x)])
+    assert outside.error(inside) == 0
+
+
+class Squash(InvertibleModule):
+    def function(self, x):
+        return x.tanh()
+
+    def inverse(self, y):
+        return (y * (1 - 1e-12)).atanh()
+
+
+class Mask(InvertibleModule):
+    def __init__(self):
+        super().__init__()
+        self.mask = torch.tensor([torch.inf] + 7 * [0])
+
+    def function(self, x):
+        return x.sinh() + self.mask
+
+    def inverse(self, y):
+        return (y - self.mask).asinh()
+
+
+def test_an_inf_that_a_later_layer_squashes_is_not_inverted_or_is_named():
+    def gradient():
+        with engine_runs():
+            return torch.autograd.grad(chain(x * 1).sum(), x)
+
+    x, chain = batch() / 2, InvertibleSequential(Mask(), Squash(), keep_input=False)
+    if on_accelerator():  # where forward does not know of it
+        with pytest.raises(InversionError, match=r"Mask.*an inf or a NaN.*`invertible=False`"):
+            gradient()
+        chain[0].invertible = False
+    torch.testing.assert_close(gradient(), torch.autograd.grad((x.sinh() + chain[0].mask).tanh().sum(), x))
+
+
+def test_an_input_with_an_inf_is_kept_where_forward_knows_of_it():
+    x = Mask().function(batch())
+    y = Squash()(x)
+    assert is_freed(x) is on_accelerator() and y.isfinite().all()

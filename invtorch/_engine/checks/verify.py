@@ -68,6 +68,9 @@ GRADIENT_OF_REUSE = (
 )
 BUILT_IN = f"The error may come from a later layer of the chain. {_ROUNDING} {_STATE} {LAST_RESORT}"
 _REDUCED = "In 16 bits, rounding is the likely cause. An `InvertibleSequential` of `exact=True` couplings has none."
+_NOT_FINITE = (
+    "It has an inf or a NaN. If the layer means to put one in its output, as a mask does, set `invertible=False` on it."
+)
 _NOT_DETERMINISTIC = (
     "`exact=True` and converted blocks need code that gives the same bits for the same input, and this is not "
     "deterministic. Draw random numbers from PyTorch, and try `torch.use_deterministic_algorithms(True)`. "
@@ -320,7 +323,7 @@ def _worst(findings: list[_Finding]) -> _Finding:
 def _message(check: Check, error: float) -> str:
     name, cause = describe_with_cause(check.layer)
     likeliest = _REDUCED if check.gauge.has_16_bits() else ""
-    advice = [check.suspect or likeliest, check.advice]
+    advice = [_NOT_FINITE * math.isinf(error), check.suspect or likeliest, check.advice]
     if _differs_in_bits(check):
         advice = [_NOT_DETERMINISTIC, _STATE, LAST_RESORT]
     elif cause:
