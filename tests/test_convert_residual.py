@@ -476,9 +476,10 @@ def test_a_copy_made_in_the_middle_of_a_pass_trains_alike(duplicate):
     torch.testing.assert_close(assert_exact(twin, twin, x), expected)
 
 
-def test_a_stored_model_keeps_opening():
-    """The file holds three linear layers, converted with 3 bits."""
-    model, x = torch.load(ROOT / "tests/fixtures/convert/residual.pt", weights_only=False), data()
+@pytest.mark.parametrize("name", ["residual", "residual-for-replicas"])
+def test_a_stored_model_keeps_opening(name):
+    """Each file holds three linear layers, converted with 3 bits. The second also names `replicate`."""
+    model, x = torch.load(ROOT / f"tests/fixtures/convert/{name}.pt", weights_only=False), data()
     model.to(x.device)
     layers = [lambda x, layer=layer: x @ layer.weight.T + layer.bias for layer in model]
     torch.testing.assert_close(assert_exact(model, model, x), outcome(lambda x: momentum(layers, x, 3), model, x))

@@ -61,9 +61,6 @@ class Deferral:
         self._asker: Step | None = None
         self._marked: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.recorder, name)
-
     # For the steps
 
     def can_wait(self, tensor: Tensor) -> bool:

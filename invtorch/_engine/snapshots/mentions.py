@@ -113,12 +113,10 @@ def adds_nothing(value: Any, module: nn.Module | None) -> bool:
     return type(value) in SCALARS or value is module
 
 
-def referent(value: Any) -> Any:
-    """What a `weakref.proxy` stands for, or None if that is gone. Any other value stands for itself."""
-    if type(value) not in weakref.ProxyTypes:
-        return value
+def referent(proxy: Any) -> Any:
+    """What a `weakref.proxy` stands for, or None if that is gone."""
     try:
-        return getattr(value.__sizeof__, "__self__", None)  # Any method is bound to the object itself.
+        return getattr(proxy.__sizeof__, "__self__", None)  # Any method is bound to the object itself.
     except ReferenceError:
         return None
 
