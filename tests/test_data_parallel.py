@@ -87,6 +87,15 @@ def test_converted_blocks_on_a_thread_each():
         assert relative_error(by_replicas(model, lambda blocks: blocks(x).sin().sum(), threads.map), expected) < 1e-9
 
 
+def test_a_replica_of_a_replica_has_its_attributes():
+    model = nn.Sequential(nn.LeakyReLU(0.5))
+    convert.residual(model)
+    (replica,) = replicas(model, [1])
+    replica[0].negative_slope = 0.25
+    with torch.no_grad():
+        assert replicas(replica, [1])[0](-torch.ones(1)) == -0.25
+
+
 def test_converted_blocks_with_gradients_off():
     model, x = stack(), data()
     with torch.no_grad():

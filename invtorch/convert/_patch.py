@@ -79,7 +79,7 @@ class Patch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.link = weakref.ref(state["module"])
         self.name, self.call, self.hidden = state["name"], state["call"], state["hidden"]
-        self.follow_replicas()  # An older stored model does not yet.
+        self.follow_replicas()  # in case the model was stored without that
 
 
 def replicate(patch: Patch) -> nn.Module:
@@ -87,7 +87,7 @@ def replicate(patch: Patch) -> nn.Module:
     module = patch.module
     replica = getattr(type(module), _engine.REPLICATE)(module)
     attributes = vars(replica)
-    del attributes[_engine.REPLICATE]
+    attributes.pop(_engine.REPLICATE, None)
     for name, value in vars(module).items():
         if isinstance(value, Patch):
             attributes[name] = own = copy.copy(value)
