@@ -63,6 +63,17 @@ class Rerun(Plain):
         return invertible_checkpoint(super().forward, None, x, keep_input=True, **context)
 
 
+def doubled(base):
+    class Doubled(base):
+        def function(self, x):
+            return 2 * super().function(x)
+
+        def inverse(self, y):
+            return super().inverse(y / 2)
+
+    return Doubled
+
+
 def chained(f, g):
     return InvertibleSequential(AdditiveCoupling(f, g), keep_input=False)
 

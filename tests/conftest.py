@@ -124,6 +124,14 @@ def checks(request, monkeypatch):
 
 
 @pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
 def no_accelerator(monkeypatch):
     """Once another test has started one, each call on the CPU also reads its generator."""
     monkeypatch.setattr(accelerator, "_backend", lambda: None)

@@ -94,6 +94,10 @@ def replicas(net, scales):
         return nn.parallel.replicate(net, range(len(scales)))
 
 
+def of_type(net, kind):
+    return [each for each in net.modules() if isinstance(each, kind)]
+
+
 def is_freed(tensor):
     return tensor.untyped_storage().nbytes() == 0
 

@@ -25,12 +25,6 @@ class Flat(nn.Module):
         return self.net(x.flatten(1)).view(x.shape)
 
 
-def reshaped(net, x, reshape):
-    for layer in net:
-        x = reshape(layer(x.squeeze(-1)))
-    return x
-
-
 @freeing_forms
 @pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
 @pytest.mark.parametrize("passes", [1, 2])

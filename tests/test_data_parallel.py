@@ -1,7 +1,6 @@
 """The replicas that `nn.DataParallel` makes. Each gets other weights here, so that it shows whose a call has used."""
 
 import copy
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,14 +115,10 @@ def test_a_flow_that_an_earlier_release_stored():
         assert relative_error(by_replicas(model, call), by_copies(oracle, call)) < 2e-5
 
 
-def test_converted_replicas_are_freed_without_the_collector():
+def test_converted_replicas_are_freed_without_the_collector(no_collector):
     model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
     convert.residual(model)
     (replica,) = replicas(model, [1])
     link, output = weakref.ref(replica[0]), replica(torch.randn(3, 6))
-    gc.disable()
-    try:
-        del replica, output
-        assert link() is None
-    finally:
-        gc.enable()
+    del replica, output
+    assert link() is None

@@ -157,14 +157,6 @@ def test_a_layer_that_only_hands_its_inputs_on_is_flat():
     assert_flat(lambda depth: peak_at(depth, build, step))
 
 
-@pytest.fixture
-def no_collector():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 @pytest.mark.cpu_only
 @freeing_forms
 @pytest.mark.parametrize("backward", [None, "retained", "last"])

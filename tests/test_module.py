@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from blocks import Plain, Subclass, batch, loss, stack
+from blocks import Plain, Subclass, batch, doubled, loss, stack
 from helpers import Counted, engine_runs, gradients, is_freed, mlp, random_state
 from torch import nn
 
@@ -173,15 +173,8 @@ def test_the_wrapper():
 
 
 def test_a_subclass_of_a_coupling_with_its_own_map():
-    class Doubled(AdditiveCoupling):
-        def function(self, x):
-            return super().function(x) * 2
-
-        def inverse(self, y):
-            return super().inverse(y / 2)
-
-    f, g, x = mlp(4).double(), mlp(4).double(), batch()
-    y = InvertibleSequential(Doubled(f, g), Doubled(g, f))(x)
+    kind, f, g, x = doubled(AdditiveCoupling), mlp(4).double(), mlp(4).double(), batch()
+    y = InvertibleSequential(kind(f, g), kind(g, f))(x)
     expected = 2 * Plain(g, f)(2 * Plain(f, g)(x))
     torch.testing.assert_close(
         *((each, torch.autograd.grad(loss(each), [x, *f.parameters()])) for each in (y, expected))

@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 import torch
 from blocks import FREEING, Plain, Rerun, Subclass, all_forms, assert_same, batch, loss, stack
-from helpers import engine_runs, gradients, mlp, needs_torchscript, peak
+from helpers import engine_runs, gradients, mlp, needs_torchscript, of_type, peak
 from programs import plain_scan
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -25,11 +25,6 @@ import invtorch
 from invtorch import InversionError, InvertibleModule, InvertibleSequential, invertible_checkpoint, remember, replaying
 from invtorch._engine import private
 from invtorch.nn import AdditiveCoupling
-
-
-def of_type(net, kind):
-    return [each for each in net.modules() if isinstance(each, kind)]
-
 
 # Each gives a holder of one value, and functions that read and write the value.
 HOLDERS = {

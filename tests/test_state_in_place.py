@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 from blocks import all_forms, assert_same, batch, loss
-from helpers import engine_runs
+from helpers import engine_runs, of_type
 from programs import plain_scan
 from torch import nn
 
@@ -33,7 +33,7 @@ def test_a_vector_that_each_call_moves(form, is_buffer, training):
     def program(net):
         net.train(training)
         sum(loss(net(batch())) for _ in range(3)).backward()
-        return [each.offset for each in net.modules() if isinstance(each, Drifting)]
+        return [each.offset for each in of_type(net, Drifting)]
 
     assert_same(form, program, subnet=lambda: Drifting(is_buffer))
 
@@ -44,9 +44,9 @@ def test_statistics_in_evaluation_mode_that_are_changed_between_two_calls(form):
         losses = []
         for _ in range(4):
             losses.append(loss(net.eval()(batch())))
-            for norm in net.modules() if len(losses) > 1 else ():
-                if isinstance(norm, Shifted):
-                    norm.offset += 1
+            if len(losses) > 1:
+                for each in of_type(net, Shifted):
+                    each.offset += 1
         sum(losses).backward()
 
     class Shifted(nn.Linear):
@@ -75,7 +75,7 @@ def test_a_pair_of_activations_that_a_module_holds(form):
     def program(net):
         start, losses = torch.randn(6, 4, dtype=torch.float64, requires_grad=True), []
         for scale in (1, 2):
-            for cell in net.modules():
+            for cell in of_type(net, Cell):
                 cell.state = start.sin() * scale, start.cos()
             losses.append(loss(net(batch())))
         sum(losses).backward()
@@ -168,9 +168,8 @@ def test_a_list_of_numbers_whose_item_changes_before_backward(form):
         losses = []
         for _ in range(2):
             losses.append(loss(net(batch())))
-            for each in net.modules():
-                if isinstance(each, Gained):
-                    each.gains[0] *= 2
+            for each in of_type(net, Gained):
+                each.gains[0] *= 2
         sum(losses).backward()
 
     assert_same(form, program, subnet=Gained)

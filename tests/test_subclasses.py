@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from blocks import doubled
 from helpers import engine_runs
 from torch import nn
 
@@ -70,17 +71,6 @@ def test_a_second_stream_of_forward_is_no_keyword():
     a, b, f, g = torch.randn(5, 2), torch.randn(5, 2), Gated(2, 2), nn.Linear(2, 2)
     actual = InvertibleSequential(AdditiveCoupling(f), Two(g))(a, b, gate=0.5)
     torch.testing.assert_close(actual, (a + f(b, 0.5) + g(b), b))
-
-
-def doubled(base):
-    class Doubled(base):
-        def function(self, x):
-            return 2 * super().function(x)
-
-        def inverse(self, y):
-            return super().inverse(y / 2)
-
-    return Doubled
 
 
 @pytest.mark.parametrize("base", [AdditiveCoupling, GroupCoupling])
