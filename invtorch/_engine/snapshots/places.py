@@ -56,7 +56,7 @@ class Entry:
 
 
 class Attribute:
-    """An attribute that lies in no dict, as those of a TorchScript module do."""
+    """An attribute that lies in no dict, such as a tensor's `data`, or one of a TorchScript module."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from .. import private
 from ..basics.trees import LONG
+from .frozen import VERDICTS
 from .mentions import (
     SCALARS,
     Mentions,
@@ -83,6 +84,9 @@ class Search:
         """Whether the buffers of `module` may be read by its hooks, or by a module that was found before it."""
         return self.names_statistics or any(private.registries_in(vars(module))[3:])
 
+    def frozen_parameters(self, module: nn.Module, parameters: dict[str, Any]) -> None:
+        """Notes that `module` has frozen parameters, and that its calls may write them."""
+
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         """Visits a module's parameters, if one of them is not just an `nn.Parameter`."""
         self._contents(parameters, None, DEPTH)
@@ -141,14 +145,18 @@ class Search:
             if id(module) in self.sharded:
                 self.sharded_parameters(parameters)
             else:
+                has_frozen = False
                 for parameter in parameters.values():
                     if type(parameter) is nn.Parameter and not parameter.is_inference():
                         self.watched.append(parameter)
+                        has_frozen |= not parameter.requires_grad
                     elif parameter is not None:
                         self.odd_parameters(parameters)
                         break
                 else:
                     dicts.append(parameters)
+                    if has_frozen and not VERDICTS.get((id(module), module.training)):
+                        self.frozen_parameters(module, parameters)
             if buffers:
                 self.buffers(module, buffers)
             else:

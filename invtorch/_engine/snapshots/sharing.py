@@ -29,7 +29,7 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     _latest.pop(id(module), None)
     snapshot = Snapshot((module,))
     may_fall_back = snapshot.recurrents or snapshot.has_lazy_module or snapshot.has_cuda_graph
-    is_special = snapshot.has_hooks or snapshot.is_sharded or may_fall_back
+    is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
     if not (is_special or snapshot.stand_ins or len(snapshot.places) > len(snapshot.in_training)):
         shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot
         shared.seen, shared.is_shared = dict.fromkeys(shared.seen), True

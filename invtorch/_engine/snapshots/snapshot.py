@@ -3,7 +3,8 @@
 There is one rule: a replay sees the modules as forward saw them, and leaves them as it found them.
 
 Tensors are too large to copy wholesale. Buffers and short vectors, which calls are apt to change, are copied.
-Parameters and other tensors are only watched, and a change in place before backward is an error.
+Parameters and other tensors are only watched, and a change in place before backward is an error. Frozen parameters
+that a module writes through `.data` count as buffers.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from ..basics.settings import Undo
 from ..basics.trees import LONG, map_leaves
 from ..checks import fingerprint
 from ..errors import InversionError, describe
-from .places import Contents, GeneratorState, Prefix, write_dict
+from .frozen import VERDICTS, Probe, frozen_among, give_verdicts
+from .places import Attribute, Contents, GeneratorState, Prefix, write_dict
 from .resting import Resting
 from .search import Search
 
@@ -59,6 +61,8 @@ class Snapshot(Search):
     swapped: Set[int] = frozenset()  # the ids of those
     weight_views: Sequence[Tensor] = ()  # of parameters. The older FSDP gives a module those in place of its own.
     has_lazy_module = False
+    has_lost_values = False  # whether the call has written a frozen parameter that had no copy
+    probes: Sequence[Probe] = ()  # until it is closed
     resting: Sequence[Resting] = ()
     statistics: Sequence[dict[str, Any]] = ()  # the buffers of normalisation layers in training, which only write them
     # The modules whose buffers it has copied, until it is closed
@@ -109,6 +113,21 @@ class Snapshot(Search):
             return aliases[id(tensor)]
 
         return map_leaves(frozen, tree, limit=LONG), aliases
+
+    def frozen_parameters(self, module: nn.Module, parameters: dict[str, Any]) -> None:
+        """Copies them if the module is known to write them. Until that is known, it copies only the short ones."""
+        frozen = frozen_among(parameters)
+        if (id(module), module.training) in VERDICTS:
+            for name, each in frozen.items():
+                self._keep_values(each, name, each.clone(), module)
+        elif not accelerator.is_capturing():
+            short = {name: each.clone() for name, each in frozen.items() if _is_short_vector(each)}
+            self.probes = [*self.probes, Probe(module, frozen, short)]
+
+    def _keep_values(self, parameter: Tensor, name: str, values: Tensor, module: nn.Module) -> None:
+        """Gives a replay the very same parameter, with a clone of `values` as its data."""
+        self.copies[id(parameter)] = _Copy(parameter, name, private.version(parameter), values, module, module.training)
+        self.places.append((Attribute(parameter, "data"), parameter))
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
@@ -174,6 +193,8 @@ class Snapshot(Search):
 
     def close(self) -> None:
         """Keeps only the copies that a replay needs."""
+        if self.probes:
+            self._end_probes()
         for module in self.in_evaluation:
             self._let_rest(module)
         for each in list(self.copies.values()):
@@ -185,6 +206,16 @@ class Snapshot(Search):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
+
+    def _end_probes(self) -> None:
+        give_verdicts(self.probes)
+        for probe in self.probes:
+            for name in probe.written():
+                if name in probe.copies:
+                    self._keep_values(probe.frozen[name], name, probe.copies[name], probe.module)
+                else:
+                    self.has_lost_values = True
+        self.probes = ()
 
     def _let_rest(self, module: nn.Module) -> None:
         """Spares later calls the copies of the module's buffers, if this one has left them alone."""

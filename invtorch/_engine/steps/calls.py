@@ -112,6 +112,8 @@ class Call(Tape):
     def _close(self, snapshot: Snapshot) -> None:
         snapshot.close()
         self.note_new_tensors()
+        if snapshot.has_lost_values:
+            self.not_replayable_because = reasons.CHANGED_WEIGHT
         if snapshot.has_lazy_module:
             self.not_replayable_because = reasons.LAZY
         if any(map(accelerator.has_hidden_random_state, filter(None, map(call, snapshot.recurrents)))):

@@ -1,0 +1,240 @@
+"""Frozen parameters that a module writes through `.data`, and so uses as buffers."""
+
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from blocks import all_forms, assert_same, batch, loss, stack
+from helpers import assert_flat, capturing, engine_runs, gradients, large, mlp, peak
+from programs import plain_scan
+from torch import nn
+from torch.nn.functional import linear, normalize, one_hot
+from torch.testing import assert_close
+
+from invtorch import InvertibleSequential, convert, disabled, reuse, scan
+from invtorch._engine.snapshots import frozen
+from invtorch._engine.snapshots.search import Search
+from invtorch.nn import AdditiveCoupling
+
+
+def frozen_parameter(values):
+    return nn.Parameter(values, requires_grad=False)
+
+
+class PowerIteration(nn.Linear):
+    """A spectral norm that gives its vectors new data."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.left, self.right = frozen_parameter(torch.randn(4)), frozen_parameter(torch.randn(4))
+
+    def forward(self, x):
+        self.right.data = normalize(self.weight.data.T @ self.left.data, dim=0)
+        self.left.data = normalize(self.weight.data @ self.right.data, dim=0)
+        return linear(x, self.weight / (self.left @ self.weight @ self.right), self.bias).tanh()
+
+
+class Statistics(nn.Linear):
+    """It keeps a mean and a count in training. Nothing reads them, so no check could notice a second update."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.mean, self.count = frozen_parameter(torch.zeros(4)), frozen_parameter(torch.tensor(0))
+
+    def forward(self, x):
+        hidden = super().forward(x)
+        if self.training:
+            self.mean.data.lerp_(hidden.detach().mean(0), 0.5)
+            self.count.data += 1
+        return hidden.tanh()
+
+
+class Codebook(nn.Module):
+    """It moves a matrix of a stock module, after reading it."""
+
+    def __init__(self):
+        super().__init__()
+        self.encode, self.codes = nn.Linear(4, 4), nn.Embedding(3, 4).requires_grad_(False)
+
+    def forward(self, x):
+        hidden = self.encode(x)
+        nearest = (hidden.detach()[:, None] - self.codes.weight).norm(dim=2).argmin(1)
+        codes = self.codes(nearest)
+        self.codes.weight.data.lerp_(one_hot(nearest, 3).to(x.dtype).T @ hidden.detach(), 0.1)
+        return (hidden + codes).tanh()
+
+
+def state(net):
+    return [each.clone() for each in net.parameters() if not each.requires_grad]
+
+
+@all_forms
+@pytest.mark.parametrize("subnet", [PowerIteration, Statistics])
+@pytest.mark.usefixtures("checks")
+def test_vectors_are_updated_once_from_the_first_call(form, subnet):
+    def program(net):
+        for _ in range(2):
+            total = loss(net(batch())) + loss(net(batch()))
+            total.backward(retain_graph=True)
+            total.backward()
+        return state(net)
+
+    assert_same(form, program, subnet=subnet)
+
+
+@all_forms
+def test_a_matrix_makes_only_the_first_call_plain_autograd(form):
+    def two_steps(net):
+        for _ in range(2):
+            loss(net(batch())).backward()
+        return state(net)
+
+    assert_same(form, two_steps, subnet=Codebook, fallback=True)
+    net = stack(form, subnet=Codebook)
+    net(batch())
+    twin, x = copy.deepcopy(net), batch()
+    with engine_runs():
+        loss(net(x.clone())).backward()
+    with disabled():
+        loss(twin(x)).backward()
+    assert_close([state(net), gradients(net)], [state(twin), gradients(twin)])
+
+
+@all_forms
+def test_each_mode_has_its_own_verdict(form):
+    def program(net):
+        for mode in (False, True, False, True):
+            loss(net.train(mode)(batch())).backward()
+        return state(net)
+
+    assert_same(form, program, subnet=Statistics)
+
+
+@pytest.mark.parametrize("subnet", [PowerIteration, Statistics])
+def test_in_a_loop(subnet):
+    def run(loop):
+        torch.manual_seed(0)
+        f = subnet().double()
+
+        def step(pair, _):
+            return (pair[1], pair[0] + reuse(f, pair[1])), pair[1].sum()
+
+        def back(pair, _):
+            return pair[1] - reuse(f, pair[0]), pair[0]
+
+        for _ in range(2):
+            last, _ = loop(step, back, (batch()[:, :4].clone(), batch()[:, 4:].clone()), torch.zeros(25))
+            loss(last[1]).backward()
+        return state(f), gradients(f)
+
+    with engine_runs():
+        actual = run(scan)
+    assert_close(actual, run(plain_scan))
+
+
+def test_in_converted_blocks():
+    net, x = nn.Sequential(*(PowerIteration() for _ in range(3))), torch.randn(6, 4)
+    convert.residual(net)
+    twin = copy.deepcopy(net)
+    with engine_runs():
+        loss(net(x)).backward()
+    with disabled():
+        loss(twin(x)).backward()
+    assert_close([state(net), gradients(net)], [state(twin), gradients(twin)], rtol=0, atol=0)
+
+
+def test_memory_stays_flat():
+    def peak_at(depth):
+        net = InvertibleSequential(*(AdditiveCoupling(PowerIteration(), PowerIteration()) for _ in range(depth)))
+        x = torch.randn(large(2048), 8)
+        return peak(lambda: loss(net(x)).backward())
+
+    assert_flat(peak_at)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float32, torch.complex128])
+def test_a_write_is_found_in_any_dtype(dtype):
+    class Switching(nn.Linear):
+        def forward(self, x):
+            self.value.data = (self.value == 0).to(dtype)
+            return super().forward(x).tanh()
+
+    layer = AdditiveCoupling(Switching(4, 4))
+    layer.f.value = frozen_parameter(torch.zeros(3, dtype=dtype))
+    with engine_runs():
+        loss(layer(torch.randn(6, 8))).backward()
+    assert layer.f.value.all()
+
+
+class Emptied(nn.Linear):
+    """Its frozen weight has no memory between calls, or none after the first, as under sharding."""
+
+    def forward(self, x):
+        self.weight.untyped_storage().resize_(self.values.nbytes)
+        self.weight.data.copy_(self.values)
+        y = super().forward(x.detach()) * x.tanh()
+        self.weight.untyped_storage().resize_(0)
+        return y
+
+
+class Cast(nn.Linear):
+    def forward(self, x):
+        self.table.data = self.table.data.to(x.dtype)
+        return (super().forward(x) + self.table.sum(0)).tanh()
+
+
+def left_alone(kind):
+    if kind == "stock":
+        f = mlp(4)
+        f[0].requires_grad_(False)
+    elif kind == "cast":
+        f = Cast(4, 4)
+        f.table = frozen_parameter(torch.randn(4, 4).half())
+    elif kind == "sparse":
+        f = mlp(4)
+        f.table = frozen_parameter(torch.eye(4, device="cpu").to_sparse())
+    else:
+        f = Emptied(4, 4, bias=False).requires_grad_(False)
+        f.values = f.weight.detach().clone()
+        if kind == "empty":
+            f.weight.untyped_storage().resize_(0)
+    return f
+
+
+@pytest.mark.parametrize("kind", ["stock", "cast", "sparse", "empty", "emptied"])
+def test_parameters_that_are_left_alone_are_looked_at_once(kind):
+    layer, x = AdditiveCoupling(left_alone(kind)), torch.randn(6, 8, requires_grad=True)
+    with engine_runs():
+        actual = [torch.autograd.grad(loss(layer(x * 1)), x)]
+    with engine_runs(), mock.patch.object(frozen, "_Checksum", side_effect=AssertionError):
+        actual.append(torch.autograd.grad(loss(layer(x * 1)), x))
+    expected = torch.autograd.grad(loss(x[:, :4] + layer.f(x[:, 4:])) + loss(x[:, 4:]), x)
+    assert_close(actual, [expected] * 2)
+    assert all(frozen.VERDICTS.get((id(each), True), True) for each in layer.modules())
+
+
+def test_later_calls_of_a_frozen_subnetwork_share_a_snapshot():
+    layer = AdditiveCoupling(left_alone("stock"))
+    gc.collect()
+    for _ in range(2):
+        loss(layer(torch.randn(6, 8))).backward()
+    with engine_runs(), mock.patch.object(Search, "module", side_effect=AssertionError):
+        loss(layer(torch.randn(6, 8))).backward()
+
+
+def test_a_capture_reads_nothing():
+    layer = AdditiveCoupling(left_alone("stock"))
+    with engine_runs(), capturing(), mock.patch.object(frozen, "fetch", side_effect=AssertionError):
+        loss(layer(torch.randn(6, 8))).backward()
+
+
+def test_a_verdict_goes_with_its_module():
+    layer = AdditiveCoupling(Statistics())
+    loss(layer(torch.randn(6, 8))).backward()
+    key = id(layer.f), True
+    assert frozen.VERDICTS[key] is False
+    del layer
+    gc.collect()
+    assert key not in frozen.VERDICTS
