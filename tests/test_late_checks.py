@@ -112,6 +112,30 @@ def test_the_remedies_for_an_infinite_output(build):
     assert_close(actual, expected)
 
 
+def test_an_infinite_input_that_the_layer_squashes_is_reported():
+    def gradient(**options):
+        y = invertible_checkpoint(lambda x: x.sigmoid() * weight, lambda y: (y / weight).logit(), x * 1, **options)
+        return torch.autograd.grad(y.sum(), [x, weight])
+
+    x, weight = torch.tensor([0.5, -1, -torch.inf], requires_grad=True), torch.rand(3).add(1).requires_grad_()
+    with pytest.warns(InversionWarning, match="input 0.* had an inf or a NaN.*cannot be checked.*`keep_input=True`"):
+        gradient()
+    with engine_runs():
+        actual = gradient(keep_input=True)
+    assert_close(actual, torch.autograd.grad((x.sigmoid() * weight).sum(), [x, weight]))
+
+
+def test_an_infinite_argument_of_reuse_is_not_reported():
+    def update(b):
+        return invtorch.reuse(torch.softmax, b + torch.tensor([0, 0, -torch.inf]), 0)
+
+    a, b = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+    with engine_runs():
+        y, _ = invertible_checkpoint(lambda a, b: (a + update(b), b), lambda y, b: (y - update(b), b), a * 1, b * 1)
+        actual = torch.autograd.grad(y.square().sum(), [a, b])
+    assert_close(actual, torch.autograd.grad((a + update(b)).square().sum(), [a, b]))
+
+
 def test_a_loop_mends_an_infinite_state():
     def step(state, x):
         return state + x, (state / 10).clamp(-5, 5) * weight

@@ -369,7 +369,7 @@ def crosswise(state, x, weight):
         (lambda state, x, weight: state, "relative error"),
         (lambda state, x, weight: (state[0] * torch.nan, state[1]), "relative error of inf"),
         (broken, "raised ZeroDivisionError: no way back"),
-        (crosswise, "recomputed"),
+        (crosswise, "recomputed.*`reuse` marks a call that"),
     ],
 )
 def test_a_wrong_inverse_gives_right_gradients_and_one_warning(inverse, how):

@@ -324,6 +324,9 @@ def test_an_inf_that_a_later_layer_squashes_is_not_inverted_or_is_named():
         with pytest.raises(InversionError, match=r"Mask.*an inf or a NaN.*`invertible=False`"):
             gradient()
         chain[0].invertible = False
+        with pytest.warns(InversionWarning, match=r"Squash.*cannot be checked.*`keep_input=True`"):
+            gradient()
+        chain[1].keep_input = True
     torch.testing.assert_close(gradient(), torch.autograd.grad((x.sinh() + chain[0].mask).tanh().sum(), x))
 
 

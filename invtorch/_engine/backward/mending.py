@@ -40,6 +40,7 @@ class _Failure(NamedTuple):
 
     layer: Any
     how: str
+    has_reuses: bool
     observer: verify.Observer | None
 
 
@@ -69,7 +70,7 @@ class Mender:
             if self.reach == 1 and step.bijection.warns_if_useless and not (has_overflowed or failure == BLAMELESS):
                 failures = self.failures.setdefault(step.run.gauge, [])
                 failure += _OVER_A_STRETCH * (step.bijection.log is not None and "relative error" in failure)
-                failures.append(_Failure(step.layer, failure, step.run.options.observer))
+                failures.append(_Failure(step.layer, failure, step.has_reuses(), step.run.options.observer))
         self.reach = 0
         _accept(step, inputs, judge)
         if fill:
@@ -149,11 +150,12 @@ class Mender:
         for gauge, failures in self.failures.items():
             if len(failures) <= self.successes[gauge]:
                 continue
-            layer, failure, observer = failures[0]
+            layer, failure, has_reuses, observer = failures[0]
             if observer is not None:
                 observer.gave_up(layer)
             elif verify.is_news(gauge, math.inf):
                 hint = _16_BITS if gauge.has_16_bits() else _TF32 if gauge.rounds_products else ""
+                hint += f" {verify.MEANING_OF_REUSE}" * has_reuses
                 verify.warn(
                     f"{describe(layer)}: the inverse is of no use. Straight from exact outputs, {failure}. Backward "
                     "recomputed instead, so the gradients are right, but that takes longer and more memory. Fix the "

@@ -210,6 +210,5 @@ def _explained(step: Step, error: Exception) -> InversionError:
             f"{describe(step.layer)} took another path when it was replayed: it saved {error.args[0]} for backward, "
             f"where forward saved {error.args[1]}. {suspects}{verify.ANOTHER_PATH}"
         )
-    log = step.bijection.log if step.bijection is not None else None
-    has_reuses = bool(step.reuses if log is None else log.calls)
-    return failed_replay(step.layer, error, suspects + verify.GRADIENT_OF_REUSE * (step.takes_gradients and has_reuses))
+    suspects += verify.GRADIENT_OF_REUSE * (step.takes_gradients and step.has_reuses())
+    return failed_replay(step.layer, error, suspects)

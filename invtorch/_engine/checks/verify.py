@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import LAST_RESORT, InversionError, InversionWarning, describe_with_cause
+from ..errors import LAST_RESORT, InversionError, InversionWarning, describe, describe_with_cause
 from ..scope import Options
 from .fingerprint import Fingerprint, Summary, fetch
 from .sample import SMALLEST, Sample
@@ -35,9 +35,10 @@ INVERSE = (
     "numbers, mark its random subnetworks with `reuse` in both directions. If the inverse iterates over a subnetwork "
     "with spectral norm, put that loop under `parametrize.cached()`."
 )
-REUSE = (
-    f"`reuse` marks a call that `function` and `inverse` make on the same values: make any other directly. {INVERSE}"
+MEANING_OF_REUSE = (
+    "`reuse` marks a call that `function` and `inverse` make on the same values: make any other directly."
 )
+REUSE = f"{MEANING_OF_REUSE} {INVERSE}"
 _STATE = (
     "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
     "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, a hook's variables, or a "
@@ -81,6 +82,10 @@ _OVERFLOWED = (
     "forward left an inf or a NaN in its stream, and no input can be rebuilt from that. So gradients may be NaN where "
     "plain autograd's are not, and the layers before it go unchecked. If the value is meant, as in a mask, set "
     "`invertible=False` on the layer, or give the chain a `tolerance`."
+)
+_UNCHECKED = (
+    "had an inf or a NaN in forward, so it cannot be checked. Its values and the gradients may be wrong. Remove the "
+    "overflow, or if the value is meant, set `keep_input=True` on the layer."
 )
 RANKS_MAY_PART = (
     "Under a `tolerance`, each rank decides by its own data whether to run layers again, and these communicate with "
@@ -188,6 +193,7 @@ class Judge:
         self.to_raise: str | None = None  # the first of those, until it is raised
         self._waiting: list[tuple[Gauge, Callable[[], None]]] = []  # for the verdict on `checks`
         self._findings: dict[Gauge, list[_Finding]] = {}
+        self._unchecked: Check | None = None  # of an input that overflowed, although the outputs did not
 
     def compare(self, step: Any, what: str, expected: Summary, actual: Summary, advice: str) -> None:
         """Notes a comparison that the replay of `step` calls for, unless it plainly passes."""
@@ -244,8 +250,13 @@ class Judge:
             # In float16, `GradScaler` skips a step that overflows. If that comes again, it may skip every step.
             is_float16 = torch.float16 in check.gauge.dtypes
             if check.options.observer is None and (not is_float16 or next(_overflows_in_float16)):
-                warn(f"{describe_with_cause(check.layer)[0]}: {_OVERFLOWED}")
-        if self.overflowed or (type(check.expected) is Fingerprint and check.expected.overflowed):
+                warn(f"{describe(check.layer)}: {_OVERFLOWED}")
+        if self.overflowed:
+            return
+        if type(check.expected) is Fingerprint and check.expected.overflowed:
+            is_rebuilt_input = check.sources and check.advice is not REUSE and check.options.tolerance is None
+            if is_rebuilt_input and check.options.observer is None:
+                self._unchecked = check
             return
         is_reduced, is_activation = check.gauge.is_reduced(), isinstance(check.expected, Sample)
         is_by_own_size = False
@@ -279,6 +290,9 @@ class Judge:
 
     def warn(self) -> None:
         findings, self._findings = self._findings, {}
+        unchecked, self._unchecked = self._unchecked, None
+        if unchecked is not None:
+            warn(f"{describe(unchecked.layer)}: {unchecked.what} {_UNCHECKED}")
         for gauge, found in findings.items():
             check, error, is_by_own_size = _worst([each for each in found if not each.is_by_own_size] or found)
             if is_news(gauge, error, _last_warning_by_own_size if is_by_own_size else _last_warning):

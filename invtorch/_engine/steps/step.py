@@ -69,6 +69,10 @@ class Step(Call):
         """The weights and other lasting tensors that a replay is known to use."""
         return [tensor for call in (self, *self.reuses) if call.snapshot for tensor in call.snapshot.tensors()]
 
+    def has_reuses(self) -> bool:
+        log = None if self.bijection is None else self.bijection.log
+        return bool(self.reuses if log is None else log.calls)
+
     def reads_rounded_values(self) -> bool:
         return (self.later is not None and self.later.is_rounded) or any(each.is_rounded for each in self.sources)
 
