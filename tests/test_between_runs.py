@@ -3,10 +3,10 @@
 import pytest
 import torch
 from blocks import assert_same, batch, freeing_forms, loss
-from helpers import assert_flat, is_freed, large, mlp, peak
+from helpers import assert_flat, engine_runs, is_freed, large, mlp, peak
 from torch import nn
 
-from invtorch import InversionError, InvertibleSequential, invertible_checkpoint
+from invtorch import InversionError, InvertibleModule, InvertibleSequential, invertible_checkpoint
 from invtorch.nn import AdditiveCoupling
 
 # Each is a view of all the elements, and has 8 columns again.
@@ -95,3 +95,32 @@ def test_a_freed_input_goes_into_another_layer(form):
         return x.grad, h
 
     assert_same(form, program)
+
+
+class WithTable(InvertibleModule):
+    def __init__(self, shape):
+        super().__init__()
+        self.register_buffer("table", torch.randn(shape))
+        self.weight = nn.Parameter(torch.rand(8) + 1)
+
+    def function(self, x):
+        return (x * self.weight + 2 * self.table).asinh()
+
+    def inverse(self, y):
+        return (y.sinh() - 2 * self.table) / self.weight
+
+
+@pytest.mark.parametrize("shape", [(8,), (4, 8)])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_buffer_is_the_input_of_a_run_that_reads_it(shape, training, depth):
+    net = InvertibleSequential(*(WithTable(shape) for _ in range(depth)), keep_input=False).train(training)
+    weights, table = list(net.parameters()), net[-1].table.clone()
+    expected = table
+    for layer in net:
+        expected = layer.function(expected)
+    expected = torch.autograd.grad(loss(expected), weights)
+    net(torch.randn(shape))  # In evaluation mode, the calls after this copy no buffer.
+    with engine_runs():
+        torch.testing.assert_close(torch.autograd.grad(loss(net(net[-1].table)), weights), expected)
+    torch.testing.assert_close(net[-1].state_dict()["table"], table)

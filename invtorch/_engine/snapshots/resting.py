@@ -24,6 +24,7 @@ class Resting:
         """`copies` leaves out the large buffers. Those are only watched, like weights."""
         self.buffers, self.copies = buffers, copies
         self.tensors = [each for each in buffers.values() if each is not None]
+        self.aliases = list(map(Tensor.detach, self.tensors))  # which stop a run from freeing them
         self.large = [each for name, each in buffers.items() if each is not None and name not in copies]
         self.conditions = list(map(private.condition, self.tensors))
 

@@ -179,9 +179,12 @@ class Snapshot(Search):
         if can_rebind and is_plain(tensor) and _is_short_vector(tensor):
             self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), tensor)
         else:
-            self._watch(tensor, tensor.detach(), name)  # the alias stops a later run from freeing it
-            self.stand_ins[id(tensor)] = tensor, name
+            self._watch_constant(tensor, name)
         return tensor
+
+    def _watch_constant(self, tensor: Tensor, name: Any) -> None:
+        self._watch(tensor, tensor.detach(), name)  # the alias stops a run from freeing it
+        self.stand_ins[id(tensor)] = tensor, name
 
     def _watch(self, tensor: Tensor, alias: Tensor, name: Any) -> Tensor:
         self.seen[id(tensor)], self.stand_ins[id(tensor)] = tensor, (alias, name)
@@ -201,7 +204,7 @@ class Snapshot(Search):
             # A copy of every mask and table would make memory grow with depth. From here on, they are watched.
             if not _is_short_vector(each.tensor) and _is_unchanged(each):
                 del self.copies[id(each.tensor)]
-                self._watch(each.tensor, each.tensor, each.name)
+                self._watch_constant(each.tensor, each.name)
                 if each.is_training and self.has_user_code and not fingerprint.reads_are_free(each.tensor):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
