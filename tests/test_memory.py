@@ -291,3 +291,21 @@ def test_everything_goes_after_a_forward_that_raised(kind, checks, no_collector)
         else:
             InvertibleSequential(*[AdditiveCoupling(f, f, exact=kind != "chain")] * 3)(torch.randn(6, 8))
     assert [link() for link in storages] == [None] * 4
+
+
+@pytest.mark.parametrize("chain", [InvertibleSequential, nn.Sequential])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_retained_pass_for_each_layer(chain, order):
+    def gradients_by_layer(net, x):
+        value = net(x * 1).square().mean()
+        return [torch.autograd.grad(value, layer.f[2].bias, retain_graph=True) for layer in list(net)[::order]]
+
+    def peak_at(depth):
+        net, x = chain(*(AdditiveCoupling(mlp(8), mlp(8)) for _ in range(depth))), torch.randn(large(1024), 16)
+        with engine_runs():
+            actual = gradients_by_layer(net, x)
+        with invtorch.disabled():
+            torch.testing.assert_close(actual, gradients_by_layer(net, x), rtol=1e-3, atol=1e-5)
+        return peak(lambda: gradients_by_layer(net, x))
+
+    assert_flat(peak_at)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import private
 from ..basics import accelerator
-from ..basics.settings import Settings, Undo, enter, keep_backward_on_this_thread, roll_back
+from ..basics.settings import Settings, Undo, call, enter, keep_backward_on_this_thread, roll_back
 from ..basics.trees import map_leaves, spread
 from ..checks import verify
 from ..compiling.compiler import warn_of_compiled_autograd
@@ -62,9 +62,22 @@ class Pass(verify.Judge):
             if (step := link()) is not None and step.inputs is not None:
                 with step.run.gauge.lock, torch.inference_mode(False):
                     step.inputs = map_leaves(Tensor.clone, step.inputs)
+        if not self.frees_graph:
+            self._drop_what_others_left()
         self.report()
         if self.mender is not None:
             self.mender.warn()
+
+    def _drop_what_others_left(self) -> None:
+        """Only the latest pass over a retained graph leaves inputs. Otherwise a pass for each layer would leave all."""
+        reached: dict[verify.Gauge, weakref.WeakSet[Step]] = {}
+        for step in filter(None, map(call, self.reached.values())):
+            reached.setdefault(step.run.gauge, weakref.WeakSet()).add(step)
+        for gauge, steps in reached.items():
+            with gauge.lock:
+                for step in _last_reached.get(gauge, steps) - steps:
+                    step.forget_inputs()
+                _last_reached[gauge] = steps
 
     def report(self) -> None:
         if self.checks or self.to_raise:
@@ -73,13 +86,14 @@ class Pass(verify.Judge):
 
 
 _passes: dict[int, weakref.ref[Pass]] = {}  # those that are under way, by autograd's number for them
+_last_reached: weakref.WeakKeyDictionary[verify.Gauge, weakref.WeakSet[Step]] = weakref.WeakKeyDictionary()
 
 
 @private.never_compiled
 def unpack(step: Any, layer: Any, slot: Slot) -> Tensor:
     """The hook through which autograd gets a saved tensor back."""
     if step.saver is not None:  # The step's own code is taking gradients. `state.call` is unset on a device's thread.
-        running = next((call for call in getattr(step, "reuses", ()) if call.saver is not None), step)
+        running = next((each for each in getattr(step, "reuses", ()) if each.saver is not None), step)
         running.takes_gradients = True
     try:
         tensor, version = slot
@@ -201,7 +215,7 @@ def _last_outputs(step: Step) -> Sequence[Any]:
 
 
 def _explained(step: Step, error: Exception) -> InversionError:
-    snapshots = [call.snapshot for call in (step, *step.reuses) if call.snapshot is not None]
+    snapshots = [each.snapshot for each in (step, *step.reuses) if each.snapshot is not None]
     suspects = verify.HOOKS * any(each.has_hooks for each in snapshots)
     if isinstance(error, Diverged):
         if step.run.options.compiler or any(each.has_compiled_code for each in snapshots):

@@ -92,6 +92,14 @@ class Step(Call):
         for slot, _, _ in self.views:
             slot.clear()
 
+    def forget_inputs(self) -> None:
+        """Drops the inputs again, if it can rebuild them."""
+        if self.inverts:
+            self.inputs = None
+            for link in self.dropped.values():
+                if (stream := link()) is not None:
+                    stream.forget()
+
     def release(self) -> None:
         """Lets go of all that a replay needs, once no other can follow. The inputs and the full slots stay."""
         for link in self.dropped.values():
