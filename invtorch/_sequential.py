@@ -26,7 +26,8 @@ class InvertibleSequential(Composite):
         keep_input: Keep the caller's input, exactly as it is. It has no effect on a layer of another chain.
         budget: The bytes of activations that it may keep, for its last layers, to skip recomputing them.
         tolerance: The error that a rebuilt input may have, relative to the chain's largest stream. Beyond it,
-            backward recomputes the input from an earlier one, so the chain's own is always kept.
+            backward recomputes the input from an earlier one, so the chain's own is kept, unless it comes from
+            another chain with a tolerance.
 
     >>> import torch
     >>> from invtorch.nn import AdditiveCoupling

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from invtorch import (
     InversionError,
+    InvertibleModule,
     InvertibleSequential,
     convert,
     diagnose,
@@ -77,6 +78,37 @@ def test_attention_sees_which_of_its_arguments_are_one_tensor(name, needs_grad):
 
     make = functools.partial(nn.MultiheadAttention, 4, 2)
     assert_like_plain(program, make, ours=invertible_checkpoint, plain=call_plainly)
+
+
+class Twice(InvertibleModule):
+    def function(self, x):
+        return (y := x.sinh()), y
+
+    def inverse(self, y, _):
+        return y.asinh()
+
+
+class Attending(InvertibleModule):
+    def __init__(self, call):
+        super().__init__()
+        self.attention, self.call = nn.MultiheadAttention(4, 2), call
+
+    def function(self, key, value):
+        return key, value, self.call(self.attention, key.cos(), key, value)[0]
+
+    def inverse(self, key, value, _):
+        return key, value
+
+
+@pytest.mark.parametrize("call", [lambda f, *args: f(*args), reuse], ids=["directly", "reused"])
+def test_attention_sees_that_the_layer_before_returned_one_tensor_twice(call):
+    def program(chain, x, is_plain):
+        return (chain[1].function(*chain[0].function(x)) if is_plain else chain(x * 1))[2]
+
+    def make():
+        return InvertibleSequential(Twice(), Attending(call), keep_input=False)
+
+    assert_like_plain(program, make, ours=False, plain=True)
 
 
 def test_an_argument_that_is_also_held_is_named_as_a_cause():

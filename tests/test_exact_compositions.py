@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from helpers import engine_runs, mlp
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from test_exact import assert_bits_equal
 from torch import nn
 
-from invtorch import InvertibleSequential
+from invtorch import InvertibleModule, InvertibleSequential, disabled
 from invtorch.nn import AdditiveCoupling, GroupCoupling, UNet
 
 CHANNELS = 12
@@ -73,3 +74,27 @@ def test_any_composition(plans, dtype):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Conv1d(2, CHANNELS, 1), *(build(*plan) for plan in plans))
     assert_bits_equal(net.to(dtype), torch.randn(2, 2, 5).to(dtype))
+
+
+class Viewing(InvertibleModule):
+    def function(self, a, b):
+        return a.view_as(a), 2 * b
+
+    def inverse(self, a, b):
+        return a, b / 2
+
+
+def test_a_stream_that_is_a_view_of_a_kept_tensor_comes_back_whole():
+    """It is small and off the grid, so without its lost bits the check would warn."""
+
+    def gradients():
+        first, second = keeping(*streams)
+        return torch.autograd.grad(torch.mul(*chain(second, first)).sum(), weights)
+
+    keeping, streams = AdditiveCoupling(mlp(8), keep_input=True), [1e-3 * torch.randn(4, 8) for _ in range(2)]
+    chain = InvertibleSequential(Viewing(), AdditiveCoupling(mlp(8), mlp(8), exact=True), keep_input=False)
+    weights = [*keeping.parameters(), *chain.parameters()]
+    with engine_runs():
+        actual = gradients()
+    with disabled():
+        torch.testing.assert_close(actual, gradients(), rtol=0, atol=0)

@@ -1,13 +1,15 @@
 """Chains that mend their drift, against plain autograd."""
 
 import copy
+import gc
 
 import pytest
 import torch
-from helpers import engine_runs, gradients, mlp, peak, relative_error
+from helpers import engine_runs, gradients, large, mlp, of_type, peak, relative_error
 from torch import nn
 
 from invtorch import InversionError, InversionWarning, InvertibleModule, InvertibleSequential, disabled, reuse
+from invtorch._engine.steps.step import Step
 from invtorch.nn import AdditiveCoupling, AffineCoupling
 
 
@@ -272,3 +274,76 @@ def test_once_backward_has_freed_the_chain_before_an_inverse_is_right_or_reporte
     else:
         expected = torch.autograd.grad(written_out([*first, *second], a, b)[1].square().sum(), weights)
         assert relative_error(torch.autograd.grad(late, weights), expected) < 1e-5
+
+
+# Mending reaches back across runs that the graph does not hold
+
+
+class Swap(InvertibleModule):
+    def function(self, a, b):
+        return b, a
+
+    inverse = function
+
+
+class Detaching(Swap):
+    def function(self, a, b):
+        return b, a.detach()
+
+
+def swapped(layer, **options):
+    layers = [Contracting() for _ in range(60)]
+    return InvertibleSequential(*layers[:2], layer, *layers[2:], tolerance=1e-4, **options)
+
+
+def hooked(layer):
+    layer.register_forward_hook(lambda *args: None)
+    return layer
+
+
+def nested(inner, outer, is_first):
+    layers = [Contracting() for _ in range(60)]
+    if is_first:
+        layers[:3] = [InvertibleSequential(*layers[:3], budget=inner)]
+    else:
+        layers[2:] = [InvertibleSequential(*layers[2:], budget=inner)]
+    return InvertibleSequential(*layers, budget=outer, tolerance=1e-4)
+
+
+LINKS = {
+    "a swap with a hook": lambda: swapped(hooked(Swap())),
+    "a swap under a budget": lambda: swapped(Swap(), budget=20_000),
+    "a detach under a budget": lambda: swapped(Detaching(), budget=20_000),
+    "after an inner budget": lambda: nested(12_000, 0, is_first=True),
+    "a budget in a budget": lambda: nested(12_000, 10**7, is_first=False),
+}
+
+
+@pytest.mark.parametrize("name", LINKS)
+def test_mending_reaches_back_across(name):
+    chain, inputs = LINKS[name](), torch.randn(2, 64, 8)
+    twin = copy.deepcopy(chain)
+    with engine_runs(fallback="budget" in name) as log:
+        train(chain, *(each.clone() for each in inputs))
+    with disabled():
+        train(twin, *inputs)
+    assert log.refilled > 50
+    pairs = zip(of_type(chain, Contracting), of_type(twin, Contracting), strict=True)
+    assert max(relative_error(gradients(one), gradients(two)) for one, two in pairs) < 1e-3
+
+
+def test_swaps_that_are_runs_of_their_own_keep_no_input():
+    def peak_with(hook):
+        layers = [layer for _ in range(40) for layer in (AdditiveCoupling(mlp(8)), hook(Swap()))]
+        chain, (a, b) = InvertibleSequential(*layers, tolerance=1e-2), torch.randn(2, large(256), 8)
+        return peak(lambda: train(chain, a, b))
+
+    assert peak_with(hooked) < 1.5 * peak_with(lambda layer: layer)
+
+
+def test_a_loop_that_detaches_its_state_lets_go_of_its_earlier_runs(no_collector):
+    chain, state = InvertibleSequential(Contracting(), keep_input=False, tolerance=1e-4), torch.randn(2, 4, 8)
+    before = sum(type(each) is Step for each in gc.get_objects())
+    for _ in range(20):
+        state = chain(*(each.detach() for each in state))
+    assert 0 < sum(type(each) is Step for each in gc.get_objects()) - before <= 3

@@ -57,7 +57,11 @@ def recompute(step: Step, inputs: Sequence[Any]) -> Any:
 def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
     """Calls the function again, and returns its outputs. A `reuse` call that the inverse has made is skipped."""
     others, context = step.fresh_constants() if step.constants else ((), {})
-    args = [layout.leaf(inputs[index]) if layout else others[index] for index, layout in enumerate(step.layouts)]
+    leaves: dict[Any, Any] = {}  # one for each layout
+    args = [
+        leaves.setdefault(layout, layout.leaf(inputs[index])) if layout else others[index]
+        for index, layout in enumerate(step.layouts)
+    ]
     bijection, calls = step.bijection, iter(step.reuses)
     if bijection.log is not None:
         outputs = _rerun_stretch(step, args, context, fill)

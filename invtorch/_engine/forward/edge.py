@@ -78,13 +78,28 @@ class _Reshaping(Bijection):
         return view.as_strided(self.shape, self.stride)
 
 
+class Lineage:
+    """Keeps a run alive for mending, and the runs that it was made from.
+
+    Links to earlier steps are weak (rule 4), and the graph holds no step whose results are detached or only handed
+    on. So the nodes of a run's outputs hold this.
+    """
+
+    def __init__(self, first: Step, last: Step, before: Lineage | None) -> None:
+        self.first, self.last, self.before = first, last, before
+
+    def can_serve(self, options: Options) -> bool:
+        """Whether a run with `options` can count on it. A budget may still release the steps that wait for it."""
+        return not self.last.is_released and self.last.run.options.budget in (None, options.budget)
+
+
 class OpenRun:
     """A run in forward. It holds the caller's tensors until it ends, so an exception leaves them intact."""
 
     first: Step
     last: Recording
-    earlier: weakref.ref[Step] | None  # see `Step`
-    positions: dict[int, int]
+    maker: Lineage | None = None  # under a tolerance: of the run that made its inputs
+    positions: dict[int, int]  # see `Step`
     first_offset: int | None = None  # of the generators, if the run is being captured
 
     def __init__(self, bijection: Bijection, args: tuple[Any, ...], options: Options) -> None:
@@ -138,15 +153,29 @@ class OpenRun:
         return None if tensor.grad_fn is not None else _why_not_free(tensor, options)
 
     def _find_maker(self) -> None:
-        """Finds the earlier step that can make the inputs again, under a tolerance. Inputs from elsewhere are kept."""
-        self.earlier, self.positions = None, {}
+        """Finds the earlier run that can make the inputs again, under a tolerance. Inputs from elsewhere are kept.
+
+        So are all of them if none is in a graph, or a loop that detaches its state would hold every run so far.
+        """
+        self.positions = {}
+        is_in_graph = any(self.args[index].grad_fn is not None for index in self.streams)
         for index, stream in self.streams.items():
             if stream.is_kept:
                 continue
-            if stream.maker is not None and self.earlier in (None, stream.maker[0]):
-                self.earlier, self.positions[index] = stream.maker
+            link, position = stream.maker or (None, 0)
+            maker = link() if link and is_in_graph else None
+            if maker is not None and self.maker in (None, maker) and maker.can_serve(self.options):
+                self.maker, self.positions[index] = maker, position
             else:
                 stream.keep(reasons.START_OF_MENDING)
+
+    def _extend_lineage(self) -> weakref.ref[Lineage] | None:
+        """Returns a link to the run's lineage, or None if the run has made no node that could hold it."""
+        lineage, link = Lineage(self.first, self.last.step, self.maker), None
+        for output in tensors_in(self.last.result):
+            if output.grad_fn is not None and id(output) not in self.taken:
+                output.grad_fn.metadata["invtorch"], link = lineage, weakref.ref(lineage)  # type: ignore[index]
+        return link
 
     def begin(self, recording: Recording) -> None:
         """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
@@ -154,7 +183,7 @@ class OpenRun:
         handed_on, options = recording.note_handed_on(), self.run.options
         self.held, self.expected, step.inverts = step.held, step.expected, False
         if options.tolerance is not None:
-            step.earlier, step.positions = self.earlier, self.positions
+            step.earlier, step.positions = None if self.maker is None else weakref.ref(self.maker.last), self.positions
         if options.observer is not None:
             options.observer.ran(step.bijection, recording.recomputed_bytes())
         for index, stream in self.streams.items():
@@ -208,6 +237,7 @@ class OpenRun:
         streams = self.taken.copy()
         inputs, ends = set(streams.values()), []
         outputs: list[Stream] = []
+        lineage = None if run.options.tolerance is None else self._extend_lineage()
 
         def stream_of(tensor: Tensor) -> Stream:
             if (stream := streams.get(id(tensor))) is None:
@@ -221,7 +251,10 @@ class OpenRun:
             if is_checked and stream not in inputs:
                 run.gauge.fingerprints.append(ends[-1])  # type: ignore[arg-type]
             stream.gauge = run.gauge
-            stream.maker = None if run.options.tolerance is None else (weakref.ref(last), len(outputs))
+            if lineage is not None:
+                stream.maker = lineage, len(outputs)
+            elif run.options.tolerance is None:  # Under one, a stream that is only handed on keeps its maker.
+                stream.maker = None
             publish(tensor, stream)
             outputs.append(stream)
             return stream

@@ -31,8 +31,6 @@ class Recorder:
     `is_recording`, each step is a plain call, and Dynamo can trace all of it.
     """
 
-    firsts: Any = None  # under a tolerance: the first step of the latest run, and the `firsts` before that
-
     def __init__(self, is_recording: bool, even_without_grad: bool = False) -> None:
         """With `even_without_grad`, a step drops its inputs although backward will never ask for them."""
         self.is_recording, self.even_without_grad = is_recording, even_without_grad
@@ -103,16 +101,6 @@ class Recorder:
             open_run.end(is_stale)
             open_run.drop_inputs()
             self.kept += [stream for stream in open_run.outputs if stream.is_kept]
-            if open_run.options.tolerance is not None:
-                self._keep_steps_alive(open_run)
-
-    def _keep_steps_alive(self, open_run: OpenRun) -> None:
-        """Makes the outputs hold the first step, where mending starts. The graph drops it if a later step detaches."""
-        has_several = self.firsts is not None or open_run.first is not open_run.last.step
-        self.firsts = open_run.first, self.firsts
-        for output in tensors_in(open_run.last.result) if has_several else ():
-            if output.grad_fn is not None and id(output) not in open_run.taken:
-                output.grad_fn.metadata["invtorch"] = self.firsts  # type: ignore[index]
 
     def abandon(self) -> None:
         """Ends the run after an exception, and leaves the caller's tensors alone."""
@@ -133,15 +121,20 @@ class Recorder:
         """Whether the options let the next step drop `tensor`."""
         if not self.is_recording or state.options.is_disabled or not state.options.invertible:
             return False
-        return (stream := published(tensor)) is None or not stream.is_kept
+        if (stream := published(tensor)) is None or not stream.is_kept:
+            return True
+        # Inside a run, even a view of a kept tensor is dropped.
+        return self.open is not None and any(each is tensor for each in self.open.last.outputs)
 
 
 def _layouts_if_all_can_be_rebuilt(args: tuple[Any, ...]) -> list[Layout] | None:
+    """A tensor that is given twice has one layout, and so is one object in a replay too."""
     layouts = []
+    by_id: dict[int, Layout] = {}
     for arg in args:
         if why_not_rebuild(arg):
             return None
-        layouts.append(Layout(arg))
+        layouts.append(by_id.setdefault(id(arg), Layout(arg)))
     return layouts
 
 

@@ -24,7 +24,7 @@ class Stream:
     is_rounded = False  # it has been rebuilt, and not bit for bit
     rebuilder: Any = None  # the first `Step` of the run that dropped it
     gauge: Any = None  # of the run that returned it to the caller
-    maker: tuple[weakref.ref[Any], int] | None = None  # under a tolerance: the step that made it, and which output
+    maker: tuple[weakref.ref[Any], int] | None = None  # under a tolerance: the run's `Lineage`, and which output
     # The caller's tensor, and the `Vacancy` if its storage was emptied
     original: weakref.ref[Tensor] | None = None
     vacancy: weakref.ref[Any] | None = None
