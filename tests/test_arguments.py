@@ -585,3 +585,15 @@ def test_a_function_makes_an_argument_that_it_got_twice_require_a_gradient():
         total = invertible_checkpoint(force, None, x, x, keep_input=True).sum()
         for _ in range(2):
             torch.testing.assert_close(torch.autograd.grad(total, weight, retain_graph=True), expected)
+
+
+def test_a_trial_run_has_a_copy_of_a_tensor_that_a_weight_holds():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            self.weight.uses.add_(1)
+            return nn.functional.linear(x, self.weight * self.weight.mask).tanh()
+
+    layer, x = AdditiveCoupling(Masked(4, 4, bias=False)), torch.randn(6, 8)
+    layer.f.weight.mask, layer.f.weight.uses = torch.ones(4, 4).tril(), torch.zeros(())
+    assert layer.check_inverse(x) and diagnose(layer, x).gradient_error < 1e-5
+    assert layer.f.weight.uses == 0

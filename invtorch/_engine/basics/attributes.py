@@ -14,9 +14,12 @@ from torch import Tensor
 _CONSTANTS = Number, str, Enum, torch.dtype, torch.device, type(None)
 
 
-def constants_of(tensor: Tensor) -> dict[str, Any]:
+def constants_of(tensor: Tensor, also: Any = ()) -> dict[str, Any]:
+    """`also` is a class whose objects the caller can copy."""
     attributes = vars(tensor).copy()
-    can_copy = all(not name.startswith("_") and _is_constant(each) for name, each in attributes.items())
+    can_copy = all(
+        not name.startswith("_") and (_is_constant(each) or isinstance(each, also)) for name, each in attributes.items()
+    )
     return attributes if can_copy else {}
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..basics.attributes import with_attributes
+from ..basics.attributes import constants_of, with_attributes
 from ..basics.settings import Undo, generators, roll_back
 from ..basics.trees import map_leaves, tensors_in
 from ..forward.freed import Freed
@@ -49,7 +49,9 @@ class _Replacing(Search):
             return tensor
         self.found.append((name, tensor, can_rebind))
         if can_rebind and id(tensor) not in self.replacements:
-            self.replacements[id(tensor)] = with_attributes(self.replace(tensor), tensor)
+            self.replacements[id(tensor)] = replacement = self.replace(tensor)
+            for key, each in constants_of(tensor, also=Tensor).items():  # such as a weight's mask
+                vars(replacement)[key] = self.tensor(each, key, True) if isinstance(each, Tensor) else each
         return self.replacements[id(tensor)] if can_rebind else tensor
 
 
