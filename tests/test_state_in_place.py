@@ -10,7 +10,8 @@ from helpers import engine_runs, of_type
 from programs import plain_scan
 from torch import nn
 
-from invtorch import invertible_checkpoint, reuse, scan
+from invtorch import InversionError, InversionWarning, invertible_checkpoint, reuse, scan
+from invtorch.nn import AdditiveCoupling
 
 
 class Drifting(nn.Linear):
@@ -205,3 +206,83 @@ def test_a_variable_of_a_decorated_function_changes_before_backward():
         gain = 3
         y.sum().backward()
     torch.testing.assert_close(x.grad, (x / 2).cosh() / 2)
+
+
+def mean_of(norm):
+    return norm.running_mean.clone()
+
+
+class ThroughHelper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=0.9)
+
+    def forward(self, x):
+        hidden, mean = self.linear(x + 1), mean_of(self.norm)
+        return (self.norm(hidden) - mean).tanh()
+
+
+class NamingStatistics(ThroughHelper):
+    def statistics(self):
+        return self.norm.running_mean
+
+
+def test_statistics_that_a_helper_reads_are_reported_and_the_advice_works():
+    def program(net):
+        loss(net(batch())).backward()
+
+    with pytest.raises((InversionError, InversionWarning), match="name `running_mean` in a method"):
+        assert_same(AdditiveCoupling, program, subnet=ThroughHelper)
+    assert_same(AdditiveCoupling, program, subnet=NamingStatistics)
+
+
+class Centred(torch.autograd.Function):
+    """Its backward subtracts a running mean of the gradients, which it gets as a buffer or as that one's module."""
+
+    @staticmethod
+    def forward(ctx, x, holder):
+        ctx.module = holder if isinstance(holder, nn.Module) else ctx.save_for_backward(holder)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        mean = ctx.saved_tensors[0] if ctx.module is None else ctx.module.mean
+        result = gradient - mean
+        mean.data.lerp_(gradient.mean(0), 0.5)
+        return result, None
+
+
+class Centring(nn.Linear):
+    def __init__(self, passes_module):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4))
+        self.passes_module = passes_module
+
+    def forward(self, x):
+        return Centred.apply(super().forward(x), self if self.passes_module else self.mean).tanh()
+
+
+@all_forms
+def test_a_buffer_that_backward_updates(form):
+    def program(net):
+        for _ in range(2):
+            loss(net(batch())).backward()
+
+    assert_same(form, program, subnet=lambda: Centring(passes_module=False))
+
+
+def test_in_a_loop_backward_updates_a_buffer_through_its_module():
+    def run(loop):
+        torch.manual_seed(0)
+        f, start = Centring(passes_module=True).double(), (batch()[:, :4].clone(), batch()[:, 4:].clone())
+        last, _ = loop(
+            lambda pair, _: ((pair[1], pair[0] + reuse(f, pair[1])), pair[1].sum()),
+            lambda pair, _: (pair[1] - reuse(f, pair[0]), pair[0]),
+            start,
+            torch.zeros(25),
+        )
+        return torch.autograd.grad(loss(last[1]), f.weight), f.mean
+
+    with engine_runs():
+        actual = run(scan)
+    torch.testing.assert_close(actual, run(plain_scan))
