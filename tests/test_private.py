@@ -238,6 +238,13 @@ def test_set_grad_enabled():
         assert torch.is_grad_enabled()
 
 
+def test_a_saved_result_is_told_from_a_saved_input():
+    x, seen = torch.ones(1, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: seen.append(private.is_newest_result(each)), print):
+        x.sin().sigmoid().cos().relu_()
+    assert seen == [False, True, False, True]
+
+
 def test_saving_hooks():
     x = torch.ones((), requires_grad=True)
     private.push_saving_hooks(lambda tensor: 0.0, torch.tensor)

@@ -10,6 +10,7 @@ from .autograd import (
     decorate_recomputation,
     graph_is_retained,
     is_inside_function,
+    is_newest_result,
     pop_saving_hooks,
     push_saving_hooks,
     saver,

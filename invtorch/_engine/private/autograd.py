@@ -18,6 +18,13 @@ _top_saving_hooks = find("_C._autograd._top_saved_tensors_default_hooks", lambda
 set_grad_enabled: Callable[[bool], Any] = find("_C._set_grad_enabled", torch.set_grad_enabled)  # which is a class
 without_autograd = find("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)  # which would still track views
 _has_forward_mode = find("_C._is_fwd_grad_enabled", lambda: True)
+_next_node_number = find("_C._autograd._get_sequence_nr", None)
+
+
+def is_newest_result(tensor: torch.Tensor) -> bool:
+    """In a saved-tensor hook, whether `tensor` is a result of the operation that saves it, and not an input."""
+    node: Any = tensor.grad_fn
+    return node is not None and _next_node_number is not None and node._sequence_nr() + 1 == _next_node_number()
 
 
 def is_inside_function() -> bool:

@@ -6,7 +6,7 @@ import atexit
 import functools
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -31,11 +31,17 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     may_fall_back = snapshot.recurrents or snapshot.has_lazy_module or snapshot.has_cuda_graph
     is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
     if not (is_special or snapshot.stand_ins or len(snapshot.places) > len(snapshot.in_training)):
-        shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot
-        shared.seen, shared.is_shared = dict.fromkeys(shared.seen), True
+        shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot.copy()
+        shared.seen, shared.is_shared, shared.is_new = dict.fromkeys(shared.seen), True, False
         shared.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
         _latest[id(module)] = shared
     return snapshot
+
+
+def forget_snapshots(module_ids: Iterable[int]) -> None:
+    """Makes the next call of these modules search again."""
+    for key in module_ids:
+        _latest.pop(key, None)
 
 
 def _without_copies(snapshot: Snapshot, root: nn.Module) -> Snapshot:

@@ -11,13 +11,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import private
 from ..basics import accelerator, reasons
 from ..basics.settings import Settings, Switch, Undo, call, keep_backward_on_this_thread, roll_back
 from ..errors import InversionError, describe, modified
 from ..scope import state
+from ..snapshots.handles import undo_hooks
+from ..snapshots.sharing import forget_snapshots
 from ..snapshots.snapshot import Snapshot
+from .rebinding import append_as_autograd, has_rebound, pack_as_autograd
 from .tape import Tape
 
 R = TypeVar("R")
@@ -37,6 +41,7 @@ class Call(Tape):
     has_grad: bool = True  # whether gradients were on
     random_after: list[bytes] | None = None  # the states of `generators` after the call, until the run has taken note
     takes_gradients: bool = False  # whether the code unpacks saved tensors itself
+    rebinds: bool = False  # whether it gives a saved result new data
     changed_state: bool = False  # True if it may have changed something in its snapshot
     memories: Sequence[Any] = ()  # what `remember` keeps
     # While its code runs
@@ -47,11 +52,11 @@ class Call(Tape):
 
     # Forward
 
-    def record_bare(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
+    def record_bare(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any, pack: Any = None) -> R:
         """Makes the call, and only collects what it saves."""
         outer, self.has_grad, self.saver = state.call, torch.is_grad_enabled(), self
         try:
-            private.push_saving_hooks(self.pack, unpack)
+            private.push_saving_hooks(pack or self.pack, unpack)
             state.call = self
             return code(*args, **kwargs)
         finally:
@@ -99,7 +104,8 @@ class Call(Tape):
                 private.may_optimise_scripts(False)
             if is_watched is not was_watching:
                 private.watch_module_calls(_on_module_call, is_watched)
-            return self.record_bare(code, args, kwargs, unpack)
+            record = self._record_closely if snapshot.is_new and snapshot.has_user_code else self.record_bare
+            return record(code, args, kwargs, unpack)
         finally:
             state.is_watching = was_watching
             try:
@@ -108,6 +114,16 @@ class Call(Tape):
             finally:
                 if is_watched is not was_watching:
                     private.watch_module_calls(_on_module_call, was_watching)
+
+    def _record_closely(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
+        """Makes a call, and finds out whether it `rebinds`. If so, the next call of its modules is no different."""
+        results: list[Any] = []
+        try:
+            return self.record_bare(code, args, kwargs, unpack, functools.partial(pack_as_autograd, self, results))
+        finally:
+            if has_rebound(results):
+                self.rebinds = True
+                forget_snapshots(self.snapshot.module_ids)  # type: ignore[union-attr]
 
     def _close(self, snapshot: Snapshot) -> None:
         snapshot.close()
@@ -138,6 +154,7 @@ class Call(Tape):
         self.saver = saved
         # Only code that takes gradients itself unpacks what it has saved, and needs positions to do so.
         pack = functools.partial(append_saved, saved) if self.takes_gradients or not has_grad else saved.append
+        pack = functools.partial(append_as_autograd, saved) if self.rebinds else pack
         look_up = functools.partial(look_up_saved, saved, self.layer)
         try:
             private.push_saving_hooks(pack, look_up)
@@ -158,7 +175,10 @@ class Call(Tape):
                 put(old)
             self.is_replay, self.to_recall, state.call = True, self.memories, self
             private.set_grad_enabled(has_grad)
+            first_hook = RemovableHandle.next_id
             result = code(*args, **kwargs)
+            if self.changed_state and snapshot is not None and RemovableHandle.next_id > first_hook:
+                undo_hooks(snapshot, first_hook, undo)
             if fill:
                 self.fill_gaps(saved, result)
             return result

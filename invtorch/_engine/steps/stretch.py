@@ -60,7 +60,8 @@ class Pace:
         # Nothing tracks an attribute that the step has added, until the next turn's snapshot finds it.
         is_untracked = any(new.read() is not ABSENT for call in calls if call.snapshot for new in call.snapshot.absent)
         if is_untracked or any(
-            call.random_before or call.memories or (call.snapshot and call.snapshot.has_changed()) for call in calls
+            call.random_before or call.memories or call.rebinds or (call.snapshot and call.snapshot.has_changed())
+            for call in calls
         ):
             if is_untracked or step.bijection.log is not None:
                 step.not_replayable_because = reasons.UNSTEADY

@@ -1,0 +1,45 @@
+"""Code that gives an activation new data after autograd has saved it, as in `p.data = p.data.round()` (rule 1).
+
+Autograd keeps the old data of an operation's own result, and follows the new data of an input. A hook gets the very
+tensor in both cases. Telling them apart takes time, so the engine does it only for a call whose snapshot is new, and
+in the replays of a call that turned out to need it.
+"""
+
+from torch import Tensor
+
+from .. import private
+from ..basics.layout import is_plain
+from .tape import Slot, Tape
+
+
+def _is_result(tensor: Tensor) -> bool:
+    return private.is_newest_result(tensor) and is_plain(tensor)
+
+
+@private.never_compiled
+def pack_as_autograd(tape: Tape, results: list[tuple[Slot, Tensor]], tensor: Tensor) -> Slot:
+    """A hook for forward. The slot of a result gets an alias, and `results` gets the slot and the tensor."""
+    tape.slots.append(slot := [tensor, private.saved_version(tensor)])
+    if _is_result(tensor):
+        slot[0] = tensor.detach()
+        results.append((slot, tensor))
+    return slot
+
+
+def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
+    """Whether one of `results` has new data. The others go back into their slots."""
+    found = False
+    while results:
+        slot, tensor = results.pop()
+        if slot[0].untyped_storage() is tensor.untyped_storage():
+            slot[0] = tensor
+        else:
+            found = True
+    return found
+
+
+@private.never_compiled
+def append_as_autograd(saved: list[Tensor], tensor: Tensor) -> int:
+    """A hook for a replay."""
+    saved.append(tensor.detach() if _is_result(tensor) else tensor)
+    return len(saved) - 1

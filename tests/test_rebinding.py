@@ -1,0 +1,144 @@
+"""Activations that get new data after autograd has saved them, as in `p.data = p.data.round()`."""
+
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from blocks import all_forms, assert_same, batch, loss
+from helpers import assert_flat, engine_runs, gradients, large, of_type, peak
+from programs import plain_scan
+from torch import nn
+from torch.testing import assert_close
+
+from invtorch import InvertibleSequential, convert, disabled, reuse, scan
+from invtorch._engine.steps.calls import Call
+from invtorch.nn import AdditiveCoupling
+
+
+def rounded(activation):
+    activation.data = (4 * activation.data).round() / 4
+    return activation
+
+
+def input_rounded(h):
+    before = h.sin()
+    return before + rounded(h).cos()
+
+
+def differentiated(h):
+    p = rounded(h.sigmoid())
+    with torch.enable_grad():
+        q = rounded((z := h.detach().requires_grad_()).sigmoid())
+        return p * torch.autograd.grad(q.sum(), z)[0]
+
+
+USES = {
+    "a result": lambda h: rounded(h.sigmoid()),
+    "a result made in place": lambda h: rounded(h.relu_()),
+    "an input": input_rounded,
+    "a result whose gradient the call takes": differentiated,
+}
+
+
+class Rounding(nn.Module):
+    def __init__(self, use="a result", is_on=True):
+        super().__init__()
+        self.first, self.last, self.use, self.is_on = nn.Linear(4, 4), nn.Linear(4, 4), use, is_on
+
+    def forward(self, x):
+        return self.last((USES[self.use] if self.is_on else torch.sigmoid)(self.first(x)))
+
+
+def with_a_hook():
+    net = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.Linear(4, 4))
+    net[1].register_forward_hook(lambda module, args, output: rounded(output))
+    return net
+
+
+def three_steps(net):
+    for _ in range(3):
+        loss(net(batch())).backward()
+
+
+@all_forms
+@pytest.mark.parametrize("use", USES)
+def test_autograd_keeps_the_old_data_of_a_result_and_follows_that_of_an_input(form, use):
+    assert_same(form, three_steps, subnet=lambda: Rounding(use))
+
+
+@all_forms
+def test_in_a_hook(form):
+    assert_same(form, three_steps, subnet=with_a_hook)
+
+
+@all_forms
+def test_from_a_later_step_on(form):
+    def program(net):
+        three_steps(net)
+        for each in of_type(net, Rounding):
+            each.is_on = True
+        three_steps(net)
+
+    assert_same(form, program, subnet=lambda: Rounding(is_on=False))
+
+
+@all_forms
+def test_second_derivatives(form):
+    def program(net):
+        (gradient,) = torch.autograd.grad(loss(net(x := batch())), x, create_graph=True)
+        gradient.square().sum().backward()
+
+    assert_same(form, program, subnet=Rounding)
+
+
+@pytest.mark.parametrize("kind", ["budget", "converted"])
+def test_against_the_disabled_model(kind):
+    if kind == "budget":
+        net = InvertibleSequential(*(AdditiveCoupling(Rounding(), Rounding()) for _ in range(4)), budget=2000)
+    else:
+        convert.residual(net := nn.Sequential(*(Rounding() for _ in range(3))))
+    twin, x = copy.deepcopy(net.double()), batch()[:, : 8 if kind == "budget" else 4].detach()
+    for _ in range(2):
+        with engine_runs(fallback=kind == "budget"):
+            loss(net(x)).backward()
+        with disabled():
+            loss(twin(x)).backward()
+    assert_close(gradients(net), gradients(twin))
+
+
+@pytest.mark.parametrize("call", [reuse, lambda f, x: f(x)], ids=["reused", "directly"])
+@pytest.mark.parametrize("has_inverse", [True, False])
+def test_in_a_loop(call, has_inverse):
+    def step(pair, _):
+        return (pair[1], pair[0] + call(f, pair[1])), pair[1].sum()
+
+    def back(pair, _):
+        return pair[1] - call(f, pair[0]), pair[0]
+
+    def gradient(loop):
+        last, _ = loop(step, back if has_inverse else None, start, torch.zeros(25))
+        return torch.autograd.grad(loss(last[1]), list(f.parameters()))
+
+    f, start = Rounding().double(), (batch()[:, :4].clone(), batch()[:, 4:].clone())
+    with engine_runs():
+        actual = [gradient(scan) for _ in range(2)]
+    assert_close(actual, [gradient(plain_scan)] * 2)
+
+
+def test_memory_stays_flat():
+    def peak_at(depth):
+        net = InvertibleSequential(*(AdditiveCoupling(Rounding(), Rounding()) for _ in range(depth))).double()
+        x = torch.randn(large(2048), 8, dtype=torch.float64)
+        return peak(lambda: loss(net(x)).backward())
+
+    assert_flat(peak_at)
+
+
+def test_a_module_that_rebinds_nothing_is_watched_only_once():
+    layer = AdditiveCoupling(Rounding(is_on=False)).double()
+    gc.collect()
+    loss(layer(batch())).backward()
+    with engine_runs(), mock.patch.object(Call, "_record_closely", side_effect=AssertionError):
+        loss(layer(batch())).backward()
