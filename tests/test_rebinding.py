@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from blocks import all_forms, assert_same, batch, loss
+from blocks import all_forms, assert_same, batch, freeing_forms, loss, stack
 from helpers import assert_flat, engine_runs, gradients, large, of_type, peak
 from programs import plain_scan
 from torch import nn
@@ -14,7 +14,15 @@ from torch.testing import assert_close
 
 from invtorch import InvertibleSequential, convert, disabled, reuse, scan
 from invtorch._engine.steps.calls import Call
+from invtorch._engine.steps.rebinding import IS_CLEARED
 from invtorch.nn import AdditiveCoupling
+
+
+@pytest.fixture(autouse=True)
+def no_verdict_so_far():
+    """The forms' functions are shared, and stay watched once one of their calls has rebound."""
+    with mock.patch.dict(IS_CLEARED, {False: {}, True: {}}):
+        yield
 
 
 def rounded(activation):
@@ -73,8 +81,10 @@ def test_in_a_hook(form):
     assert_same(form, three_steps, subnet=with_a_hook)
 
 
-@all_forms
+@freeing_forms
 def test_from_a_later_step_on(form):
+    """That is found for a subnetwork of a coupling or of a `reuse` call, which has a shared snapshot."""
+
     def program(net):
         three_steps(net)
         for each in of_type(net, Rounding):
@@ -136,9 +146,35 @@ def test_memory_stays_flat():
     assert_flat(peak_at)
 
 
-def test_a_module_that_rebinds_nothing_is_watched_only_once():
-    layer = AdditiveCoupling(Rounding(is_on=False)).double()
+@all_forms
+def test_inside_a_layer_that_is_searched_for_each_call(form):
+    def program(net):
+        for layer in net:
+            layer.register_forward_hook(lambda *args: None)
+        three_steps(net)
+
+    assert_same(form, program, subnet=Rounding)
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x).tanh()
+
+
+def hooked():
+    net = nn.Linear(4, 4)
+    net.register_forward_hook(lambda module, args, output: output.tanh())
+    return net
+
+
+@all_forms
+@pytest.mark.parametrize("subnet", [lambda: Rounding(is_on=False), lambda: Counting(4, 4), hooked])
+def test_code_that_rebinds_nothing_is_not_watched_again(form, subnet):
+    net = stack(form, subnet=subnet)
     gc.collect()
-    loss(layer(batch())).backward()
+    three_steps(net)
     with engine_runs(), mock.patch.object(Call, "_record_closely", side_effect=AssertionError):
-        loss(layer(batch())).backward()
+        three_steps(net)

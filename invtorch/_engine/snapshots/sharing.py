@@ -32,9 +32,9 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
     if not (is_special or snapshot.stand_ins or len(snapshot.places) > len(snapshot.in_training)):
         shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot.copy()
-        shared.seen, shared.is_shared, shared.is_new = dict.fromkeys(shared.seen), True, False
+        shared.seen, shared.is_shared, shared.reached = dict.fromkeys(shared.seen), True, []
         shared.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
-        _latest[id(module)] = shared
+        _latest[id(module)], snapshot.spares_searches = shared, True
     return snapshot
 
 

@@ -56,7 +56,7 @@ class Snapshot(Search):
     """
 
     is_shared = False
-    is_new = False  # whether it has been searched since the last call that it served
+    spares_searches = False  # whether the next call will get a shared copy of it, unless something changes
     owner: weakref.ref[nn.Module]  # It is never read. Its callback takes a shared snapshot out of the cache.
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
     swapped: Set[int] = frozenset()  # the ids of those
@@ -94,7 +94,7 @@ class Snapshot(Search):
 
     def add(self, roots: Iterable[Any]) -> None:
         for root in roots:
-            self.is_new = True
+            self.spares_searches = False
             self.visit(root)
         new = self.dicts[len(self.saved) :]
         self.saved += map(dict.copy, new)
@@ -211,7 +211,7 @@ class Snapshot(Search):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
-        self.is_new = False
+        self.reached = []
 
     def _end_probes(self) -> None:
         give_verdicts(self.probes)

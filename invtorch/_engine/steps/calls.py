@@ -19,9 +19,8 @@ from ..basics.settings import Settings, Switch, Undo, call, keep_backward_on_thi
 from ..errors import InversionError, describe, modified
 from ..scope import state
 from ..snapshots.handles import undo_hooks
-from ..snapshots.sharing import forget_snapshots
 from ..snapshots.snapshot import Snapshot
-from .rebinding import append_as_autograd, has_rebound, pack_as_autograd
+from .rebinding import IS_CLEARED, append_as_autograd, has_rebound, note_verdict, pack_as_autograd
 from .tape import Tape
 
 R = TypeVar("R")
@@ -104,8 +103,10 @@ class Call(Tape):
                 private.may_optimise_scripts(False)
             if is_watched is not was_watching:
                 private.watch_module_calls(_on_module_call, is_watched)
-            record = self._record_closely if snapshot.is_new and snapshot.has_user_code else self.record_bare
-            return record(code, args, kwargs, unpack)
+            reached = snapshot.has_user_code and snapshot.reached
+            if reached and not all(map(IS_CLEARED[snapshot.spares_searches].get, map(id, reached))):
+                return self._record_closely(code, args, kwargs, unpack)
+            return self.record_bare(code, args, kwargs, unpack)
         finally:
             state.is_watching = was_watching
             try:
@@ -116,14 +117,14 @@ class Call(Tape):
                     private.watch_module_calls(_on_module_call, was_watching)
 
     def _record_closely(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
-        """Makes a call, and finds out whether it `rebinds`. If so, the next call of its modules is no different."""
+        """Makes a call, and finds out whether it `rebinds`."""
         results: list[Any] = []
         try:
-            return self.record_bare(code, args, kwargs, unpack, functools.partial(pack_as_autograd, self, results))
+            result = self.record_bare(code, args, kwargs, unpack, functools.partial(pack_as_autograd, self, results))
         finally:
-            if has_rebound(results):
-                self.rebinds = True
-                forget_snapshots(self.snapshot.module_ids)  # type: ignore[union-attr]
+            self.rebinds = has_rebound(results)
+        note_verdict(self.snapshot, self.rebinds)  # type: ignore[arg-type]
+        return result
 
     def _close(self, snapshot: Snapshot) -> None:
         snapshot.close()

@@ -1,15 +1,23 @@
 """Code that gives an activation new data after autograd has saved it, as in `p.data = p.data.round()` (rule 1).
 
 Autograd keeps the old data of an operation's own result, and follows the new data of an input. A hook gets the very
-tensor in both cases. Telling them apart takes time, so the engine does it only for a call whose snapshot is new, and
-in the replays of a call that turned out to need it.
+tensor in both cases. Telling them apart takes time, so the engine does it only for the first call of a module or a
+function, for the first after a change that ends a shared snapshot, and for all calls of code that turns out to need it.
 """
+
+import weakref
 
 from torch import Tensor
 
 from .. import private
 from ..basics.layout import is_plain
+from ..snapshots.sharing import forget_snapshots
+from ..snapshots.snapshot import Snapshot
 from .tape import Slot, Tape
+
+# Whether a module or a function's code needs no more watching, by its id, for as long as it lives. Snapshots that
+# `spares_searches` have a table of their own, so that a closure around a module does not clear it for those.
+IS_CLEARED: dict[bool, dict[int, bool]] = {False: {}, True: {}}
 
 
 def _is_result(tensor: Tensor) -> bool:
@@ -27,7 +35,10 @@ def pack_as_autograd(tape: Tape, results: list[tuple[Slot, Tensor]], tensor: Ten
 
 
 def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
-    """Whether one of `results` has new data. The others go back into their slots."""
+    """Whether one of `results` has new data. The others go back into their slots.
+
+    It empties the list, which the graph holds through the hook.
+    """
     found = False
     while results:
         slot, tensor = results.pop()
@@ -36,6 +47,19 @@ def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
         else:
             found = True
     return found
+
+
+def note_verdict(snapshot: Snapshot, rebinds: bool) -> None:
+    """Decides whether the next call of what `snapshot` has found is to be watched too."""
+    if rebinds:
+        forget_snapshots(snapshot.module_ids)
+    elif snapshot.spares_searches and snapshot.is_current():
+        return  # That call finds nothing, and so is not watched, unless the module has changed.
+    is_cleared = IS_CLEARED[snapshot.spares_searches]
+    for each in snapshot.reached:
+        if id(each) not in is_cleared:
+            weakref.finalize(each, is_cleared.pop, id(each), None)
+        is_cleared[id(each)] = is_cleared.get(id(each), True) and not rebinds
 
 
 @private.never_compiled
