@@ -28,6 +28,7 @@ from ..snapshots.snapshot import Snapshot
 from ..steps.reuse_calls import Identity, ReuseCall, call_plainly, key_of
 from ..steps.run import Bijection, Run
 from ..steps.step import Step
+from .brake import SPACING, add_brakes
 
 Sizes = dict[int, int]  # bytes, by the id of a storage
 _TENSOR = frozenset({Tensor})
@@ -67,6 +68,8 @@ class Recording:
         self.outputs = main if type(main) is tuple else spread(main)
         if step.slots:
             step.seal(None, tensors_in((args, self.outputs)), run, bijection.log is not None)
+        if not step.number % SPACING:
+            add_brakes(self.outputs)
 
     def _record(self, args: Any, context: dict[str, Any]) -> Any:
         step, bijection, run = self.step, self.bijection, self.step.run
