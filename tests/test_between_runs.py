@@ -1,5 +1,7 @@
 """What the caller does with a tensor between one lone layer and the next."""
 
+import weakref
+
 import pytest
 import torch
 from blocks import assert_same, batch, freeing_forms, loss
@@ -124,3 +126,15 @@ def test_a_buffer_is_the_input_of_a_run_that_reads_it(shape, training, depth):
     with engine_runs():
         torch.testing.assert_close(torch.autograd.grad(loss(net(net[-1].table)), weights), expected)
     torch.testing.assert_close(net[-1].state_dict()["table"], table)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_buffer_that_is_offloaded_leaves_no_storage_behind(training):
+    layer = WithTable((4, 8)).train(training)
+    outputs = [layer(torch.randn(4, 8)) for _ in range(3)]
+    storage = weakref.ref(layer.table.untyped_storage())
+    layer.table.data = layer.table.data.clone()
+    assert storage() is None
+    with engine_runs():
+        outputs.append(layer(torch.randn(4, 8)))
+        loss(sum(outputs)).backward()

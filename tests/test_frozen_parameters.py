@@ -1,6 +1,7 @@
 """Frozen parameters that a module writes through `.data`, and so uses as buffers."""
 
 import copy
+import functools
 import gc
 from unittest import mock
 
@@ -12,10 +13,12 @@ from programs import plain_scan
 from torch import nn
 from torch.nn.functional import linear, normalize, one_hot
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from invtorch import InvertibleSequential, convert, disabled, reuse, scan
 from invtorch._engine.snapshots import frozen
 from invtorch._engine.snapshots.search import Search
+from invtorch._engine.snapshots.verdicts import WRITTEN
 from invtorch.nn import AdditiveCoupling
 
 
@@ -168,6 +171,48 @@ def test_a_write_is_found_in_any_dtype(dtype):
     assert layer.f.value.all()
 
 
+@pytest.mark.parametrize("change", [lambda data: data + 1, lambda data: data.roll(1)], ids=["shift", "rotation"])
+def test_a_write_that_keeps_the_sum_of_the_bits(change):
+    class Changing(nn.Linear):
+        def forward(self, x):
+            self.value.data = change(self.value.data)
+            return super().forward(x).tanh()
+
+    layer, values = AdditiveCoupling(Changing(4, 4)), 2 + torch.arange(1024.0) / 2**20
+    layer.f.value = frozen_parameter(values.clone())
+    with engine_runs():
+        loss(layer(torch.randn(6, 8))).backward()
+    assert torch.equal(layer.f.value, change(values))
+
+
+def test_only_what_is_written_is_copied():
+    layer, x = AdditiveCoupling(Statistics()), torch.randn(6, 8)
+    layer.f.table = frozen_parameter(torch.randn(512, 512))
+    assert peak(lambda: loss(layer(x.clone())).backward()) < layer.f.table.nbytes / 4
+
+
+@pytest.mark.parametrize("subnet", [Statistics, lambda: left_alone("stock")], ids=["written", "left alone"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_selective_checkpoint_does_not_see_the_comparison(subnet):
+    layer, x = AdditiveCoupling(subnet()), torch.randn(6, 8, requires_grad=True)
+    saved = [torch.ops.aten.sum.default, torch.ops.aten.clone.default, torch.ops.aten.cat.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    total = checkpoint(lambda x: layer(x * 1).sum().square(), x, use_reentrant=False, context_fn=contexts)
+    expected = (x.sum() + layer.f(x[:, 4:]).sum()).square()
+    assert_close(torch.autograd.grad(total, x), torch.autograd.grad(expected, x))
+    assert any((id(each), True) in WRITTEN for each in layer.modules())
+
+
+class Offloaded(nn.Linear):
+    """Between calls, its frozen weight is a placeholder."""
+
+    def forward(self, x):
+        self.weight.data = self.values
+        y = super().forward(x.detach()) * x.tanh()
+        self.weight.data = torch.zeros(1).expand(4, 4)
+        return y
+
+
 class Emptied(nn.Linear):
     """Its frozen weight has no memory between calls, or none after the first, as under sharding."""
 
@@ -196,14 +241,14 @@ def left_alone(kind):
         f = mlp(4)
         f.table = frozen_parameter(torch.eye(4, device="cpu").to_sparse())
     else:
-        f = Emptied(4, 4, bias=False).requires_grad_(False)
+        f = (Offloaded if kind == "offloaded" else Emptied)(4, 4, bias=False).requires_grad_(False)
         f.values = f.weight.detach().clone()
         if kind == "empty":
             f.weight.untyped_storage().resize_(0)
     return f
 
 
-@pytest.mark.parametrize("kind", ["stock", "cast", "sparse", "empty", "emptied"])
+@pytest.mark.parametrize("kind", ["stock", "cast", "sparse", "empty", "emptied", "offloaded"])
 def test_parameters_that_are_left_alone_are_looked_at_once(kind):
     layer, x = AdditiveCoupling(left_alone(kind)), torch.randn(6, 8, requires_grad=True)
     with engine_runs():
@@ -212,7 +257,7 @@ def test_parameters_that_are_left_alone_are_looked_at_once(kind):
         actual.append(torch.autograd.grad(loss(layer(x * 1)), x))
     expected = torch.autograd.grad(loss(x[:, :4] + layer.f(x[:, 4:])) + loss(x[:, 4:]), x)
     assert_close(actual, [expected] * 2)
-    assert all(frozen.VERDICTS.get((id(each), True), True) for each in layer.modules())
+    assert not any(WRITTEN.get((id(each), True)) for each in layer.modules())
 
 
 def test_later_calls_of_a_frozen_subnetwork_share_a_snapshot():
@@ -234,7 +279,7 @@ def test_a_verdict_goes_with_its_module():
     layer = AdditiveCoupling(Statistics())
     loss(layer(torch.randn(6, 8))).backward()
     key = id(layer.f), True
-    assert frozen.VERDICTS[key] is False
+    assert WRITTEN[key] == {"mean", "count"}
     del layer
     gc.collect()
-    assert key not in frozen.VERDICTS
+    assert key not in WRITTEN

@@ -15,7 +15,7 @@ def halve(gradient):
 class Registering(nn.Linear):
     def __init__(self, register):
         super().__init__(4, 4)
-        self.register, self.handle, self.handles = register, None, []
+        self.register, self.handle, self.handles = register, None, [None] * 100 * (register is once_in_a_long_list)
 
     def forward(self, x):
         self.register(self)
@@ -36,6 +36,11 @@ def once_in_a_list(module):
         module.handles.append(module.weight.register_hook(halve))
 
 
+def once_in_a_long_list(module):
+    if module.handles[-1] is None:
+        module.handles.append(module.weight.register_hook(halve))
+
+
 def anew(module):
     if module.handle is not None:
         module.handle.remove()
@@ -48,7 +53,7 @@ def three_steps(net):
 
 
 @all_forms
-@pytest.mark.parametrize("register", [once, once_in_a_new_attribute, once_in_a_list, anew])
+@pytest.mark.parametrize("register", [once, once_in_a_new_attribute, once_in_a_list, once_in_a_long_list, anew])
 def test_a_parameter_has_one_hook(form, register):
     assert_same(form, three_steps, subnet=lambda: Registering(register))
 

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass, freeing_forms
-from helpers import assert_flat, engine_runs, is_freed, large, mlp, peak
+from helpers import assert_flat, engine_runs, is_freed, large, mlp, peak, run_python
 from imitation import imitate_accelerator
 from torch import nn
 
@@ -309,3 +309,45 @@ def test_a_retained_pass_for_each_layer(chain, order):
         return peak(lambda: gradients_by_layer(net, x))
 
     assert_flat(peak_at)
+
+
+def test_the_pass_that_went_furthest_lets_the_later_layers_take_their_step():
+    def program():
+        between = net[:2](x)
+        early, late = between.mean(), net[2](between).square().mean()
+        del between
+        torch.autograd.grad(late, list(net[2].parameters()), retain_graph=True)
+        torch.autograd.grad(late, list(net[2][-1].parameters()), retain_graph=True)
+        with torch.no_grad():
+            net[2][1].f[0].weight += 1
+        return torch.autograd.grad(early, list(net[:2].parameters()))
+
+    layers, x = [AdditiveCoupling(mlp(4), mlp(4)) for _ in range(5)], torch.randn(6, 8)
+    net = InvertibleSequential(*layers[:2], InvertibleSequential(*layers[2:], keep_input=False))
+    with engine_runs():
+        actual = program()
+    with invtorch.disabled():
+        torch.testing.assert_close(actual, program())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("tolerance", [None, 1e-4])
+def test_a_deep_graph_is_freed_on_a_small_stack(tolerance):
+    """From PyTorch 2.13, the nodes that Python has looked at free each other by recursion."""
+    child = run_python(
+        "-c",
+        f"""
+        import threading, torch, invtorch
+        layer = invtorch.InvertibleSequential(
+            invtorch.nn.AdditiveCoupling(torch.sin), keep_input=False, tolerance={tolerance}
+        )
+        graph = [torch.ones(1, 2, requires_grad=True) * 1]
+        for _ in range(3000):
+            graph[0] = layer(graph[0])
+        threading.stack_size(2**19)
+        (thread := threading.Thread(target=graph.clear)).start()
+        thread.join()
+        print(graph)
+        """,
+    )
+    assert (child.returncode, child.stdout) == (0, "[]\n"), child.stderr

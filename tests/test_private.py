@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import ROOT, is_freed, run_python
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import invtorch
 from invtorch._engine import private
@@ -323,3 +324,13 @@ def test_without_one_of_them_the_input_is_kept(monkeypatch):
     assert not is_freed(x)
     y.sum().backward()
     torch.testing.assert_close(x.grad, x.cosh())
+
+
+def test_operations_can_be_hidden_from_a_dispatch_mode():
+    matrix = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        with private.without_dispatch_modes():
+            matrix @ matrix
+        assert not counter.get_total_flops()
+        matrix @ matrix
+    assert counter.get_total_flops()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -13,15 +14,15 @@ from torch import nn
 from torch.testing import assert_close
 
 from invtorch import InvertibleSequential, convert, disabled, reuse, scan
+from invtorch._engine.snapshots.verdicts import IS_CLEARED
 from invtorch._engine.steps.calls import Call
-from invtorch._engine.steps.rebinding import IS_CLEARED
 from invtorch.nn import AdditiveCoupling
 
 
 @pytest.fixture(autouse=True)
 def no_verdict_so_far():
     """The forms' functions are shared, and stay watched once one of their calls has rebound."""
-    with mock.patch.dict(IS_CLEARED, {False: {}, True: {}}):
+    with mock.patch.dict(IS_CLEARED, clear=True):
         yield
 
 
@@ -178,3 +179,21 @@ def test_code_that_rebinds_nothing_is_not_watched_again(form, subnet):
     three_steps(net)
     with engine_runs(), mock.patch.object(Call, "_record_closely", side_effect=AssertionError):
         three_steps(net)
+
+
+def test_a_module_whose_attribute_moves_between_steps_is_not_watched_again():
+    layer = AdditiveCoupling(Rounding(is_on=False)).double()
+    loss(layer(batch())).backward()
+    with engine_runs(), mock.patch.object(Call, "_record_closely", side_effect=AssertionError):
+        for layer.f.temperature in (0.9, 0.8):
+            loss(layer(batch())).backward()
+
+
+def test_a_child_that_is_a_weak_proxy():
+    layer, x = AdditiveCoupling(Rounding()).double(), batch()
+    first, last = layer.f.first, layer.f.last
+    last.bias.requires_grad_(False)
+    layer.f.last = weakref.proxy(last)
+    with engine_runs():
+        actual = torch.autograd.grad(loss(layer(x * 1)), first.weight)
+    assert_close(actual, torch.autograd.grad(loss(x[:, :4] + layer.f(x[:, 4:])), first.weight))

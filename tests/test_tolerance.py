@@ -342,8 +342,9 @@ def test_swaps_that_are_runs_of_their_own_keep_no_input():
 
 
 def test_a_loop_that_detaches_its_state_lets_go_of_its_earlier_runs(no_collector):
-    chain, state = InvertibleSequential(Contracting(), keep_input=False, tolerance=1e-4), torch.randn(2, 4, 8)
-    before = sum(type(each) is Step for each in gc.get_objects())
+    chain = InvertibleSequential(AdditiveCoupling(mlp(8), mlp(8)), keep_input=False, tolerance=1e-4)
+    before, state = sum(type(each) is Step for each in gc.get_objects()), torch.randn(4, 8)
     for _ in range(20):
-        state = chain(*(each.detach() for each in state))
-    assert 0 < sum(type(each) is Step for each in gc.get_objects()) - before <= 3
+        state = state.detach()
+        state, output = chain(state, torch.randn(4, 8, requires_grad=True) * 2)
+    assert output.requires_grad and 0 < sum(type(each) is Step for each in gc.get_objects()) - before <= 4

@@ -69,13 +69,18 @@ class Pass(verify.Judge):
             self.mender.warn()
 
     def _drop_what_others_left(self) -> None:
-        """Only the latest pass over a retained graph leaves inputs. Otherwise a pass for each layer would leave all."""
+        """Over a retained graph, only the latest pass leaves inputs, and the one that has gone furthest.
+
+        Otherwise a pass for each layer would leave the inputs of all.
+        """
         reached: dict[verify.Gauge, weakref.WeakSet[Step]] = {}
         for step in filter(None, map(call, self.reached.values())):
             reached.setdefault(step.run.gauge, weakref.WeakSet()).add(step)
         for gauge, steps in reached.items():
             with gauge.lock:
-                for step in _last_reached.get(gauge, steps) - steps:
+                earlier = [*_last_reached.get(gauge, ())]
+                steps.add(min([*earlier, *steps], key=attrgetter("number")))
+                for step in set(earlier).difference(steps):
                     step.forget_inputs()
                 _last_reached[gauge] = steps
 

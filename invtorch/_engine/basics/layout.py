@@ -46,6 +46,11 @@ def fills_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes() > 0 and (tensor.is_contiguous() or is_dense(tensor))
 
 
+def pin(tensor: Tensor, reason: str) -> None:
+    """Marks a storage that must never be freed, for one of the `reasons`."""
+    tensor.untyped_storage().invtorch_pinned = reason  # type: ignore[attr-defined]
+
+
 def why_not_rebuild(tensor: Any) -> str | None:
     if not is_plain(tensor):
         return reasons.NOT_PLAIN

@@ -62,6 +62,7 @@ REBUILT_BEFORE = _reason("it was rebuilt once, and rounding must not pile up", _
 COMPILED = _reason("it comes from compiled code", _DELETE)
 COLLECTIVE = _reason("all ranks would have to read it together", _DELETE)
 PINNED = _reason("a CUDA graph, another process, CuPy or Numba may know its address")
+BUFFER = _reason("it is a buffer that a replay reads")
 CANNOT_FREE = _reason("this version of PyTorch cannot tell who holds its storage", _DELETE)
 
 # The step cannot be replayed

@@ -12,14 +12,14 @@ from torch import Tensor
 from .. import private
 from ..backward.rerun import recompute
 from ..basics import accelerator, reasons
-from ..basics.layout import Layout, SharedLayout, alias_of, fills_storage, is_plain, why_not_rebuild
+from ..basics.layout import Layout, SharedLayout, alias_of, fills_storage, is_plain, pin, why_not_rebuild
 from ..basics.trees import map_leaves, spread, tensors_in
 from ..checks.fingerprint import Fingerprint
 from ..scope import Options, state
 from ..steps.run import Bijection, Run
 from ..steps.step import Step
 from ..steps.stream import Stream
-from .freed import Freed, Vacancy, pin, why_not_free
+from .freed import Freed, Vacancy, why_not_free
 from .recording import Recording
 
 
@@ -123,7 +123,7 @@ class OpenRun:
                 elif stream.gauge is not None and stream.gauge.lock is not gauge.lock:
                     gauge.share_lock(stream.gauge)
                 if is_captured and is_plain(arg):
-                    pin(arg)
+                    pin(arg, reasons.PINNED)  # A refill could give it another address.
                 if not stream.is_kept and (reason := self._why_keep(arg, bijection, options)):
                     stream.keep(reason)
         if options.tolerance is not None:
@@ -155,15 +155,16 @@ class OpenRun:
     def _find_maker(self) -> None:
         """Finds the earlier run that can make the inputs again, under a tolerance. Inputs from elsewhere are kept.
 
-        So are all of them if none is in a graph, or a loop that detaches its state would hold every run so far.
+        If no input from that run is in a graph, all are kept. Otherwise a loop that detaches its state would hold every
+        run so far.
         """
         self.positions = {}
-        is_in_graph = any(self.args[index].grad_fn is not None for index in self.streams)
+        in_graph = [each.maker[0] for at, each in self.streams.items() if each.maker and self.args[at].grad_fn]
         for index, stream in self.streams.items():
             if stream.is_kept:
                 continue
             link, position = stream.maker or (None, 0)
-            maker = link() if link and is_in_graph else None
+            maker = link() if link and link in in_graph else None
             if maker is not None and self.maker in (None, maker) and maker.can_serve(self.options):
                 self.maker, self.positions[index] = maker, position
             else:

@@ -38,18 +38,15 @@ def why_not_free(tensor: Tensor) -> str | None:
         return reasons.CANNOT_FREE
     if hasattr(storage, "invtorch_rebuilt"):
         return reasons.REBUILT_BEFORE
-    if hasattr(storage, "invtorch_pinned") or private.has_known_address(tensor):
+    if hasattr(storage, "invtorch_pinned"):
+        return storage.invtorch_pinned
+    if private.has_known_address(tensor):
         return reasons.PINNED
     if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
         return reasons.SHARED
     if not private.is_sole_owner(tensor):
         return reasons.HELD
     return None
-
-
-def pin(tensor: Tensor) -> None:
-    """Marks a storage that must never be freed, since a refill could give it another address."""
-    tensor.untyped_storage().invtorch_pinned = True  # type: ignore[attr-defined]
 
 
 class Vacancy:

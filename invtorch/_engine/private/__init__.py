@@ -50,7 +50,7 @@ from .modules import (
     weight_dtype,
 )
 from .ownership import has_known_address, is_sole_owner
-from .switches import SWITCHES, is_any_autocast_enabled, rounds_products, without_autocast
+from .switches import SWITCHES, is_any_autocast_enabled, rounds_products, without_autocast, without_dispatch_modes
 from .tensors import (
     allocations,
     base,

@@ -1,5 +1,6 @@
 """The global switches that a replay has to find as forward did: modes, precisions and choices of kernel."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ from .modules import GLOBAL_FORWARD_HOOKS, GLOBAL_HOOKS, GLOBAL_PRE_HOOKS, PRE_H
 
 is_any_autocast_enabled: Callable[[], bool] = find("_C._is_any_autocast_enabled", lambda: True)  # not MPS's
 without_autocast = need("_C._DisableAutocast")
+without_dispatch_modes = find("_C._DisableTorchDispatch", contextlib.nullcontext)
 
 
 def _mode_stack(*names: str) -> list[Any]:

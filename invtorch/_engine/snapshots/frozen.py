@@ -6,18 +6,16 @@ A spectral norm or a codebook often keeps its state in parameters that need no g
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..basics.layout import is_plain
+from ..basics.layout import is_dense, is_plain
 from ..checks.fingerprint import Summary, fetch
+from .verdicts import WRITTEN, note
 
-# Whether a module leaves them alone, by its id and its `training` flag, for as long as it lives
-VERDICTS: dict[tuple[int, bool], bool] = {}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 
 
@@ -27,17 +25,21 @@ def frozen_among(parameters: dict[str, Any]) -> dict[str, Tensor]:
         name: each
         for name, each in parameters.items()
         if each is not None and not (each.requires_grad or each.is_meta)
-        if is_plain(each.detach()) and each.untyped_storage().nbytes()
+        if is_plain(each.detach()) and each.numel() and each.untyped_storage().nbytes() and is_dense(each)
     }
 
 
 class _Checksum(Summary):
-    """A wrapping sum of a tensor's bits. Unlike a fingerprint, it takes no memory, however large the tensor."""
+    """A wrapping sum of a tensor's bits. Unlike a fingerprint, it takes no memory, however large the tensor.
+
+    The first element goes with it, since a rotation keeps the sum, and so can one change to every element.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         bits = real.view(_INTEGERS[real.itemsize])
-        self.dtype, self.pending = tensor.dtype, (bits.sum(dtype=bits.dtype).view(1),)
+        self.form = tensor.shape, tensor.dtype
+        self.pending = bits.sum(dtype=bits.dtype).view(1), bits.as_strided((1,), (1,)).clone()
 
     def take(self, numbers: list[float]) -> None:
         self.numbers, self.pending = numbers, None
@@ -57,9 +59,9 @@ class Probe:
         return {name: _Checksum(each) for name, each in frozen_among(self.frozen).items()}
 
     def written(self) -> list[str]:
-        """The names of those that the call wrote. A cast is no write."""
+        """The names of those that the call wrote. Another shape or dtype is no write: offloading does that."""
         pairs = [(name, then, self.after[name]) for name, then in self.before.items() if name in self.after]
-        return [name for name, then, now in pairs if then.dtype is now.dtype and then.numbers != now.numbers]
+        return [name for name, then, now in pairs if then.form == now.form and then.numbers != now.numbers]
 
 
 def give_verdicts(probes: Sequence[Probe]) -> None:
@@ -68,7 +70,5 @@ def give_verdicts(probes: Sequence[Probe]) -> None:
         probe.after = probe.checksums()
     fetch(each for probe in probes for each in (*probe.before.values(), *probe.after.values()))
     for probe in probes:
-        weakref.finalize(probe.module, VERDICTS.pop, probe.key, None)
-        VERDICTS[probe.key] = (
-            VERDICTS.get(probe.key, True) and not probe.written()
-        )  # A `reuse` call may have given one.
+        known = WRITTEN.get(probe.key, frozenset())  # to a `reuse` call inside this one
+        note(WRITTEN, probe.key, known.union(probe.written()), probe.module)

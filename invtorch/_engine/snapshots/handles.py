@@ -7,6 +7,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..basics.settings import Undo
 from ..basics.trees import LONG
+from .places import Prefix
 from .search import Search
 
 
@@ -28,4 +29,6 @@ def _handles_in(state: Search) -> set[RemovableHandle]:
 
 
 def _items_of(value: Any) -> Any:
+    if type(value) is Prefix:
+        return value.items[: value.length]
     return value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()

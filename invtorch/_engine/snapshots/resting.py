@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import private
+from ..basics import reasons
+from ..basics.layout import pin
 
 _known = WeakIdKeyDictionary()  # by module
 
@@ -24,12 +26,13 @@ class Resting:
         """`copies` leaves out the large buffers. Those are only watched, like weights."""
         self.buffers, self.copies = buffers, copies
         self.tensors = [each for each in buffers.values() if each is not None]
-        self.aliases = list(map(Tensor.detach, self.tensors))  # which stop a run from freeing them
         self.large = [each for name, each in buffers.items() if each is not None and name not in copies]
         self.conditions = list(map(private.condition, self.tensors))
 
     def remember(self, module: nn.Module) -> None:
         _known[module] = list(map(weakref.ref, self.tensors)), self.conditions, self.copies
+        for each in self.tensors:
+            pin(each, reasons.BUFFER)
 
     @staticmethod
     def of(module: nn.Module, buffers: dict[str, Any]) -> Resting | None:

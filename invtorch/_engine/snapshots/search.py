@@ -19,7 +19,6 @@ from torch import Tensor, nn
 
 from .. import private
 from ..basics.trees import LONG
-from .frozen import VERDICTS
 from .mentions import (
     SCALARS,
     Mentions,
@@ -34,6 +33,7 @@ from .mentions import (
     state_globals,
 )
 from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Log, Place, ScriptCode
+from .verdicts import WRITTEN
 
 _SEQUENCES = frozenset({list, set, deque})
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
@@ -156,7 +156,7 @@ class Search:
                         break
                 else:
                     dicts.append(parameters)
-                    if has_frozen and not VERDICTS.get((id(module), module.training)):
+                    if has_frozen and WRITTEN.get((id(module), module.training), True):
                         self.frozen_parameters(module, parameters)
             if buffers:
                 self.buffers(module, buffers)

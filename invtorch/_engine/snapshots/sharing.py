@@ -6,7 +6,7 @@ import atexit
 import functools
 import gc
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -15,6 +15,7 @@ from .. import private
 from .mentions import adds_nothing, referent
 from .search import forget_classes
 from .snapshot import Snapshot
+from .verdicts import IS_CLEARED
 
 _latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
 _collections = 0  # that the garbage collector has begun since the last full one
@@ -23,25 +24,27 @@ _collections = 0  # that the garbage collector has begun since the last full one
 def snapshot_of(module: nn.Module) -> Snapshot:
     """Calls of a module that has not changed skip the search. Unless it has buffers to copy, they share a snapshot."""
     if (shared := _latest.get(id(module))) is not None and shared.is_current():
+        shared.has_served = True
         return _with_new_copies(shared, module) if shared.in_training else shared
     if type(module) in weakref.ProxyTypes:
         return snapshot_of(referent(module))
-    _latest.pop(id(module), None)
+    forget_snapshot(id(module))
     snapshot = Snapshot((module,))
     may_fall_back = snapshot.recurrents or snapshot.has_lazy_module or snapshot.has_cuda_graph
     is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
     if not (is_special or snapshot.stand_ins or len(snapshot.places) > len(snapshot.in_training)):
-        shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot.copy()
+        shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot
+        shared = shared.copy() if shared.reached else shared  # Only this call is to be watched.
         shared.seen, shared.is_shared, shared.reached = dict.fromkeys(shared.seen), True, []
         shared.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
-        _latest[id(module)], snapshot.spares_searches = shared, True
+        _latest[id(module)] = shared
     return snapshot
 
 
-def forget_snapshots(module_ids: Iterable[int]) -> None:
-    """Makes the next call of these modules search again."""
-    for key in module_ids:
-        _latest.pop(key, None)
+def forget_snapshot(module_id: int) -> None:
+    """Makes the module's next call search again. If it had settled down, as before a switch, that call is watched."""
+    if (shared := _latest.pop(module_id, None)) is not None and shared.has_served:
+        IS_CLEARED.update(dict.fromkeys(filter(IS_CLEARED.get, shared.module_ids)))
 
 
 def _without_copies(snapshot: Snapshot, root: nn.Module) -> Snapshot:
@@ -77,7 +80,7 @@ def _forget_modules(phase: str, info: dict[str, int]) -> None:
                 or snapshot.may_lead_to_model
                 or private.has_any_hook(snapshot.dicts, snapshot.watched)
             ):
-                _latest.pop(key, None)
+                forget_snapshot(key)
 
 
 gc.callbacks.append(_forget_modules)

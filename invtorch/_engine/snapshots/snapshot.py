@@ -21,16 +21,17 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import private
-from ..basics import accelerator
-from ..basics.layout import Emptied, alias_of, is_plain
+from ..basics import accelerator, reasons
+from ..basics.layout import Emptied, alias_of, is_plain, pin
 from ..basics.settings import Undo
 from ..basics.trees import LONG, map_leaves
 from ..checks import fingerprint
 from ..errors import InversionError, describe
-from .frozen import VERDICTS, Probe, frozen_among, give_verdicts
+from .frozen import Probe, frozen_among, give_verdicts
 from .places import Attribute, Contents, GeneratorState, Prefix, write_dict
 from .resting import Resting
 from .search import Search
+from .verdicts import IS_CLEARED, WRITTEN
 
 _SHORT = 4096  # elements
 _MUTABLE = list, dict, set
@@ -56,7 +57,7 @@ class Snapshot(Search):
     """
 
     is_shared = False
-    spares_searches = False  # whether the next call will get a shared copy of it, unless something changes
+    has_served = False  # whether a later call has found it in the cache
     owner: weakref.ref[nn.Module]  # It is never read. Its callback takes a shared snapshot out of the cache.
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
     swapped: Set[int] = frozenset()  # the ids of those
@@ -94,8 +95,9 @@ class Snapshot(Search):
 
     def add(self, roots: Iterable[Any]) -> None:
         for root in roots:
-            self.spares_searches = False
             self.visit(root)
+        if self.reached and (not self.has_user_code or all(map(IS_CLEARED.get, map(id, self.reached)))):
+            self.reached = []  # so the call needs no watching
         new = self.dicts[len(self.saved) :]
         self.saved += map(dict.copy, new)
         self._sizes += map(len, new)
@@ -117,14 +119,15 @@ class Snapshot(Search):
         return map_leaves(frozen, tree, limit=LONG), aliases
 
     def frozen_parameters(self, module: nn.Module, parameters: dict[str, Any]) -> None:
-        """Copies them if the module is known to write them. Until that is known, it copies only the short ones."""
-        frozen = frozen_among(parameters)
-        if (id(module), module.training) in VERDICTS:
-            for name, each in frozen.items():
-                self._keep_values(each, name, each.clone(), module)
-        elif not accelerator.is_capturing():
-            short = {name: each.clone() for name, each in frozen.items() if _is_short_vector(each)}
-            self.probes = [*self.probes, Probe(module, frozen, short)]
+        """Copies those that the module is known to write. Until that is known, it copies the short ones."""
+        with private.without_dispatch_modes():  # A selective checkpoint counts on the same operations in each call.
+            frozen = frozen_among(parameters)
+            if (written := WRITTEN.get((id(module), module.training))) is not None:
+                for name in written & frozen.keys():
+                    self._keep_values(frozen[name], name, frozen[name].clone(), module)
+            elif not accelerator.is_capturing():
+                short = {name: each.clone() for name, each in frozen.items() if _is_short_vector(each)}
+                self.probes = [*self.probes, Probe(module, frozen, short)]
 
     def _keep_values(self, parameter: Tensor, name: str, values: Tensor, module: nn.Module) -> None:
         """Gives a replay the very same parameter, with a clone of `values` as its data."""
@@ -181,12 +184,9 @@ class Snapshot(Search):
         if can_rebind and is_plain(tensor) and _is_short_vector(tensor):
             self.copies[id(tensor)] = _Copy(tensor, name, private.version(tensor), tensor.clone(), tensor)
         else:
-            self._watch_constant(tensor, name)
+            self._watch(tensor, tensor.detach(), name)  # the alias stops a later run from freeing it
+            self.stand_ins[id(tensor)] = tensor, name
         return tensor
-
-    def _watch_constant(self, tensor: Tensor, name: Any) -> None:
-        self._watch(tensor, tensor.detach(), name)  # the alias stops a run from freeing it
-        self.stand_ins[id(tensor)] = tensor, name
 
     def _watch(self, tensor: Tensor, alias: Tensor, name: Any) -> Tensor:
         self.seen[id(tensor)], self.stand_ins[id(tensor)] = tensor, (alias, name)
@@ -206,7 +206,8 @@ class Snapshot(Search):
             # A copy of every mask and table would make memory grow with depth. From here on, they are watched.
             if not _is_short_vector(each.tensor) and _is_unchanged(each):
                 del self.copies[id(each.tensor)]
-                self._watch_constant(each.tensor, each.name)
+                self._watch(each.tensor, each.tensor, each.name)
+                pin(each.tensor, reasons.BUFFER)
                 if each.is_training and self.has_user_code and not fingerprint.reads_are_free(each.tensor):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
@@ -214,7 +215,8 @@ class Snapshot(Search):
         self.reached = []
 
     def _end_probes(self) -> None:
-        give_verdicts(self.probes)
+        with private.without_dispatch_modes():
+            give_verdicts(self.probes)
         for probe in self.probes:
             for name in probe.written():
                 if name in probe.copies:

@@ -20,7 +20,7 @@ from ..errors import InversionError, describe, modified
 from ..scope import state
 from ..snapshots.handles import undo_hooks
 from ..snapshots.snapshot import Snapshot
-from .rebinding import IS_CLEARED, append_as_autograd, has_rebound, note_verdict, pack_as_autograd
+from .rebinding import append_as_autograd, has_rebound, note_verdict, pack_as_autograd
 from .tape import Tape
 
 R = TypeVar("R")
@@ -103,10 +103,8 @@ class Call(Tape):
                 private.may_optimise_scripts(False)
             if is_watched is not was_watching:
                 private.watch_module_calls(_on_module_call, is_watched)
-            reached = snapshot.has_user_code and snapshot.reached
-            if reached and not all(map(IS_CLEARED[snapshot.spares_searches].get, map(id, reached))):
-                return self._record_closely(code, args, kwargs, unpack)
-            return self.record_bare(code, args, kwargs, unpack)
+            record = self._record_closely if snapshot.reached else self.record_bare
+            return record(code, args, kwargs, unpack)
         finally:
             state.is_watching = was_watching
             try:

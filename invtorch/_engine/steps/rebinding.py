@@ -5,19 +5,14 @@ tensor in both cases. Telling them apart takes time, so the engine does it only 
 function, for the first after a change that ends a shared snapshot, and for all calls of code that turns out to need it.
 """
 
-import weakref
-
 from torch import Tensor
 
 from .. import private
 from ..basics.layout import is_plain
-from ..snapshots.sharing import forget_snapshots
+from ..snapshots.sharing import forget_snapshot
 from ..snapshots.snapshot import Snapshot
+from ..snapshots.verdicts import IS_CLEARED, note
 from .tape import Slot, Tape
-
-# Whether a module or a function's code needs no more watching, by its id, for as long as it lives. Snapshots that
-# `spares_searches` have a table of their own, so that a closure around a module does not clear it for those.
-IS_CLEARED: dict[bool, dict[int, bool]] = {False: {}, True: {}}
 
 
 def _is_result(tensor: Tensor) -> bool:
@@ -50,16 +45,11 @@ def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
 
 
 def note_verdict(snapshot: Snapshot, rebinds: bool) -> None:
-    """Decides whether the next call of what `snapshot` has found is to be watched too."""
-    if rebinds:
-        forget_snapshots(snapshot.module_ids)
-    elif snapshot.spares_searches and snapshot.is_current():
-        return  # That call finds nothing, and so is not watched, unless the module has changed.
-    is_cleared = IS_CLEARED[snapshot.spares_searches]
+    """Decides whether later calls of what `snapshot` has reached are to be watched too."""
     for each in snapshot.reached:
-        if id(each) not in is_cleared:
-            weakref.finalize(each, is_cleared.pop, id(each), None)
-        is_cleared[id(each)] = is_cleared.get(id(each), True) and not rebinds
+        note(IS_CLEARED, id(each), not rebinds and IS_CLEARED.get(id(each)) is not False, each)
+        if rebinds:
+            forget_snapshot(id(each))
 
 
 @private.never_compiled
