@@ -635,3 +635,38 @@ def test_a_hidden_state_that_is_too_small_for_the_grid_is_warned_of_once():
     convert.residual(model[1:])
     with engine_runs():
         assert relative_error(outcome(model, model, x), expected) < 1e-4
+
+
+CUTS = {
+    "in place": lambda h: h.detach_(),
+    "a view of a new leaf": lambda h: h.detach().requires_grad_().view(5, 6),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+def test_no_gradient_passes_a_detach_between_blocks(cut):
+    def run(x):
+        held = model[:2](x)
+        return model[2:](cut(held))
+
+    model, x = stack(), data()
+    expected = outcome(lambda x: momentum(model[2:], momentum(model[:2], x).detach()), model, x)
+    assert not expected[1].any()
+    assert_converted_gives(expected, run, model, x)
+
+
+def test_the_hidden_state_is_laid_out_as_a_block_returns_it():
+    class PostNorm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x + x.sin())
+
+    model, x = stack(kind=lambda: PostNorm(6)), torch.randn(3, 5, 6, dtype=torch.float64, requires_grad=True)
+    expected = outcome(lambda x: momentum(model, x.transpose(0, 1)).reshape(15, 6), model, x)
+    assert_converted_gives(expected, lambda x: model(x.transpose(0, 1)).view(15, 6), model, x)
+
+
+def test_padding_of_nan_is_reported():
+    model, x = stack(), data().index_fill(0, torch.tensor(4), torch.nan)
+    convert.residual(model)
+    with pytest.warns(InversionWarning, match="an inf or a NaN.*Replace such padding"):
+        model(x)

@@ -93,7 +93,7 @@ class MomentumStep(_engine.Bijection):
             _engine.refuse_capture(total, "A converted block", "Call `remove()` on the handle")
             self._drop_edit_if_zero()
             settle_earlier(total)
-        unseen, new_total = lag + f, total + f
+        unseen, new_total = f + lag, f + total  # With `f` first, they are laid out as the block's result is.
         sums = [unseen, new_total]
         del f
         if self.edit is not None:

@@ -24,6 +24,7 @@ from ._momentum import MomentumStep, hidden_state
 from ._patch import Handle, Patch, apply
 
 _TRACKER = ModuleTracker()  # which can tell whether backward is running
+_MOST_ALIASES = 16  # that are followed from a block's input back to what the block before returned
 _SWITCH_CHECKPOINTING_OFF = (
     "Switch the model's checkpointing off. In transformers, call `model.activation_checkpointing_disable()`, and give "
     "`Trainer` `activation_checkpointing=False`. Older versions have `gradient_checkpointing_disable` and "
@@ -129,13 +130,15 @@ class Stack:
         if key not in self.waiting:
             key = next((key for key, (link, _, _) in self.waiting.copy().items() if _is_alias(hidden, link())), key)
         streams = self.waiting.pop(key)[1:] if key in self.waiting else None
-        return streams if streams and streams[0].shape == hidden.shape else None  # It may be reshaped in place.
+        if streams is None or streams[0].shape != hidden.shape:  # It may be reshaped in place.
+            return None
+        return None if streams[1].requires_grad and hidden.grad_fn is None else streams  # or detached in place
 
     def begin(self, hidden: Tensor, is_recording: bool) -> tuple[Tensor, Tensor]:
         """The total and the lag of a new network."""
         total = hidden.to(torch.promote_types(hidden.dtype, torch.float32), copy=True)
         if is_recording and not self.knows_scale:
-            _warn_if_tiny(total.detach())
+            _warn_if_unfit(total.detach())
             self.knows_scale = True
         return snap(total), torch.zeros_like(total)
 
@@ -165,8 +168,15 @@ class Stack:
             )
 
 
-def _warn_if_tiny(hidden: Tensor) -> None:
-    if (error := (snap(hidden.clone()) - hidden).norm() / hidden.norm()) > 0.01:
+def _warn_if_unfit(hidden: Tensor) -> None:
+    if not hidden.isfinite().all():
+        warnings.warn(
+            "The first converted block gets a hidden state with an inf or a NaN. It stays in the sum of the updates, "
+            "even if a block masks it. Replace such padding before the blocks, as with `masked_fill`.",
+            _engine.InversionWarning,
+            stacklevel=2,
+        )
+    elif (error := (snap(hidden.clone()) - hidden).norm() / hidden.norm()) > 0.01:
         warnings.warn(
             "The first converted block gets so small a hidden state that rounding it for exact sums changes it by "
             f"{error:.0%}. Leave out the blocks that run before it has grown, as in `residual(blocks[1:])`.",
@@ -179,7 +189,14 @@ def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
     """Whether `hidden` is an alias of `returned` with a gradient to it, as FSDP and backward hooks hand a block."""
     if returned is None or hidden.is_meta or hidden.device != returned.device:
         return False
-    return (hidden.grad_fn is not None or not returned.requires_grad) and hidden.is_set_to(returned)
+    if not hidden.is_set_to(returned):
+        return False
+    nodes = {hidden.grad_fn}
+    for _ in range(_MOST_ALIASES):
+        if not returned.requires_grad or returned.grad_fn in nodes:
+            return True
+        nodes = {node for each in nodes if each is not None for node, _ in each.next_functions}
+    return False
 
 
 def _go_on(step: MomentumStep, hidden: Tensor, total: Tensor, lag: Tensor) -> tuple[Tensor, Tensor]:
