@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from invtorch import InversionWarning
 from invtorch._engine.basics import accelerator
@@ -21,6 +23,7 @@ from invtorch._meter import peak_bytes
 
 ROOT = Path(__file__).parent.parent
 COUNTS = weakref.WeakKeyDictionary()
+SELECTIVE_OPTIONS = {"respect_saved_tensors_hooks": True} if torch.__version__ >= "2.15" else {}
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
 
@@ -156,6 +159,11 @@ def large(batch):
 def assert_flat(peak_at):
     """Each further block adds less than 0.14% to the peak."""
     assert peak_at(16) <= 1.016 * peak_at(4)
+
+
+def checkpoint_selectively(function, x, saved_operations):
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved_operations)
+    return checkpoint(function, x, use_reentrant=False, context_fn=contexts, **SELECTIVE_OPTIONS)
 
 
 def random_state():

@@ -1,19 +1,17 @@
 """Frozen parameters that a module writes through `.data`, and so uses as buffers."""
 
 import copy
-import functools
 import gc
 from unittest import mock
 
 import pytest
 import torch
 from blocks import all_forms, assert_same, batch, loss, stack
-from helpers import assert_flat, capturing, engine_runs, gradients, large, mlp, peak
+from helpers import assert_flat, capturing, checkpoint_selectively, engine_runs, gradients, large, mlp, peak
 from programs import plain_scan
 from torch import nn
 from torch.nn.functional import linear, normalize, one_hot
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from invtorch import InvertibleSequential, convert, disabled, reuse, scan
 from invtorch._engine.snapshots import frozen
@@ -192,12 +190,10 @@ def test_only_what_is_written_is_copied():
 
 
 @pytest.mark.parametrize("subnet", [Statistics, lambda: left_alone("stock")], ids=["written", "left alone"])
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_selective_checkpoint_does_not_see_the_comparison(subnet):
     layer, x = AdditiveCoupling(subnet()), torch.randn(6, 8, requires_grad=True)
     saved = [torch.ops.aten.sum.default, torch.ops.aten.clone.default, torch.ops.aten.cat.default]
-    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
-    total = checkpoint(lambda x: layer(x * 1).sum().square(), x, use_reentrant=False, context_fn=contexts)
+    total = checkpoint_selectively(lambda x: layer(x * 1).sum().square(), x, saved)
     expected = (x.sum() + layer.f(x[:, 4:]).sum()).square()
     assert_close(torch.autograd.grad(total, x), torch.autograd.grad(expected, x))
     assert any((id(each), True) in WRITTEN for each in layer.modules())

@@ -14,12 +14,23 @@ from unittest import mock
 import pytest
 import torch
 from blocks import FREEING, Plain, Rerun, Subclass, all_forms, assert_same, batch, loss, stack
-from helpers import engine_runs, gradients, mlp, needs_torchscript, of_type, peak
+from helpers import (
+    SELECTIVE_OPTIONS,
+    assert_flat,
+    checkpoint_selectively,
+    engine_runs,
+    gradients,
+    large,
+    mlp,
+    needs_torchscript,
+    of_type,
+    peak,
+)
 from programs import plain_scan
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import invtorch
 from invtorch import InversionError, InvertibleModule, InvertibleSequential, invertible_checkpoint, remember, replaying
@@ -225,6 +236,47 @@ def test_a_large_buffer_that_changes_before_backward_is_named(form, training, ea
     of_type(net, Tabled)[-1].table.add_(1e-9)
     with pytest.raises(InversionError, match="table"):
         loss(y).backward()
+
+
+DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
+PUT = {
+    "buffer": lambda module, tensor: module.register_buffer("packed", tensor),
+    "attribute": lambda module, tensor: setattr(module, "packed", tensor),
+    "frozen": lambda module, tensor: module.register_parameter("packed", nn.Parameter(tensor, requires_grad=False)),
+}
+
+
+class Packed(nn.Linear):
+    """Holds a tensor of any dtype, as quantized layers do, and reads its bytes."""
+
+    def forward(self, x):
+        return (super().forward(x) + self.packed.view(torch.uint8).sum() / 255).sin()
+
+
+@pytest.mark.parametrize("place", PUT)
+@pytest.mark.parametrize("shape", [(16,), (2, 16)], ids=["vector", "matrix"])
+@pytest.mark.filterwarnings("ignore:ComplexHalf support", "ignore:.*BComplex32")
+def test_a_module_may_hold_any_dtype(place, shape):
+    for dtype in DTYPES:
+        if "qint" in str(dtype) or "quint" in str(dtype):  # which no bytes can be viewed as
+            continue
+        layer, x = AdditiveCoupling(Packed(4, 4)), torch.randn(6, 8, requires_grad=True)
+        PUT[place](layer.f, torch.randint(2, shape, dtype=torch.uint8).view(dtype))
+        expected = torch.autograd.grad(loss(x[:, :4] + layer.f(x[:, 4:])) + loss(x[:, 4:]), x)
+        for training in (True, False, False):
+            with engine_runs():
+                torch.testing.assert_close(torch.autograd.grad(loss(layer.train(training)(x * 1)), x), expected)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_table_that_holds_a_nan_is_not_copied_for_each_call(training):
+    def peak_at(depth):
+        net, x = stack(AdditiveCoupling, depth, Tabled).train(training), torch.randn(large(2048), 8).double()
+        for each in of_type(net, Tabled):
+            each.table[-1] = torch.nan
+        return peak(lambda: loss(net(x)).backward())
+
+    assert_flat(peak_at)
 
 
 class Switchboard(nn.Linear):
@@ -727,11 +779,8 @@ def test_a_checkpoint_inside_a_subnetwork_has_an_invertible_layer(form, reentran
 
 
 class Selective(nn.Sequential):
-    options = {"respect_saved_tensors_hooks": True} if torch.__version__ >= "2.15" else {}
-
     def forward(self, x):
-        policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
-        return checkpoint(super().forward, x, use_reentrant=False, context_fn=policy, **self.options)
+        return checkpoint_selectively(super().forward, x, [torch.ops.aten.addmm.default])
 
 
 @all_forms
@@ -739,7 +788,7 @@ def test_a_selective_checkpoint_inside_a_subnetwork(form):
     assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: Selective(mlp(4, nn.Dropout())))
 
 
-@pytest.mark.skipif(not Selective.options, reason="this PyTorch's selective checkpoint passes by the hooks")
+@pytest.mark.skipif(not SELECTIVE_OPTIONS, reason="this PyTorch's selective checkpoint passes by the hooks")
 def test_what_a_selective_checkpoint_saves_is_dropped():
     def peak_at(depth):
         net, x = stack(AdditiveCoupling, depth, lambda: Selective(mlp(4))), torch.randn(4096, 8, dtype=torch.float64)

@@ -9,6 +9,12 @@ from .. import private
 from . import reasons
 from .attributes import constants_of, with_attributes
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
+_QUANTIZED = torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4
+# PyTorch has only the names of these, for quantization libraries to use. It cannot even copy them.
+_SUB_BYTE = [getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in range(1, 8)]
+_OPAQUE = frozenset([*_QUANTIZED, *_SUB_BYTE])
+
 
 class Emptied(Tensor):
     """The base class of a tensor whose storage the engine has emptied. Any use of its data would rebuild it."""
@@ -18,7 +24,13 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether shape, strides and dtype say all that there is to say about the form of `tensor`."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return False
-    return not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    return not (tensor.is_nested or tensor.dtype in _OPAQUE or tensor.is_conj() or tensor.is_neg())
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """A view of a plain tensor as integers. Those can be compared whatever its dtype is, and a NaN equals itself."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.itemsize])
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

@@ -9,14 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..basics.layout import is_dense, is_plain
+from ..basics.layout import bits_of, is_dense, is_plain
 from ..checks.fingerprint import Summary, fetch
 from .verdicts import WRITTEN, note
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 
 
 def frozen_among(parameters: dict[str, Any]) -> dict[str, Tensor]:
@@ -36,8 +33,7 @@ class _Checksum(Summary):
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        bits = real.view(_INTEGERS[real.itemsize])
+        bits = bits_of(tensor)
         self.form = tensor.shape, tensor.dtype
         self.pending = bits.sum(dtype=bits.dtype).view(1), bits.as_strided((1,), (1,)).clone()
 

@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import private
 from ..basics import accelerator, reasons
-from ..basics.layout import Emptied, alias_of, is_plain, pin
+from ..basics.layout import Emptied, alias_of, bits_of, is_plain, pin
 from ..basics.settings import Undo
 from ..basics.trees import LONG, map_leaves
 from ..checks import fingerprint
@@ -374,12 +374,12 @@ def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
     if trusts_version:
         return True
     if fingerprint.reads_are_free(buffer.tensor):
-        return torch.equal(buffer.tensor, buffer.values)
+        return torch.equal(bits_of(buffer.tensor), bits_of(buffer.values))
     verdicts, key = _is_constant.setdefault(buffer.owner, {}), (buffer.name, buffer.is_training)
     if key not in verdicts:
         if accelerator.is_capturing():
             return False
-        verdicts[key] = buffer.tensor.is_meta or torch.equal(buffer.tensor, buffer.values)
+        verdicts[key] = buffer.tensor.is_meta or torch.equal(bits_of(buffer.tensor), bits_of(buffer.values))
     return verdicts[key]
 
 
