@@ -61,8 +61,15 @@ def overhead(with_peers: bool = True) -> Case:
 
 
 def python_calls(step: Step) -> float:
-    """For each subnetwork, in a step after the first. Unlike a time, it is the same in every run."""
+    """For each subnetwork, in a step after the first. Unlike a time, it is the same in every run.
+
+    It takes the lesser of two steps, since one layer in 251 makes eight more calls, for the engine's `brake`.
+    """
     step()
+    return min(_calls_in(step), _calls_in(step)) / SUBNETWORKS
+
+
+def _calls_in(step: Step) -> int:
     events: list[str] = []
     with torch.autograd.set_multithreading_enabled(False):  # A profiler sees only its own thread.
         sys.setprofile(lambda frame, event, argument: events.append(event))
@@ -70,4 +77,4 @@ def python_calls(step: Step) -> float:
             step()
         finally:
             sys.setprofile(None)
-    return events.count("call") / SUBNETWORKS
+    return events.count("call")

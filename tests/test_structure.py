@@ -109,7 +109,7 @@ def test_a_log_costs_no_python_work_for_each_item():
         f.log = [{"step": step} for step in range(length)]
         layer = invtorch.nn.AdditiveCoupling(f)
         count = python_calls(lambda: layer(torch.ones(1, 4)).sum().backward())
-        assert len(f.log) == length + 2
+        assert len(f.log) == length + 3
         return count
 
     assert calls(10_000) <= calls(100) <= calls(10)
