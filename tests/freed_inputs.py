@@ -348,7 +348,7 @@ def interrupted(step, count):
         return True
     finally:
         sys.setprofile(None)
-    return False
+    return next(places) > count  # Python ignores an interrupt in a finalizer.
 
 
 @pytest.mark.parametrize("form", [Subclass, invtorch.nn.AdditiveCoupling])
