@@ -11,9 +11,9 @@ from .attributes import constants_of, with_attributes
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 _QUANTIZED = torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4
-# PyTorch has only the names of these, for quantization libraries to use. It cannot even copy them.
 _SUB_BYTE = [getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in range(1, 8)]
-_OPAQUE = frozenset([*_QUANTIZED, *_SUB_BYTE])
+# The dtypes of quantized weights. They need more than a dtype to be read, or some version of PyTorch cannot copy them.
+_OPAQUE = frozenset([*_QUANTIZED, *_SUB_BYTE, torch.float4_e2m1fn_x2])
 
 
 class Emptied(Tensor):
