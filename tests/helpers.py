@@ -23,7 +23,7 @@ from invtorch._meter import peak_bytes
 
 ROOT = Path(__file__).parent.parent
 COUNTS = weakref.WeakKeyDictionary()
-SELECTIVE_OPTIONS = {"respect_saved_tensors_hooks": True} if torch.__version__ >= "2.15" else {}
+SELECTIVE_USES_HOOKS = torch.__version__ >= "2.15"
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
 
@@ -161,9 +161,10 @@ def assert_flat(peak_at):
     assert peak_at(16) <= 1.016 * peak_at(4)
 
 
-def checkpoint_selectively(function, x, saved_operations):
+def checkpoint_selectively(function, x, saved_operations, uses_hooks):
+    options = {"respect_saved_tensors_hooks": uses_hooks} if SELECTIVE_USES_HOOKS else {}
     contexts = functools.partial(create_selective_checkpoint_contexts, saved_operations)
-    return checkpoint(function, x, use_reentrant=False, context_fn=contexts, **SELECTIVE_OPTIONS)
+    return checkpoint(function, x, use_reentrant=False, context_fn=contexts, **options)
 
 
 def random_state():

@@ -193,7 +193,7 @@ def test_only_what_is_written_is_copied():
 def test_a_selective_checkpoint_does_not_see_the_comparison(subnet):
     layer, x = AdditiveCoupling(subnet()), torch.randn(6, 8, requires_grad=True)
     saved = [torch.ops.aten.sum.default, torch.ops.aten.clone.default, torch.ops.aten.cat.default]
-    total = checkpoint_selectively(lambda x: layer(x * 1).sum().square(), x, saved)
+    total = checkpoint_selectively(lambda x: layer(x * 1).sum().square(), x, saved, uses_hooks=False)
     expected = (x.sum() + layer.f(x[:, 4:]).sum()).square()
     assert_close(torch.autograd.grad(total, x), torch.autograd.grad(expected, x))
     assert any((id(each), True) in WRITTEN for each in layer.modules())

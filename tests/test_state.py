@@ -15,7 +15,7 @@ import pytest
 import torch
 from blocks import FREEING, Plain, Rerun, Subclass, all_forms, assert_same, batch, loss, stack
 from helpers import (
-    SELECTIVE_OPTIONS,
+    SELECTIVE_USES_HOOKS,
     assert_flat,
     checkpoint_selectively,
     engine_runs,
@@ -780,7 +780,7 @@ def test_a_checkpoint_inside_a_subnetwork_has_an_invertible_layer(form, reentran
 
 class Selective(nn.Sequential):
     def forward(self, x):
-        return checkpoint_selectively(super().forward, x, [torch.ops.aten.addmm.default])
+        return checkpoint_selectively(super().forward, x, [torch.ops.aten.addmm.default], uses_hooks=True)
 
 
 @all_forms
@@ -788,13 +788,40 @@ def test_a_selective_checkpoint_inside_a_subnetwork(form):
     assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: Selective(mlp(4, nn.Dropout())))
 
 
-@pytest.mark.skipif(not SELECTIVE_OPTIONS, reason="this PyTorch's selective checkpoint passes by the hooks")
+@pytest.mark.skipif(not SELECTIVE_USES_HOOKS, reason="this PyTorch's selective checkpoint passes by the hooks")
 def test_what_a_selective_checkpoint_saves_is_dropped():
     def peak_at(depth):
         net, x = stack(AdditiveCoupling, depth, lambda: Selective(mlp(4))), torch.randn(4096, 8, dtype=torch.float64)
         return peak(lambda: loss(net(x.clone())).backward())
 
     assert peak_at(8) < 1.05 * peak_at(4)
+
+
+def selectively_around(net, uses_hooks):
+    saved = [torch.ops.aten.addmm.default]
+    loss(checkpoint_selectively(lambda x: net(x * 1).sin(), batch(), saved, uses_hooks)).backward()
+
+
+@all_forms
+def test_a_selective_checkpoint_around_the_layers(form):
+    assert_same(form, lambda net: selectively_around(net, uses_hooks=False))
+
+
+@all_forms
+@pytest.mark.skipif(not SELECTIVE_USES_HOOKS, reason="this PyTorch's selective checkpoint passes by the hooks")
+def test_one_that_uses_the_hooks_is_named(form):
+    with pytest.raises(InversionError, match="respect_saved_tensors_hooks=False"):
+        selectively_around(stack(form), uses_hooks=True)
+
+
+def test_a_replay_inside_torch_dispatch_is_named():
+    class Reading(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return y.grad_fn._saved_self
+
+    y = invertible_checkpoint(lambda x: x.exp().log1p(), lambda y: y.expm1().log(), batch() * 1)
+    with pytest.raises(InversionError, match="inside `__torch_dispatch__`"), Reading():
+        y.neg()
 
 
 class Auxiliary(nn.Linear):

@@ -53,6 +53,10 @@ ANOTHER_PATH = (
     f"{_STATE} If the layer gets a tensor as an argument and also holds it, attention no longer finds that "
     f"`key is value`: pass it as an argument in both places. {_ROUNDING} {LAST_RESORT}"
 )
+BELOW_AUTOGRAD = (
+    "cannot be replayed, since a tensor that it saved was asked for inside `__torch_dispatch__`, where autograd "
+    "records nothing. If a selective checkpoint is around the layer, give that `respect_saved_tensors_hooks=False`."
+)
 COMPILED = (
     "The layer has compiled code, and Dynamo may have run another graph than in forward, or none. "
     "`TORCH_LOGS=recompiles` shows why. Compile with `dynamic=False`, raise Dynamo's `recompile_limit`, "

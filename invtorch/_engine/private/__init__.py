@@ -9,6 +9,7 @@ from .autograd import (
     backward_id,
     decorate_recomputation,
     graph_is_retained,
+    is_below_autograd,
     is_inside_function,
     is_newest_result,
     pop_saving_hooks,

@@ -19,6 +19,8 @@ set_grad_enabled: Callable[[bool], Any] = find("_C._set_grad_enabled", torch.set
 without_autograd = find("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)  # which would still track views
 _has_forward_mode = find("_C._is_fwd_grad_enabled", lambda: True)
 _next_node_number = find("_C._autograd._get_sequence_nr", None)
+_is_excluded = find("_C._dispatch_tls_is_dispatch_key_excluded", None)
+_AUTOGRAD_KEY = find("_C.DispatchKey.AutogradFunctionality", None)
 
 
 def is_newest_result(tensor: torch.Tensor) -> bool:
@@ -30,6 +32,11 @@ def is_newest_result(tensor: torch.Tensor) -> bool:
 def is_inside_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running. Unlike `no_grad`, it switches off both modes."""
     return not (_has_forward_mode() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_below_autograd() -> bool:
+    """Whether operations pass autograd by, whatever the grad mode, as they do inside `__torch_dispatch__`."""
+    return _is_excluded is not None and _AUTOGRAD_KEY is not None and _is_excluded(_AUTOGRAD_KEY)
 
 
 def saver() -> Any:
