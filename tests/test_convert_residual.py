@@ -655,6 +655,17 @@ def test_no_gradient_passes_a_detach_between_blocks(cut):
     assert_converted_gives(expected, run, model, x)
 
 
+def test_a_view_of_a_hidden_state_that_was_made_a_leaf_goes_on_with_the_network():
+    model, x = stack(), data().detach()
+    model[:2].requires_grad_(False)
+    expected, weights = momentum(model, x), list(model[2:].parameters())
+    convert.residual(model)
+    with engine_runs():
+        actual = model[2:](model[:2](x).requires_grad_().view(5, 6))
+        gradients = torch.autograd.grad(actual.sum(), weights)
+    torch.testing.assert_close([actual, gradients], [expected, torch.autograd.grad(expected.sum(), weights)])
+
+
 def test_the_hidden_state_is_laid_out_as_a_block_returns_it():
     class PostNorm(nn.LayerNorm):
         def forward(self, x):

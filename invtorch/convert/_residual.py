@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.module_tracker import ModuleTracker
 
 from .. import _engine
@@ -115,7 +116,7 @@ class Stack:
         self.bits = bits
         self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
         self.changed_before: Block | None = None  # the latest block, if the model changed its input
-        self.plain_calls: Counter[int] = Counter()  # that saved no memory, by the block's id
+        self.plain_calls: Counter[tuple[int, bool]] = Counter()  # that saved no memory, by the block's id and mode
         self.knows_scale = False  # whether a first input has been held against the grid
 
     def __reduce__(self) -> Any:
@@ -143,11 +144,11 @@ class Stack:
         return snap(total), torch.zeros_like(total)
 
     def note_plain_call(self, block: nn.Module, reason: str) -> None:
-        """Warns, once for the stack, when a block saves no memory for the second time. The first may initialise it."""
+        """Warns, once for the stack, when a block saves no memory twice in one mode. Once may be to initialise."""
         if reason is _engine.reasons.NO_GRADIENT or max(self.plain_calls.values(), default=0) > 1:
             return
-        self.plain_calls[id(block)] += 1
-        if self.plain_calls[id(block)] > 1:
+        self.plain_calls[key := (id(block), block.training)] += 1
+        if self.plain_calls[key] > 1:
             warnings.warn(
                 f"{type(block).__name__} is converted, but has twice kept all its activations, since {reason}. "
                 f"{_engine.reasons.FIXES[reason]} Otherwise call `remove()` on the handle, and use checkpointing.",
@@ -191,9 +192,11 @@ def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
         return False
     if not hidden.is_set_to(returned):
         return False
-    nodes = {hidden.grad_fn}
+    if not returned.requires_grad:
+        return True
+    nodes, wanted = {hidden.grad_fn}, get_gradient_edge(returned).node
     for _ in range(_MOST_ALIASES):
-        if not returned.requires_grad or returned.grad_fn in nodes:
+        if wanted in nodes:
             return True
         nodes = {node for each in nodes if each is not None for node, _ in each.next_functions}
     return False
