@@ -17,6 +17,7 @@ from invtorch import InvertibleSequential, convert, disabled, reuse, scan
 from invtorch._engine.snapshots import frozen
 from invtorch._engine.snapshots.search import Search
 from invtorch._engine.snapshots.verdicts import WRITTEN
+from invtorch._engine.steps.stretch import Pace
 from invtorch.nn import AdditiveCoupling
 
 
@@ -53,18 +54,33 @@ class Statistics(nn.Linear):
 
 
 class Codebook(nn.Module):
-    """It moves a matrix of a stock module, after reading it."""
+    """It moves a matrix of a stock module, after reading it. Its `forward` does not name `data`."""
 
-    def __init__(self):
+    def __init__(self, size=3):
         super().__init__()
-        self.encode, self.codes = nn.Linear(4, 4), nn.Embedding(3, 4).requires_grad_(False)
+        self.encode, self.codes = nn.Linear(4, 4), nn.Embedding(size, 4).requires_grad_(False)
 
     def forward(self, x):
         hidden = self.encode(x)
         nearest = (hidden.detach()[:, None] - self.codes.weight).norm(dim=2).argmin(1)
         codes = self.codes(nearest)
-        self.codes.weight.data.lerp_(one_hot(nearest, 3).to(x.dtype).T @ hidden.detach(), 0.1)
+        self.move(one_hot(nearest, len(self.codes.weight)).to(x.dtype).T @ hidden.detach())
         return (hidden + codes).tanh()
+
+    def move(self, target):
+        self.codes.weight.data.lerp_(target, 0.1)
+
+
+class Decaying(nn.Module):
+    """Its `forward` writes a large matrix of a stock module."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.last = nn.Linear(4, 2000).requires_grad_(False), nn.Linear(2000, 4)
+
+    def forward(self, x):
+        self.wide.weight.data = self.wide.weight.data * 0.9
+        return self.last((self.wide(x.detach()) * x[:, :1]).tanh())
 
 
 def state(net):
@@ -72,9 +88,9 @@ def state(net):
 
 
 @all_forms
-@pytest.mark.parametrize("subnet", [PowerIteration, Statistics])
+@pytest.mark.parametrize("subnet", [PowerIteration, Statistics, Codebook, Decaying])
 @pytest.mark.usefixtures("checks")
-def test_vectors_are_updated_once_from_the_first_call(form, subnet):
+def test_they_are_updated_once_from_the_first_call(form, subnet):
     def program(net):
         for _ in range(2):
             total = loss(net(batch())) + loss(net(batch()))
@@ -86,14 +102,14 @@ def test_vectors_are_updated_once_from_the_first_call(form, subnet):
 
 
 @all_forms
-def test_a_matrix_makes_only_the_first_call_plain_autograd(form):
+def test_a_large_one_that_a_helper_writes_makes_only_the_first_call_plain_autograd(form):
     def two_steps(net):
         for _ in range(2):
             loss(net(batch())).backward()
         return state(net)
 
-    assert_same(form, two_steps, subnet=Codebook, fallback=True)
-    net = stack(form, subnet=Codebook)
+    assert_same(form, two_steps, subnet=lambda: Codebook(2000), fallback=True)
+    net = stack(form, subnet=lambda: Codebook(2000))
     net(batch())
     twin, x = copy.deepcopy(net), batch()
     with engine_runs():
@@ -133,6 +149,37 @@ def test_in_a_loop(subnet):
     with engine_runs():
         actual = run(scan)
     assert_close(actual, run(plain_scan))
+
+
+def test_a_write_that_changes_nothing_any_more_leaves_a_loop_its_stretches():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            self.weight.data *= torch.ones(4, 4).tril()
+            return super().forward(x).tanh() / 10
+
+    def step(pair, _):
+        return (pair[1], pair[0] + reuse(f, pair[1])), pair[1].sum()
+
+    def back(pair, _):
+        return pair[1] - reuse(f, pair[0]), pair[0]
+
+    def gradient(loop):
+        last, _ = loop(step, back, (x * 1, x * 2), torch.zeros(100))
+        return torch.autograd.grad(loss(last[1]), x)
+
+    f, x = Masked(4, 4).double().requires_grad_(False), torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    with engine_runs(), mock.patch.object(Pace, "observe", autospec=True, side_effect=Pace.observe) as steps:
+        actual = gradient(scan)
+    assert steps.call_count < 50  # of 100 turns
+    assert_close(actual, gradient(plain_scan))
+
+
+def test_a_converted_block_may_be_plain_once_in_each_mode():
+    convert.residual(net := nn.Sequential(Codebook(2000), Codebook(2000)))
+    for mode in (True, False):
+        loss(net.train(mode)(torch.randn(6, 4))).backward()  # A warning would fail the test.
+    with engine_runs():
+        loss(net(torch.randn(6, 4))).backward()
 
 
 def test_in_converted_blocks():
@@ -185,6 +232,13 @@ def test_a_write_that_keeps_the_sum_of_the_bits(change):
 
 def test_only_what_is_written_is_copied():
     layer, x = AdditiveCoupling(Statistics()), torch.randn(6, 8)
+    layer.f.table = frozen_parameter(torch.randn(512, 512))
+    layer(x.clone())
+    assert peak(lambda: loss(layer(x.clone())).backward()) < layer.f.table.nbytes / 4
+
+
+def test_a_first_call_copies_no_large_one_unless_the_code_names_data():
+    layer, x = AdditiveCoupling(Codebook()), torch.randn(6, 8)
     layer.f.table = frozen_parameter(torch.randn(512, 512))
     assert peak(lambda: loss(layer(x.clone())).backward()) < layer.f.table.nbytes / 4
 

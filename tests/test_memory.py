@@ -351,3 +351,38 @@ def test_a_deep_graph_is_freed_on_a_small_stack(tolerance):
         """,
     )
     assert (child.returncode, child.stdout) == (0, "[]\n"), child.stderr
+
+
+@pytest.mark.cpu_only
+def test_a_call_of_thousands_of_operations_is_freed_on_a_small_stack():
+    child = run_python(
+        "-c",
+        """
+        import threading, torch, invtorch
+
+        class Recurrence(torch.nn.Linear):
+            rebinds = False
+
+            def forward(self, x):
+                for _ in range(3000):
+                    x = x.tanh()
+                    if self.rebinds:
+                        x.data = x.data.clamp(-1, 1)
+                return super().forward(x)
+
+        def chain(budget=0):
+            return invtorch.InvertibleSequential(invtorch.nn.AdditiveCoupling(Recurrence(2, 2)), budget=budget)
+
+        def work():
+            for budget, Recurrence.rebinds in [(0, False), (10**9, False), (0, True)]:
+                net = chain(budget)
+                for _ in range(2):  # Only the first call looks at each node, unless it finds rebinding.
+                    net(torch.ones(1, 4, requires_grad=True)).sum().backward()
+            invtorch.diagnose(torch.nn.Sequential(chain(), Recurrence(4, 4)), torch.ones(1, 4))
+            print("done")
+
+        threading.stack_size(2**19)
+        threading.Thread(target=work).start()
+        """,
+    )
+    assert (child.returncode, child.stdout) == (0, "done\n"), child.stderr

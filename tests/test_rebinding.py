@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from invtorch import InvertibleSequential, convert, disabled, reuse, scan
-from invtorch._engine.snapshots.verdicts import IS_CLEARED
+from invtorch._engine.snapshots.verdicts import NEVER_REBINDS
 from invtorch._engine.steps.calls import Call
 from invtorch.nn import AdditiveCoupling
 
@@ -22,7 +22,7 @@ from invtorch.nn import AdditiveCoupling
 @pytest.fixture(autouse=True)
 def no_verdict_so_far():
     """The forms' functions are shared, and stay watched once one of their calls has rebound."""
-    with mock.patch.dict(IS_CLEARED, clear=True):
+    with mock.patch.dict(NEVER_REBINDS, clear=True):
         yield
 
 
@@ -36,6 +36,12 @@ def input_rounded(h):
     return before + rounded(h).cos()
 
 
+def transposed(h):
+    p = h[:4].sigmoid()
+    p.data = p.data.T
+    return h @ p
+
+
 def differentiated(h):
     p = rounded(h.sigmoid())
     with torch.enable_grad():
@@ -46,6 +52,7 @@ def differentiated(h):
 USES = {
     "a result": lambda h: rounded(h.sigmoid()),
     "a result made in place": lambda h: rounded(h.relu_()),
+    "a result that gets a view of its own data": transposed,
     "an input": input_rounded,
     "a result whose gradient the call takes": differentiated,
 }

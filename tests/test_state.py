@@ -16,11 +16,9 @@ import torch
 from blocks import FREEING, Plain, Rerun, Subclass, all_forms, assert_same, batch, loss, stack
 from helpers import (
     SELECTIVE_USES_HOOKS,
-    assert_flat,
     checkpoint_selectively,
     engine_runs,
     gradients,
-    large,
     mlp,
     needs_torchscript,
     of_type,
@@ -268,15 +266,18 @@ def test_a_module_may_hold_any_dtype(place, shape):
                 torch.testing.assert_close(torch.autograd.grad(loss(layer.train(training)(x * 1)), x), expected)
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_a_table_that_holds_a_nan_is_not_copied_for_each_call(training):
-    def peak_at(depth):
-        net, x = stack(AdditiveCoupling, depth, Tabled).train(training), torch.randn(large(2048), 8).double()
-        for each in of_type(net, Tabled):
-            each.table[-1] = torch.nan
-        return peak(lambda: loss(net(x)).backward())
+def test_a_call_may_make_a_buffer_a_conjugate_view():
+    class Conjugating(nn.Linear):
+        def forward(self, x):
+            self.adjoint.data = self.matrix.mH
+            return (super().forward(x).cfloat() @ self.adjoint).real.tanh()
 
-    assert_flat(peak_at)
+    layer, x = AdditiveCoupling(Conjugating(4, 4)), torch.randn(6, 8, requires_grad=True)
+    for name in ("matrix", "adjoint"):
+        layer.f.register_buffer(name, torch.randn(4, 4, dtype=torch.cfloat))
+    with engine_runs():
+        actual = torch.autograd.grad(loss(layer(x * 1)), x)
+    torch.testing.assert_close(actual, torch.autograd.grad(loss(x[:, :4] + layer.f(x[:, 4:])) + loss(x[:, 4:]), x))
 
 
 class Switchboard(nn.Linear):

@@ -28,9 +28,16 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def bits_of(tensor: Tensor) -> Tensor:
-    """A view of a plain tensor as integers. Those can be compared whatever its dtype is, and a NaN equals itself."""
+    """A view of a plain tensor as integers, which PyTorch can sum and compare."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.view(_INTEGERS[real.itemsize])
+
+
+def are_equal(one: Tensor, other: Tensor) -> bool:
+    try:
+        return torch.equal(one, other)
+    except NotImplementedError:  # for a few dtypes, such as complex32
+        return torch.equal(bits_of(one), bits_of(other))
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .. import private
 from ..backward import passes
 from ..basics import reasons
+from ..basics.brake import SPACING, add_brakes
 from ..basics.layout import Layout, SharedLayout, is_plain
 from ..basics.settings import current_settings, generators
 from ..basics.trees import other_leaves, spread, tensors_in
@@ -28,7 +29,6 @@ from ..snapshots.snapshot import Snapshot
 from ..steps.reuse_calls import Identity, ReuseCall, call_plainly, key_of
 from ..steps.run import Bijection, Run
 from ..steps.step import Step
-from .brake import SPACING, add_brakes
 
 Sizes = dict[int, int]  # bytes, by the id of a storage
 _TENSOR = frozenset({Tensor})

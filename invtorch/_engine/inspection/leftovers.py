@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..basics.brake import note_look
 from ..steps.stream import Stream
 
 _KEY = "invtorch outputs"
@@ -49,7 +50,8 @@ def left_over(results: Sequence[Tensor]) -> list[tuple[str, Tensor, bool]]:
 def _edges_from(nodes: list[Any], edges: set[Any]) -> set[Any]:
     """Adds to `edges` all that lie between `nodes` and the leaves of the graph."""
     while nodes:
-        new = set(getattr(nodes.pop(), "next_functions", ())) - edges
+        note_look(latest := nodes.pop())
+        new = set(getattr(latest, "next_functions", ())) - edges
         edges |= new
         nodes += [node for node, _ in new]
     return edges

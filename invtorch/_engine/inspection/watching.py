@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..basics.brake import note_look
 from ..basics.trees import tensors_in
 
 
@@ -22,5 +23,6 @@ class AfterEachOperation(TorchFunctionMode):
             self.callback()
             for tensor in tensors_in(result):
                 if (node := tensor.grad_fn) is not None:
+                    note_look(node)
                     node.register_hook(lambda *gradients: self.callback())
         return result

@@ -29,7 +29,7 @@ def frozen_among(parameters: dict[str, Any]) -> dict[str, Tensor]:
 class _Checksum(Summary):
     """A wrapping sum of a tensor's bits. Unlike a fingerprint, it takes no memory, however large the tensor.
 
-    The first element goes with it, since a rotation keeps the sum, and so can one change to every element.
+    The first element goes with it, since `roll` keeps the sum, and so can one change to every element.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -66,5 +66,5 @@ def give_verdicts(probes: Sequence[Probe]) -> None:
         probe.after = probe.checksums()
     fetch(each for probe in probes for each in (*probe.before.values(), *probe.after.values()))
     for probe in probes:
-        known = WRITTEN.get(probe.key, frozenset())  # to a `reuse` call inside this one
+        known = WRITTEN.get(probe.key, frozenset())  # A `reuse` call inside this one may have given one.
         note(WRITTEN, probe.key, known.union(probe.written()), probe.module)

@@ -56,7 +56,7 @@ class Entry:
 
 
 class Attribute:
-    """An attribute that lies in no dict, such as a tensor's `data`, or one of a TorchScript module."""
+    """An attribute that lies in no dict, as those of a TorchScript module do."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
@@ -66,6 +66,13 @@ class Attribute:
 
     def write(self, value: Any) -> None:
         setattr(self.owner, self.name, value)
+
+
+class Data(Attribute):
+    """The `data` of a parameter. Each read gives a new object, so only the values can tell whether it has changed."""
+
+    def __init__(self, parameter: Any) -> None:
+        super().__init__(parameter, "data")
 
 
 class Contents:

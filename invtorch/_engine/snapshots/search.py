@@ -51,6 +51,7 @@ class Search:
     has_cuda_graph = False  # of `make_graphed_callables`
     has_hooks = False
     names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
+    names_data = False  # whether some module's `forward` names `data`, through which it may write a parameter
     is_collective = False  # whether a call may communicate with other ranks, which then have to make it too
     sharded: Set[int] = frozenset()  # ids of the modules whose parameters FSDP gathers during the call
     may_lead_to_model = False  # True once it holds something other than scalars, tensors and submodules
@@ -196,6 +197,7 @@ class Search:
         self.has_user_code |= kind.is_users
         self.has_compiled_code |= kind.is_compiled
         self.names_statistics |= kind.names_statistics
+        self.names_data |= kind.names_data
         if kind.has_inverse:
             self.invertibles = [*self.invertibles, weakref.ref(module)]
         if kind.is_recurrent:
@@ -333,6 +335,7 @@ class _Kind(NamedTuple):
     is_recurrent: bool
     has_inverse: bool
     names_statistics: bool
+    names_data: bool
     is_sharded: bool
     is_synchronised: bool
 
@@ -340,14 +343,16 @@ class _Kind(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _kind_of(kind: Any) -> _Kind | None:
     """What is special about a class of modules, or None for PyTorch's ordinary ones."""
-    is_users = not all(is_library(base.__module__) for base in kind.__mro__[:-1])
-    is_scripted, is_recurrent = issubclass(kind, torch.jit.ScriptModule), issubclass(kind, nn.RNNBase)
-    is_compiled, has_inverse = private.is_compiled_class(kind), hasattr(kind, "inverse")
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
-    names_statistics = any(_STATISTICS & names_in_member(each) for base in bases for each in vars(base).values())
-    is_sharded = private.is_fsdp_class(kind)
-    is_synchronised = issubclass(kind, nn.SyncBatchNorm)
     found = _Kind(
-        is_users, is_compiled, is_scripted, is_recurrent, has_inverse, names_statistics, is_sharded, is_synchronised
+        is_users=not all(is_library(base.__module__) for base in kind.__mro__[:-1]),
+        is_compiled=private.is_compiled_class(kind),
+        is_scripted=issubclass(kind, torch.jit.ScriptModule),
+        is_recurrent=issubclass(kind, nn.RNNBase),
+        has_inverse=hasattr(kind, "inverse"),
+        names_statistics=any(_STATISTICS & names_in_member(each) for base in bases for each in vars(base).values()),
+        names_data=any("data" in names_in_member(vars(base).get("forward")) for base in bases),
+        is_sharded=private.is_fsdp_class(kind),
+        is_synchronised=issubclass(kind, nn.SyncBatchNorm),
     )
     return found if any(found) else None

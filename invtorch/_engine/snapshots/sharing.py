@@ -15,7 +15,7 @@ from .. import private
 from .mentions import adds_nothing, referent
 from .search import forget_classes
 from .snapshot import Snapshot
-from .verdicts import IS_CLEARED
+from .verdicts import NEVER_REBINDS
 
 _latest: dict[int, Snapshot] = {}  # by the id of a module, for as long as it lives
 _collections = 0  # that the garbage collector has begun since the last full one
@@ -34,7 +34,7 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
     if not (is_special or snapshot.stand_ins or len(snapshot.places) > len(snapshot.in_training)):
         shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot
-        shared = shared.copy() if shared.reached else shared  # Only this call is to be watched.
+        shared = shared.copy() if shared.reached else shared  # Only this call is to be tested for rebinding.
         shared.seen, shared.is_shared, shared.reached = dict.fromkeys(shared.seen), True, []
         shared.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
         _latest[id(module)] = shared
@@ -42,9 +42,13 @@ def snapshot_of(module: nn.Module) -> Snapshot:
 
 
 def forget_snapshot(module_id: int) -> None:
-    """Makes the module's next call search again. If it had settled down, as before a switch, that call is watched."""
+    """Makes the module's next call search again.
+
+    If the snapshot has served two calls, a change is news, and may switch on code that rebinds. So that call is tested
+    for it. A module that changes before every call is spared the test.
+    """
     if (shared := _latest.pop(module_id, None)) is not None and shared.has_served:
-        IS_CLEARED.update(dict.fromkeys(filter(IS_CLEARED.get, shared.module_ids)))
+        NEVER_REBINDS.update(dict.fromkeys(filter(NEVER_REBINDS.get, shared.module_ids)))
 
 
 def _without_copies(snapshot: Snapshot, root: nn.Module) -> Snapshot:

@@ -22,16 +22,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import private
 from ..basics import accelerator, reasons
-from ..basics.layout import Emptied, alias_of, bits_of, is_plain, pin
+from ..basics.layout import Emptied, alias_of, are_equal, is_plain, pin
 from ..basics.settings import Undo
 from ..basics.trees import LONG, map_leaves
 from ..checks import fingerprint
 from ..errors import InversionError, describe
 from .frozen import Probe, frozen_among, give_verdicts
-from .places import Attribute, Contents, GeneratorState, Prefix, write_dict
+from .places import Contents, Data, GeneratorState, Prefix, write_dict
 from .resting import Resting
 from .search import Search
-from .verdicts import IS_CLEARED, WRITTEN
+from .verdicts import NEVER_REBINDS, WRITTEN
 
 _SHORT = 4096  # elements
 _MUTABLE = list, dict, set
@@ -96,8 +96,8 @@ class Snapshot(Search):
     def add(self, roots: Iterable[Any]) -> None:
         for root in roots:
             self.visit(root)
-        if self.reached and (not self.has_user_code or all(map(IS_CLEARED.get, map(id, self.reached)))):
-            self.reached = []  # so the call needs no watching
+        if self.reached and (not self.has_user_code or all(map(NEVER_REBINDS.get, map(id, self.reached)))):
+            self.reached = []  # so the call needs no test for rebinding
         new = self.dicts[len(self.saved) :]
         self.saved += map(dict.copy, new)
         self._sizes += map(len, new)
@@ -119,20 +119,23 @@ class Snapshot(Search):
         return map_leaves(frozen, tree, limit=LONG), aliases
 
     def frozen_parameters(self, module: nn.Module, parameters: dict[str, Any]) -> None:
-        """Copies those that the module is known to write. Until that is known, it copies the short ones."""
+        """Copies those that the module is known to write. Until that is known, it copies the small ones.
+
+        It copies a large one only if a `forward` names `data`, or each frozen model would take twice its memory.
+        """
         with private.without_dispatch_modes():  # A selective checkpoint counts on the same operations in each call.
             frozen = frozen_among(parameters)
             if (written := WRITTEN.get((id(module), module.training))) is not None:
                 for name in written & frozen.keys():
                     self._keep_values(frozen[name], name, frozen[name].clone(), module)
             elif not accelerator.is_capturing():
-                short = {name: each.clone() for name, each in frozen.items() if _is_short_vector(each)}
-                self.probes = [*self.probes, Probe(module, frozen, short)]
+                likely = {name: each for name, each in frozen.items() if self.names_data or each.numel() <= _SHORT}
+                self.probes = [*self.probes, Probe(module, frozen, map_leaves(Tensor.clone, likely))]
 
     def _keep_values(self, parameter: Tensor, name: str, values: Tensor, module: nn.Module) -> None:
         """Gives a replay the very same parameter, with a clone of `values` as its data."""
         self.copies[id(parameter)] = _Copy(parameter, name, private.version(parameter), values, module, module.training)
-        self.places.append((Attribute(parameter, "data"), parameter))
+        self.places.append((Data(parameter), parameter))
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
@@ -250,7 +253,8 @@ class Snapshot(Search):
         """Whether the call has left any state other than it found it."""
         if self.statistics or not all(map(_is_unchanged, self.copies.values())):
             return True
-        return not (self.is_current() and all(self._is_same(place.read(), old) for place, old in self.places))
+        same = (type(place) is Data or self._is_same(place.read(), old) for place, old in self.places)
+        return not (self.is_current() and all(same))
 
     def _is_same(self, now: Any, old: Any) -> bool:
         if now is old or (id(now) in self.stand_ins and self.stand_ins[id(now)][0] is old):
@@ -374,12 +378,12 @@ def _is_unchanged(buffer: _Copy, trusts_version: bool = False) -> bool:
     if trusts_version:
         return True
     if fingerprint.reads_are_free(buffer.tensor):
-        return torch.equal(bits_of(buffer.tensor), bits_of(buffer.values))
+        return are_equal(buffer.tensor, buffer.values)
     verdicts, key = _is_constant.setdefault(buffer.owner, {}), (buffer.name, buffer.is_training)
     if key not in verdicts:
         if accelerator.is_capturing():
             return False
-        verdicts[key] = buffer.tensor.is_meta or torch.equal(bits_of(buffer.tensor), bits_of(buffer.values))
+        verdicts[key] = buffer.tensor.is_meta or are_equal(buffer.tensor, buffer.values)
     return verdicts[key]
 
 
@@ -394,4 +398,4 @@ def _with_clones(contents: Any, clones: dict[int, Tensor]) -> Any:
 def _remove_appended(items: list[Any], is_modules: bool, length: int) -> None:
     """Removes what a replay has appended to a module's list. From any other, it removes only the replay's graph."""
     appended = [] if is_modules else items[length:]
-    items[length:] = [item for item in appended if not (isinstance(item, Tensor) and item.grad_fn is not None)]
+    items[length:] = [item for item in appended if not isinstance(item, Tensor) or item.is_leaf]

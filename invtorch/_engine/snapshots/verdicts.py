@@ -10,9 +10,9 @@ from .mentions import referent
 
 # The names of the frozen parameters that a module writes, by its id and its `training` flag. See `frozen`.
 WRITTEN: dict[tuple[int, bool], frozenset[str]] = {}
-# Whether a module or a function's code leaves saved activations alone, or None if that is in doubt again. See
-# `steps.rebinding`.
-IS_CLEARED: dict[int, bool | None] = {}
+# By the id of a module or of a function's code: True if it gives no saved activation new data, False if it has ever
+# done so, and None if it is to be tested again. See `steps.rebinding`.
+NEVER_REBINDS: dict[int, bool | None] = {}
 
 
 def note(table: dict[Any, Any], key: Any, verdict: Any, subject: Any) -> None:

@@ -2,20 +2,22 @@
 
 Autograd keeps the old data of an operation's own result, and follows the new data of an input. A hook gets the very
 tensor in both cases. Telling them apart takes time, so the engine does it only for the first call of a module or a
-function, for the first after a change that ends a shared snapshot, and for all calls of code that turns out to need it.
+function, for the first after a module has changed, and for all calls of code that turns out to need it.
 """
 
 from torch import Tensor
 
 from .. import private
+from ..basics.brake import note_look
 from ..basics.layout import is_plain
 from ..snapshots.sharing import forget_snapshot
 from ..snapshots.snapshot import Snapshot
-from ..snapshots.verdicts import IS_CLEARED, note
+from ..snapshots.verdicts import NEVER_REBINDS, note
 from .tape import Slot, Tape
 
 
 def _is_result(tensor: Tensor) -> bool:
+    note_look(tensor.grad_fn)
     return private.is_newest_result(tensor) and is_plain(tensor)
 
 
@@ -29,6 +31,10 @@ def pack_as_autograd(tape: Tape, results: list[tuple[Slot, Tensor]], tensor: Ten
     return slot
 
 
+def _place_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
     """Whether one of `results` has new data. The others go back into their slots.
 
@@ -37,7 +43,7 @@ def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
     found = False
     while results:
         slot, tensor = results.pop()
-        if slot[0].untyped_storage() is tensor.untyped_storage():
+        if _place_of(slot[0]) == _place_of(tensor):
             slot[0] = tensor
         else:
             found = True
@@ -45,9 +51,9 @@ def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
 
 
 def note_verdict(snapshot: Snapshot, rebinds: bool) -> None:
-    """Decides whether later calls of what `snapshot` has reached are to be watched too."""
+    """Decides whether later calls of what `snapshot` has reached are to be tested too."""
     for each in snapshot.reached:
-        note(IS_CLEARED, id(each), not rebinds and IS_CLEARED.get(id(each)) is not False, each)
+        note(NEVER_REBINDS, id(each), not rebinds and NEVER_REBINDS.get(id(each)) is not False, each)
         if rebinds:
             forget_snapshot(id(each))
 

@@ -164,7 +164,7 @@ def _first_activations(tensors: list[Tensor], known: Sequence[Any]) -> list[int]
     """
     seen, positions = set(map(id, known)), []
     for position, tensor in enumerate(tensors):
-        if id(tensor) not in seen and tensor.requires_grad and private.root(tensor).grad_fn is not None:
+        if id(tensor) not in seen and tensor.requires_grad and not private.root(tensor).is_leaf:
             seen.add(id(tensor))
             positions.append(position)
             if len(positions) == _SAMPLED:
@@ -182,7 +182,7 @@ def _signatures_of_nested(tensors: list[Tensor]) -> list[Any]:
 
 def _leave_graph(slot: Slot) -> None:
     """Detaches the tensor in a slot. The graph holds the slot, so a slot that held the graph would never be freed."""
-    if slot[0].grad_fn is not None:
+    if not slot[0].is_leaf:
         slot[0] = slot[0].detach()
 
 
