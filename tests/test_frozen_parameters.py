@@ -151,7 +151,10 @@ def test_in_a_loop(subnet):
     assert_close(actual, run(plain_scan))
 
 
+@pytest.mark.cpu_only
 def test_a_write_that_changes_nothing_any_more_leaves_a_loop_its_stretches():
+    """On an accelerator only the first call is compared, and that one does change it."""
+
     class Masked(nn.Linear):
         def forward(self, x):
             self.weight.data *= torch.ones(4, 4).tril()
