@@ -13,7 +13,17 @@ from torch import nn
 from torch.nn.functional import linear, normalize, one_hot
 from torch.testing import assert_close
 
-from invtorch import InvertibleSequential, convert, disabled, reuse, scan
+from invtorch import (
+    InversionError,
+    InversionWarning,
+    InvertibleModule,
+    InvertibleSequential,
+    convert,
+    disabled,
+    invertible_checkpoint,
+    reuse,
+    scan,
+)
 from invtorch._engine.snapshots import frozen
 from invtorch._engine.snapshots.search import Search
 from invtorch._engine.snapshots.verdicts import WRITTEN
@@ -240,10 +250,61 @@ def test_only_what_is_written_is_copied():
     assert peak(lambda: loss(layer(x.clone())).backward()) < layer.f.table.nbytes / 4
 
 
-def test_a_first_call_copies_no_large_one_unless_the_code_names_data():
-    layer, x = AdditiveCoupling(Codebook()), torch.randn(6, 8)
-    layer.f.table = frozen_parameter(torch.randn(512, 512))
-    assert peak(lambda: loss(layer(x.clone())).backward()) < layer.f.table.nbytes / 4
+def test_a_first_call_copies_no_large_one_because_a_neighbour_names_data():
+    layer, x = AdditiveCoupling(nn.Sequential(Statistics(), Codebook())), torch.randn(6, 8)
+    layer.f[1].table = frozen_parameter(torch.randn(512, 512))
+    assert peak(lambda: loss(layer(x.clone())).backward()) < layer.f[1].table.nbytes / 4
+
+
+def test_a_layers_function_may_write_a_large_one_in_its_first_call():
+    class Masked(InvertibleModule):
+        def function(self, a, b):
+            self.net.weight.data *= mask
+            return b, a + self.net(b).tanh()
+
+        def inverse(self, b, y):
+            return y - self.net(b).tanh(), b
+
+    layer, mask, x = Masked(), torch.ones(80, 80).tril(), torch.randn(6, 80, requires_grad=True)
+    layer.net = nn.Linear(80, 80).requires_grad_(False)
+    with engine_runs():
+        actual = torch.autograd.grad(loss(layer(x * 1, x * 2)[1]), x)
+    assert_close(actual, torch.autograd.grad(loss(x + layer.net(x * 2).tanh()), x))
+
+
+class Centring(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.mean = frozen_parameter(torch.zeros(shape))
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.detach().mean(0).view_as(self.mean), 0.5)
+        return (x - self.mean).sinh()
+
+    def undo(self, y):
+        return y.asinh() + self.mean
+
+
+@pytest.mark.parametrize("shape", [(8,), (1, 8)])
+def test_an_inverse_finds_them_as_the_call_left_them(shape):
+    def run(call):
+        module = Centring(shape).double()
+        y = call(module, call(module, x / 4))
+        return torch.autograd.grad(loss(y), x), state(module)
+
+    x = batch()
+    with engine_runs():
+        actual = run(lambda module, h: invertible_checkpoint(module, module.undo, h))
+    assert_close(actual, run(Centring.__call__))
+
+
+def test_an_inverse_that_updates_one_again_is_told_to_use_reuse():
+    f, x = Decaying().double(), batch()
+    _, y = invertible_checkpoint(
+        lambda a, b: (b, a + 10 * f(b)), lambda b, y: (y - 10 * f(b), b), x[:, :4] * 1, x[:, 4:] * 1
+    )
+    with pytest.raises((InversionError, InversionWarning), match="updates a frozen parameter, mark it with `reuse`"):
+        loss(y).backward()
 
 
 @pytest.mark.parametrize("subnet", [Statistics, lambda: left_alone("stock")], ids=["written", "left alone"])

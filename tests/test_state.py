@@ -723,16 +723,21 @@ def test_torchscript_that_gets_optimised(form, when):
 
 
 class Standardise(InvertibleModule):
-    def __init__(self, as_buffers):
+    def __init__(self, place):
         super().__init__()
-        self.gain, self.as_buffers = nn.Parameter(torch.ones(8)), as_buffers
-        for name in ("mean", "std") if as_buffers else ():
-            self.register_buffer(name, torch.ones(8))
+        self.gain, self.place = nn.Parameter(torch.ones(8)), place
+        for name in ("mean", "std"):
+            if place == "buffers":
+                self.register_buffer(name, torch.ones(8))
+            elif place == "frozen rows":
+                self.register_parameter(name, nn.Parameter(torch.ones(1, 8), requires_grad=False))
 
     def function(self, x):
         mean, std = x.mean(0), x.std(0)
-        if self.as_buffers:
+        if self.place == "buffers":
             self.mean.copy_(mean.detach()), self.std.copy_(std.detach())
+        elif self.place == "frozen rows":
+            self.mean.data.copy_(mean.detach()), self.std.data.copy_(std.detach())
         else:
             self.mean, self.std = mean, std
         return (x - mean) / std * self.gain
@@ -741,9 +746,9 @@ class Standardise(InvertibleModule):
         return y / self.gain * self.std + self.mean
 
 
-@pytest.mark.parametrize("as_buffers", [False, True])
-def test_an_inverse_reads_what_its_function_stored(as_buffers):
-    layers = [Standardise(as_buffers).double() for _ in range(2)]
+@pytest.mark.parametrize("place", ["attributes", "buffers", "frozen rows"])
+def test_an_inverse_reads_what_its_function_stored(place):
+    layers = [Standardise(place).double() for _ in range(2)]
     net, batches = InvertibleSequential(layers[0], invtorch.nn.LeakyReLU(0.5), *layers), [batch(), batch()]
 
     def plain(x):
@@ -752,7 +757,7 @@ def test_an_inverse_reads_what_its_function_stored(as_buffers):
             x = nn.functional.leaky_relu(x, 0.5) if index == 0 else x
         return x
 
-    leaves = [*batches, *net.parameters()]
+    leaves = [*batches, *(layer.gain for layer in layers)]
     with engine_runs():
         actual = torch.autograd.grad(sum(loss(net(x)) for x in batches), leaves)
     torch.testing.assert_close(actual, torch.autograd.grad(sum(loss(plain(x)) for x in batches), leaves))
@@ -823,6 +828,27 @@ def test_a_replay_inside_torch_dispatch_is_named():
     y = invertible_checkpoint(lambda x: x.exp().log1p(), lambda y: y.expm1().log(), batch() * 1)
     with pytest.raises(InversionError, match="inside `__torch_dispatch__`"), Reading():
         y.neg()
+
+
+def test_the_error_of_an_inverse_is_shown_below_autograd_too():
+    def inverse(y):
+        raise ValueError("its own message")
+
+    y = invertible_checkpoint(torch.sinh, inverse, x := batch() * 1)
+    with pytest.raises(InversionError, match="its own message"):
+        torch.vmap(torch.sin)(x)
+    del y
+
+
+@all_forms
+def test_weights_are_loaded_by_swapping_after_a_step_in_evaluation_mode(form, monkeypatch):
+    def program(net):
+        loss(net.eval()(batch())).backward()
+        net.load_state_dict({name: each + 1 for name, each in net.state_dict().items()})
+        loss(net(batch())).backward()
+
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    assert_same(form, program, subnet=lambda: mlp(4, nn.BatchNorm1d(8)))
 
 
 class Auxiliary(nn.Linear):

@@ -220,7 +220,7 @@ def _last_outputs(step: Step) -> Sequence[Any]:
 
 
 def _explained(step: Step, error: Exception) -> InversionError:
-    if private.is_below_autograd():
+    if isinstance(error, Diverged) and private.is_below_autograd():
         return InversionError(f"{describe(step.layer)} {verify.BELOW_AUTOGRAD}")
     snapshots = [each.snapshot for each in (step, *step.reuses) if each.snapshot is not None]
     suspects = verify.HOOKS * any(each.has_hooks for each in snapshots)

@@ -2,7 +2,7 @@
 
 From PyTorch 2.13, a node that Python has looked at, through `grad_fn`, frees the nodes before it by recursion. So
 wherever the engine looks at many, it gives one a brake now and then. That holds the nodes before it, and frees them in
-a loop. Code that only asks whether a tensor has a node uses `is_leaf`.
+a loop. Unlike `grad_fn`, `is_leaf` does not look at the node.
 """
 
 import itertools

@@ -31,8 +31,8 @@ _ROUNDING = (
     "layers, or, if the streams are above 0.01, use additive couplings with `exact=True`."
 )
 INVERSE = (
-    f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If the layer draws random "
-    "numbers, mark its random subnetworks with `reuse` in both directions. If the inverse iterates over a subnetwork "
+    f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If a subnetwork draws random "
+    "numbers or updates a frozen parameter, mark it with `reuse` in both directions. If the inverse iterates over one "
     "with spectral norm, put that loop under `parametrize.cached()`."
 )
 MEANING_OF_REUSE = (

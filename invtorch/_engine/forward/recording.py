@@ -80,8 +80,9 @@ class Recording:
         if not bijection.is_stateless:
             run.random_states = step.random_after if is_usual else None
         step.random_after = None
-        if (snapshot := step.snapshot) and snapshot.invertibles and (step.changed_state or snapshot.copies):
-            step.after_call = snapshot.invertibles_after_call()
+        is_changed = (snapshot := step.snapshot) and (step.changed_state or snapshot.copies)
+        if snapshot and is_changed and (snapshot.invertibles or snapshot.writes_parameters):
+            step.after_call = snapshot.after_call()
         if versions is not None and private.versions(self.tensors) != versions:
             step.not_replayable_because = reasons.CHANGED_ARGUMENT
         if bijection.pace is not None:

@@ -66,5 +66,5 @@ def give_verdicts(probes: Sequence[Probe]) -> None:
         probe.after = probe.checksums()
     fetch(each for probe in probes for each in (*probe.before.values(), *probe.after.values()))
     for probe in probes:
-        known = WRITTEN.get(probe.key, frozenset())  # A `reuse` call inside this one may have given one.
+        known = WRITTEN.get(probe.key, frozenset())  # A `reuse` call inside this one may have given a verdict.
         note(WRITTEN, probe.key, known.union(probe.written()), probe.module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -30,7 +31,9 @@ class Resting:
         self.conditions = list(map(private.condition, self.tensors))
 
     def remember(self, module: nn.Module) -> None:
-        _known[module] = list(map(weakref.ref, self.tensors)), self.conditions, self.copies
+        # `swap_tensors` refuses a tensor that has a weak reference. So each is known by its id and its storage.
+        links = [(id(each), weakref.ref(each.untyped_storage())) for each in self.tensors]
+        _known[module] = links, self.conditions, self.copies
         for each in self.tensors:
             pin(each, reasons.BUFFER)
 
@@ -40,9 +43,10 @@ class Resting:
         if module.training or module not in _known:
             return None
         links, conditions, copies = _known[module]
-        if [id(link()) for link in links] != [id(each) for each in buffers.values() if each is not None]:
-            return None
         resting = Resting(buffers, copies)
+        found = [(id(each), each.layout is torch.strided and each.untyped_storage()) for each in resting.tensors]
+        if found != [(number, link()) for number, link in links]:
+            return None
         return resting if resting.conditions == conditions else None
 
     def has_changed(self) -> bool:

@@ -37,6 +37,7 @@ from .verdicts import WRITTEN
 
 _SEQUENCES = frozenset({list, set, deque})
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+_ENTRIES = "forward", "function"  # the methods that make a module's call
 DEPTH = 3  # of containers and plain objects. Beyond that lie data sets and trainers.
 
 
@@ -51,7 +52,6 @@ class Search:
     has_cuda_graph = False  # of `make_graphed_callables`
     has_hooks = False
     names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
-    names_data = False  # whether some module's `forward` names `data`, through which it may write a parameter
     is_collective = False  # whether a call may communicate with other ranks, which then have to make it too
     sharded: Set[int] = frozenset()  # ids of the modules whose parameters FSDP gathers during the call
     may_lead_to_model = False  # True once it holds something other than scalars, tensors and submodules
@@ -60,6 +60,7 @@ class Search:
     absent: Sequence[Entry] = ()  # attributes that a function may set, and that are not there yet
     recurrents: Sequence[weakref.ref[Any]] = ()  # PyTorch's recurrent layers
     invertibles: Sequence[weakref.ref[nn.Module]] = ()  # the modules that have an `inverse`
+    naming_data: Sequence[weakref.ref[nn.Module]] = ()  # those whose `forward` or `function` names `data`
 
     def __init__(self) -> None:
         # Most containers hold no tensor but parameters, so a replay can see the very objects that forward saw.
@@ -85,6 +86,11 @@ class Search:
     def may_read_statistics(self, module: nn.Module) -> bool:
         """Whether the buffers of `module` may be read by its hooks, or by a module that was found before it."""
         return self.names_statistics or any(private.registries_in(vars(module))[3:])
+
+    def may_write_data(self, module: nn.Module) -> bool:
+        """Whether `module` or one around it names `data`, through which it may write the module's parameters."""
+        around = [each for link in self.naming_data if (each := link()) is not None]
+        return any(inner is module for each in around for inner in each.modules())
 
     def frozen_parameters(self, module: nn.Module, parameters: dict[str, Any]) -> None:
         """Notes that `module` has frozen parameters, and that its calls may write them."""
@@ -197,7 +203,8 @@ class Search:
         self.has_user_code |= kind.is_users
         self.has_compiled_code |= kind.is_compiled
         self.names_statistics |= kind.names_statistics
-        self.names_data |= kind.names_data
+        if kind.names_data:
+            self.naming_data = [*self.naming_data, weakref.ref(module)]
         if kind.has_inverse:
             self.invertibles = [*self.invertibles, weakref.ref(module)]
         if kind.is_recurrent:
@@ -351,7 +358,7 @@ def _kind_of(kind: Any) -> _Kind | None:
         is_recurrent=issubclass(kind, nn.RNNBase),
         has_inverse=hasattr(kind, "inverse"),
         names_statistics=any(_STATISTICS & names_in_member(each) for base in bases for each in vars(base).values()),
-        names_data=any("data" in names_in_member(vars(base).get("forward")) for base in bases),
+        names_data=any("data" in names_in_member(vars(base).get(name)) for base in bases for name in _ENTRIES),
         is_sharded=private.is_fsdp_class(kind),
         is_synchronised=issubclass(kind, nn.SyncBatchNorm),
     )

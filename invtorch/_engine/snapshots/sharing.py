@@ -44,8 +44,8 @@ def snapshot_of(module: nn.Module) -> Snapshot:
 def forget_snapshot(module_id: int) -> None:
     """Makes the module's next call search again.
 
-    If the snapshot has served two calls, a change is news, and may switch on code that rebinds. So that call is tested
-    for it. A module that changes before every call is spared the test.
+    The change may have switched on code that rebinds, so that call is tested for it. A module that changes before
+    every call would always be tested, so this holds only if its snapshot has served two calls.
     """
     if (shared := _latest.pop(module_id, None)) is not None and shared.has_served:
         NEVER_REBINDS.update(dict.fromkeys(filter(NEVER_REBINDS.get, shared.module_ids)))

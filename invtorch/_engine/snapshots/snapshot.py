@@ -63,6 +63,7 @@ class Snapshot(Search):
     swapped: Set[int] = frozenset()  # the ids of those
     weight_views: Sequence[Tensor] = ()  # of parameters. The older FSDP gives a module those in place of its own.
     has_lazy_module = False
+    writes_parameters = False  # whether it has copies of frozen ones
     has_lost_values = False  # whether the call has written a frozen parameter that had no copy
     probes: Sequence[Probe] = ()  # until it is closed
     resting: Sequence[Resting] = ()
@@ -121,7 +122,7 @@ class Snapshot(Search):
     def frozen_parameters(self, module: nn.Module, parameters: dict[str, Any]) -> None:
         """Copies those that the module is known to write. Until that is known, it copies the small ones.
 
-        It copies a large one only if a `forward` names `data`, or each frozen model would take twice its memory.
+        It copies a large one only if the code names `data`, or each frozen model would take twice its memory.
         """
         with private.without_dispatch_modes():  # A selective checkpoint counts on the same operations in each call.
             frozen = frozen_among(parameters)
@@ -129,13 +130,15 @@ class Snapshot(Search):
                 for name in written & frozen.keys():
                     self._keep_values(frozen[name], name, frozen[name].clone(), module)
             elif not accelerator.is_capturing():
-                likely = {name: each for name, each in frozen.items() if self.names_data or each.numel() <= _SHORT}
+                is_suspect = self.may_write_data(module)
+                likely = {name: each for name, each in frozen.items() if is_suspect or each.numel() <= _SHORT}
                 self.probes = [*self.probes, Probe(module, frozen, map_leaves(Tensor.clone, likely))]
 
     def _keep_values(self, parameter: Tensor, name: str, values: Tensor, module: nn.Module) -> None:
         """Gives a replay the very same parameter, with a clone of `values` as its data."""
         self.copies[id(parameter)] = _Copy(parameter, name, private.version(parameter), values, module, module.training)
         self.places.append((Data(parameter), parameter))
+        self.writes_parameters = True
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
@@ -266,8 +269,8 @@ class Snapshot(Search):
         now, old = (now.values(), old.values()) if type(now) is dict else (now, old)
         return all(map(is_ if len(now) > LONG else self._is_same, now, old))
 
-    def invertibles_after_call(self) -> Snapshot:
-        """A snapshot of the modules that have an `inverse`, taken after the call, for the inverse to read."""
+    def after_call(self) -> Snapshot:
+        """What the call has left for its inverse to read: the modules that have one, and any frozen parameters."""
         left = Snapshot(())
         left.seen = dict.fromkeys(self.module_ids)  # so that the search does not go on to the other modules
         for link in self.invertibles:
@@ -275,6 +278,10 @@ class Snapshot(Search):
                 left.module(module)
         left.add(())
         left.close()
+        for each in self.copies.values() if self.writes_parameters else ():
+            if type(each.tensor) is nn.Parameter and each.values is not each.tensor:
+                with private.without_dispatch_modes():
+                    left._keep_values(each.tensor, each.name, each.tensor.clone(), each.owner)
         return left
 
     def tensors(self) -> list[Tensor]:
