@@ -155,6 +155,20 @@ def test_a_wrong_inverse_costs_about_the_square_root_of_the_depth():
     assert len(caught) == 1
 
 
+def test_a_warning_that_the_gradients_are_right_does_not_silence_one_that_they_are_off():
+    class Biased(Contracting):
+        def inverse(self, b, y):
+            a, b = super().inverse(b, y)
+            return a + 0.02, b
+
+    chain = InvertibleSequential(Contracting(), Biased(), Biased(), tolerance=1e-4)
+    with pytest.warns(InversionWarning, match="of no use"):
+        assert error_of(chain) < 1e-4
+    chain.tolerance = None
+    with pytest.warns(InversionWarning, match="gradients are off"):
+        assert error_of(chain) > 1e-4
+
+
 def test_a_slice_has_the_tolerance():
     assert InvertibleSequential(Contracting(), Contracting(), tolerance=1e-3)[1:].tolerance == 1e-3
 

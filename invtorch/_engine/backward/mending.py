@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..basics.trees import map_leaves, spread, tensors_in
 from ..checks import verify
@@ -25,6 +26,8 @@ from .inversion import hand_over
 from .rerun import fill_slots, recompute
 from .trial import BLAMELESS, Trial
 
+# That warning says that the gradients are right, so it must not silence a later one that says they are off.
+_told_of_no_use = WeakIdKeyDictionary()
 _TF32 = (
     " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
     '`torch.backends.cudnn.allow_tf32 = False` and `torch.set_float32_matmul_precision("highest")`.'
@@ -153,7 +156,7 @@ class Mender:
             layer, failure, has_reuses, observer = failures[0]
             if observer is not None:
                 observer.gave_up(layer)
-            elif verify.is_news(gauge, math.inf):
+            elif verify.is_news(gauge, math.inf, _told_of_no_use):
                 hint = _16_BITS if gauge.has_16_bits() else _TF32 if gauge.rounds_products else ""
                 hint += f" {verify.MEANING_OF_REUSE}" * has_reuses
                 verify.warn(

@@ -308,8 +308,8 @@ def activation_limit(gauge: Gauge, stream_limit: float) -> float:
     return max(100 * stream_limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
 
 
-def is_news(gauge: Gauge, error: float, earlier: WeakIdKeyDictionary = _last_warning) -> bool:
-    """Whether the run is due a warning."""
+def is_news(gauge: Gauge, error: float, earlier: WeakIdKeyDictionary) -> bool:
+    """Whether the run is due a warning. `earlier` has the errors that warnings of this kind have given."""
     if (layer := gauge.first_layer and gauge.first_layer()) is not None:
         if error <= 10 * earlier.get(layer, -1):
             return False
