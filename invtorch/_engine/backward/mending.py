@@ -26,7 +26,7 @@ from .inversion import hand_over
 from .rerun import fill_slots, recompute
 from .trial import BLAMELESS, Trial
 
-# That warning says that the gradients are right, so it must not silence a later one that says they are off.
+# The warning that an inverse is of no use has its own table, or it would silence a later one that gradients are off.
 _told_of_no_use = WeakIdKeyDictionary()
 _TF32 = (
     " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "

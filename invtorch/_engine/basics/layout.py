@@ -1,5 +1,6 @@
 """How a tensor lies in memory, and how to make another one lie the same way."""
 
+import re
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from . import reasons
 from .attributes import constants_of, with_attributes
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
-_QUANTIZED = torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4
-_SUB_BYTE = [getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in range(1, 8)]
-# The dtypes of quantized weights. They need more than a dtype to be read, or some version of PyTorch cannot copy them.
-_OPAQUE = frozenset([*_QUANTIZED, *_SUB_BYTE, torch.float4_e2m1fn_x2])
+# The dtypes of quantized tensors, which have a scale too, and those below a byte, which PyTorch may be unable to copy
+_OPAQUE = frozenset(
+    each for name, each in vars(torch).items() if re.fullmatch(r"qu?int\d.*|u?int[1-7]|float4_.*", name)
+)
 
 
 class Emptied(Tensor):
