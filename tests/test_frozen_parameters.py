@@ -93,12 +93,25 @@ class Decaying(nn.Module):
         return self.last((self.wide(x.detach()) * x[:, :1]).tanh())
 
 
+class Tied(nn.Linear):
+    """It writes a parameter, and reads another that has the same memory."""
+
+    def __init__(self):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.written = frozen_parameter(torch.zeros(4, dtype=torch.float64))
+        self.read = frozen_parameter(self.written.data)
+
+    def forward(self, x):
+        self.written.data += x.detach().std(0)
+        return (super().forward(x) + self.read).sin()
+
+
 def state(net):
     return [each.clone() for each in net.parameters() if not each.requires_grad]
 
 
 @all_forms
-@pytest.mark.parametrize("subnet", [PowerIteration, Statistics, Codebook, Decaying])
+@pytest.mark.parametrize("subnet", [PowerIteration, Statistics, Codebook, Decaying, Tied])
 @pytest.mark.usefixtures("checks")
 def test_they_are_updated_once_from_the_first_call(form, subnet):
     def program(net):

@@ -41,6 +41,11 @@ def are_equal(one: Tensor, other: Tensor) -> bool:
         return torch.equal(bits_of(one), bits_of(other))
 
 
+def memory_of(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that are the same view of one storage. Unlike `is_set_to`, it works on every device."""
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def in_memory_order(tensor: Tensor) -> Tensor:
     if 0 in tensor.stride():
         return tensor

@@ -81,7 +81,7 @@ class Recording:
             run.random_states = step.random_after if is_usual else None
         step.random_after = None
         is_changed = (snapshot := step.snapshot) and (step.changed_state or snapshot.copies)
-        if snapshot and is_changed and (snapshot.invertibles or snapshot.writes_parameters):
+        if snapshot and is_changed and (snapshot.invertibles or snapshot.written):
             step.after_call = snapshot.after_call()
         if versions is not None and private.versions(self.tensors) != versions:
             step.not_replayable_because = reasons.CHANGED_ARGUMENT

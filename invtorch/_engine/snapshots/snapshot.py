@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import private
 from ..basics import accelerator, reasons
-from ..basics.layout import Emptied, alias_of, are_equal, is_plain, pin
+from ..basics.layout import Emptied, alias_of, are_equal, is_plain, memory_of, pin
 from ..basics.settings import Undo
 from ..basics.trees import LONG, map_leaves
 from ..checks import fingerprint
@@ -63,7 +63,6 @@ class Snapshot(Search):
     swapped: Set[int] = frozenset()  # the ids of those
     weight_views: Sequence[Tensor] = ()  # of parameters. The older FSDP gives a module those in place of its own.
     has_lazy_module = False
-    writes_parameters = False  # whether it has copies of frozen ones
     has_lost_values = False  # whether the call has written a frozen parameter that had no copy
     probes: Sequence[Probe] = ()  # until it is closed
     resting: Sequence[Resting] = ()
@@ -81,6 +80,7 @@ class Snapshot(Search):
         self.saved_lists: list[list[Any]] = []
         self.stand_ins: dict[int, tuple[Tensor, Any]] = {}  # what a replay sees of other tensors, and their names
         self.copies: dict[int, _Copy] = {}  # both by the id of the original
+        self.written: dict[int, Tensor] = {}  # frozen parameters that count as buffers, by the id of their storage
         self.add(roots)
 
     # Forward
@@ -135,10 +135,12 @@ class Snapshot(Search):
                 self.probes = [*self.probes, Probe(module, frozen, map_leaves(Tensor.clone, likely))]
 
     def _keep_values(self, parameter: Tensor, name: str, values: Tensor, module: nn.Module) -> None:
-        """Gives a replay the very same parameter, with a clone of `values` as its data."""
-        self.copies[id(parameter)] = _Copy(parameter, name, private.version(parameter), values, module, module.training)
-        self.places.append((Data(parameter), parameter))
-        self.writes_parameters = True
+        """Gives a replay the very same parameter, with a clone of `values` as its data. Tied ones share a clone."""
+        first = self.written.setdefault(id(parameter.untyped_storage()), parameter)
+        if first is not parameter and memory_of(first) != memory_of(parameter):
+            first = parameter
+        self.copies[id(first)] = _Copy(first, name, private.version(first), values, module, module.training)
+        self.places.append((Data(parameter), first))
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
@@ -278,10 +280,10 @@ class Snapshot(Search):
                 left.module(module)
         left.add(())
         left.close()
-        for each in self.copies.values() if self.writes_parameters else ():
-            if type(each.tensor) is nn.Parameter and each.values is not each.tensor:
+        for place, first in self.places if self.written else ():
+            if type(place) is Data and (old := self.copies.get(id(first))) and old.values is not first:
                 with private.without_dispatch_modes():
-                    left._keep_values(each.tensor, each.name, each.tensor.clone(), each.owner)
+                    left._keep_values(place.owner, old.name, place.owner.clone(), old.owner)
         return left
 
     def tensors(self) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import private
 from ..basics.brake import note_look
-from ..basics.layout import is_plain
+from ..basics.layout import is_plain, memory_of
 from ..snapshots.sharing import forget_snapshot
 from ..snapshots.snapshot import Snapshot
 from ..snapshots.verdicts import NEVER_REBINDS, note
@@ -31,10 +31,6 @@ def pack_as_autograd(tape: Tape, results: list[tuple[Slot, Tensor]], tensor: Ten
     return slot
 
 
-def _place_of(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
 def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
     """Whether one of `results` has new data. The others go back into their slots.
 
@@ -43,7 +39,7 @@ def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
     found = False
     while results:
         slot, tensor = results.pop()
-        if _place_of(slot[0]) == _place_of(tensor):
+        if memory_of(slot[0]) == memory_of(tensor):
             slot[0] = tensor
         else:
             found = True
