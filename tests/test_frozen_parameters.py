@@ -256,7 +256,7 @@ def test_a_write_that_keeps_the_sum_of_the_bits(change):
     assert torch.equal(layer.f.value, change(values))
 
 
-def test_only_what_is_written_is_copied():
+def test_after_the_first_call_only_what_is_written_is_copied():
     layer, x = AdditiveCoupling(Statistics()), torch.randn(6, 8)
     layer.f.table = frozen_parameter(torch.randn(512, 512))
     layer(x.clone())

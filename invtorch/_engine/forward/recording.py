@@ -80,8 +80,8 @@ class Recording:
         if not bijection.is_stateless:
             run.random_states = step.random_after if is_usual else None
         step.random_after = None
-        is_changed = (snapshot := step.snapshot) and (step.changed_state or snapshot.copies)
-        if snapshot and is_changed and (snapshot.invertibles or snapshot.written):
+        snapshot = step.snapshot
+        if snapshot and (snapshot.invertibles or snapshot.written) and (step.changed_state or snapshot.copies):
             step.after_call = snapshot.after_call()
         if versions is not None and private.versions(self.tensors) != versions:
             step.not_replayable_because = reasons.CHANGED_ARGUMENT

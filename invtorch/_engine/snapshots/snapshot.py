@@ -364,7 +364,7 @@ def _are_same(items: list[Any], others: list[Any]) -> bool:
 
 
 def _are_aliases(one: Tensor, other: Tensor) -> bool:
-    return is_plain(one) and is_plain(other) and one.is_set_to(other)
+    return is_plain(one) and is_plain(other) and memory_of(one) == memory_of(other)
 
 
 def _is_normalisation(module: nn.Module) -> bool:
