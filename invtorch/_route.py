@@ -60,7 +60,7 @@ class Route:
 
 
 class _Join(_engine.Bijection):
-    is_lossless = is_stateless = is_trusted = True
+    is_lossless = is_trusted = True
 
     def __init__(self, coupling: Any, parts: tuple[Tensor, ...]) -> None:
         self.layer = coupling

@@ -45,7 +45,7 @@ def hidden_state(result: Any) -> Any:
 class MomentumStep(_engine.Bijection):
     """One call of one block. Its side output is what the block returned."""
 
-    has_side_output = is_stateless = is_trusted = is_lossless = checks_bits = True
+    has_side_output = is_trusted = is_lossless = checks_bits = True
 
     shifted_out: list[Tensor] | None = None
     lost: Lost | None = None

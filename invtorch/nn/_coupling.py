@@ -23,7 +23,7 @@ class Half(_engine.Bijection):
     It takes the two streams or their concatenation, and returns the streams.
     """
 
-    is_stateless = is_trusted = True
+    is_trusted = True
 
     def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
         self.layer, self.target, self.reverse = layer, target, route.reverse

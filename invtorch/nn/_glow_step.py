@@ -61,7 +61,7 @@ def _fold(norm: ActNorm, mix: Conv1x1) -> tuple[Tensor, Tensor]:
 class _Fused(_engine.Bijection):
     """One call of a step."""
 
-    is_stateless = is_trusted = True
+    is_trusted = True
     has_run = False
 
     def __init__(self, step: _Step, route: Route) -> None:

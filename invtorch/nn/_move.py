@@ -11,7 +11,7 @@ from .._route import Route
 
 
 class _Move(_engine.Bijection):
-    is_lossless = is_stateless = is_trusted = True
+    is_lossless = is_trusted = True
 
     def __init__(
         self, layer: Any, there: Callable[..., Any], back: Callable[..., Any], inputs: tuple[Tensor, ...]

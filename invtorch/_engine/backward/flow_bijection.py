@@ -23,8 +23,7 @@ class FlowBijection(Bijection):
     The first shows in the log-determinant, and the second in the indices and masks that the function saves.
     """
 
-    has_side_output = True
-    warns_if_useless = uses_run_scale = False
+    has_side_output = is_foreign = True
     expected: Sequence[Fingerprint] = ()
 
     def witness(self, inputs: Sequence[Tensor], log_det: Any) -> None:

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..basics.trees import map_leaves, spread, tensors_in
 from ..checks import verify
@@ -26,8 +25,6 @@ from .inversion import hand_over
 from .rerun import fill_slots, recompute
 from .trial import BLAMELESS, Trial
 
-# The warning that an inverse is of no use has its own table, or it would silence a later one that gradients are off.
-_told_of_no_use = WeakIdKeyDictionary()
 _TF32 = (
     " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
     '`torch.backends.cudnn.allow_tf32 = False` and `torch.set_float32_matmul_precision("highest")`.'
@@ -70,7 +67,7 @@ class Mender:
             if (inputs := self._from_exact_inputs(step)) is None:
                 return False
             has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
-            if self.reach == 1 and step.bijection.warns_if_useless and not (has_overflowed or failure == BLAMELESS):
+            if self.reach == 1 and not (step.bijection.is_foreign or has_overflowed or failure == BLAMELESS):
                 failures = self.failures.setdefault(step.run.gauge, [])
                 failure += _OVER_A_STRETCH * (step.bijection.log is not None and "relative error" in failure)
                 failures.append(_Failure(step.layer, failure, step.has_reuses(), step.run.options.observer))
@@ -156,7 +153,7 @@ class Mender:
             layer, failure, has_reuses, observer = failures[0]
             if observer is not None:
                 observer.gave_up(layer)
-            elif verify.is_news(gauge, math.inf, _told_of_no_use):
+            elif verify.is_news(gauge, math.inf, "no use"):
                 hint = _16_BITS if gauge.has_16_bits() else _TF32 if gauge.rounds_products else ""
                 hint += f" {verify.MEANING_OF_REUSE}" * has_reuses
                 verify.warn(

@@ -83,7 +83,7 @@ class Trial(verify.Judge):
     def _scale(self, check: verify.Check) -> float:
         """The size to measure an error against. Each part of a loop's state has its own, as one may dwarf the rest."""
         step, pace = self.step, self.step.bijection.pace
-        scale = check.gauge.scale() if step.bijection.uses_run_scale else 0
+        scale = 0 if step.bijection.is_foreign else check.gauge.scale()
         for index, expected in step.expected.items() if pace is not None else ():
             if expected is check.expected:
                 return pace.scale_of(step, index) or scale

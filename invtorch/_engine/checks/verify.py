@@ -98,9 +98,8 @@ RANKS_MAY_PART = (
     "`tolerance=None`, or shard only the chain or the loop as a whole, and normalise within a rank."
 )
 
-# By the first layer of a run. Another warning comes only if the error has grown tenfold. Errors against an input's
-# own size have their own table, since they are so much larger that they would silence the others.
-_last_warning, _last_warning_by_own_size = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+# The error of the latest warning, by the first layer of a run and then by kind, so that no kind silences another
+_warned = WeakIdKeyDictionary()
 
 _overflows_in_float16 = itertools.count()  # in this process
 
@@ -300,7 +299,7 @@ class Judge:
             warn(f"{describe(unchecked.layer)}: {unchecked.what} {_UNCHECKED}")
         for gauge, found in findings.items():
             check, error, is_by_own_size = _worst([each for each in found if not each.is_by_own_size] or found)
-            if is_news(gauge, error, _last_warning_by_own_size if is_by_own_size else _last_warning):
+            if is_news(gauge, error, "own size" if is_by_own_size else "run"):
                 warn(_message(check, error))
 
 
@@ -308,12 +307,13 @@ def activation_limit(gauge: Gauge, stream_limit: float) -> float:
     return max(100 * stream_limit, REDUCED_ACTIVATION_LIMIT if gauge.is_reduced() else 0)
 
 
-def is_news(gauge: Gauge, error: float, earlier: WeakIdKeyDictionary) -> bool:
-    """Whether the run is due a warning. `earlier` has the errors that warnings of this kind have given."""
+def is_news(gauge: Gauge, error: float, kind: str) -> bool:
+    """Whether the run is due a warning: the first of its `kind`, or one whose error has grown tenfold."""
     if (layer := gauge.first_layer and gauge.first_layer()) is not None:
-        if error <= 10 * earlier.get(layer, -1):
+        earlier = _warned.setdefault(layer, {})
+        if error <= 10 * earlier.get(kind, -1):
             return False
-        earlier[layer] = error
+        earlier[kind] = error
     return True
 
 

@@ -99,9 +99,9 @@ class Deferral:
             self._outputs = spread(result)
         return result
 
-    def end_run(self, is_stale: bool = False) -> None:
+    def end_run(self) -> None:
         self._finish()
-        self.recorder.end_run(is_stale)
+        self.recorder.end_run()
 
     def keep(self, *args: Any, **kwargs: Any) -> None:
         self._finish()

@@ -69,7 +69,7 @@ def _kept_with(stream: Stream, tensor: Tensor) -> Stream:
 
 
 class _Reshaping(Bijection):
-    is_stateless = is_trusted = is_lossless = True
+    is_trusted = is_lossless = True
 
     def __init__(self, like: Tensor, layer: Any) -> None:
         self.shape, self.stride, self.layer = like.shape, like.stride(), layer
@@ -100,6 +100,7 @@ class OpenRun:
     last: Recording
     maker: Lineage | None = None  # under a tolerance: of the run that made its inputs
     positions: dict[int, int]  # see `Step`
+    overflowed = False  # whether an input of a step is known to have an inf or a NaN
     first_offset: int | None = None  # of the generators, if the run is being captured
 
     def __init__(self, bijection: Bijection, args: tuple[Any, ...], options: Options) -> None:
@@ -182,17 +183,17 @@ class OpenRun:
         """Decides which inputs the first step has to rebuild, and takes their fingerprints."""
         self.first = step = recording.step
         handed_on, options = recording.note_handed_on(), self.run.options
-        self.held, self.expected, step.inverts = step.held, step.expected, False
+        step.inverts = False
         if options.tolerance is not None:
             step.earlier, step.positions = None if self.maker is None else weakref.ref(self.maker.last), self.positions
         if options.observer is not None:
             options.observer.ran(step.bijection, recording.recomputed_bytes())
         for index, stream in self.streams.items():
             if not stream.is_kept and options.check:
-                self.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
+                step.expected[index] = self._fingerprint(self.args[index], stream, step.bijection.checks_bits)
                 if index not in handed_on or step.bijection.is_trusted:  # A mask that is passed along sets no scale.
-                    self.run.gauge.fingerprints.append(self.expected[index])
-                if reason := self._overflow_risk(self.args[index], self.expected[index]):
+                    self.run.gauge.fingerprints.append(step.expected[index])
+                if reason := self._overflow_risk(self.args[index], step.expected[index]):
                     stream.keep(reason)
             if options.observer is not None and stream.kept_because:
                 options.observer.kept(step.layer, stream.kept_because, [self.args[index]])
@@ -213,8 +214,8 @@ class OpenRun:
         return step.inverts
 
     def _hold(self, index: int) -> None:
-        self.held[index] = stream = self.streams[index]
-        self.expected.pop(index, None)
+        self.first.held[index] = stream = self.streams[index]
+        self.first.expected.pop(index, None)
         self.first.sources, stream.kept_because = [*self.first.sources, stream], None
 
     def _fingerprint(self, tensor: Tensor, stream: Stream, with_bits: bool) -> Fingerprint:
@@ -245,7 +246,7 @@ class OpenRun:
                 stream = streams[id(tensor)] = Stream(tensor)
                 stream.version = -1 if is_stale else stream.version
                 if (base := private.base(tensor)) is not None:  # to drop a view of a kept tensor would free nothing
-                    kept = (self.args[index] for index, each in self.held.items() if each.is_kept)
+                    kept = (self.args[index] for index, each in first.held.items() if each.is_kept)
                     stream.is_kept = any(private.root(each) is base for each in kept)
             is_checked = run.options.check and why_not_rebuild(tensor) is None
             ends.append(self._fingerprint(tensor, stream, self.last.bijection.checks_bits) if is_checked else None)
@@ -265,12 +266,12 @@ class OpenRun:
         if self.first_offset is not None and (offset := accelerator.random_offset(run.generators)) > self.first_offset:
             run.graph_offset = offset
         for index, stream in self.streams.items():
-            if stream in outputs and index not in self.held:
+            if stream in outputs and index not in first.held:
                 self._hold(index)
-        if first is last and len(self.held) == len(self.streams):
+        if first is last and len(first.held) == len(self.streams):
             first.inverts = False
-        run.overflowed |= not math.isfinite(sum([each.length for each in ends if each and each.pending is None]))
-        if run.overflowed and first.inverts and not is_stale:
+        self.overflowed |= not math.isfinite(sum([each.length for each in ends if each and each.pending is None]))
+        if self.overflowed and first.inverts and not is_stale:
             self._keep_all_inputs()
         last.result = None
         if last.inverts or last.views:
@@ -283,7 +284,7 @@ class OpenRun:
     def _keep_all_inputs(self) -> None:
         """Makes the run fall back on ordinary checkpointing, since an overflow cannot be inverted."""
         first, observer = self.first, self.run.options.observer
-        for index in self.streams.keys() - self.held.keys():
+        for index in self.streams.keys() - first.held.keys():
             self._hold(index)
         if observer is not None:
             observer.kept(first.layer, reasons.OUTPUT_NOT_FINITE, tensors_in(self.args))
@@ -295,12 +296,12 @@ class OpenRun:
         step.layouts = step.layouts or list(map(Layout, inputs))
 
     def kept_tensors(self) -> list[Tensor]:
-        return [self.args[index] for index, stream in self.held.items() if stream.is_kept]
+        return [self.args[index] for index, stream in self.first.held.items() if stream.is_kept]
 
     def drop_inputs(self) -> None:
         """Lets go of the inputs that the run can rebuild, and frees those that only the caller holds."""
         first, options = self.first, self.run.options
-        dropped = {index: each for index, each in self.streams.items() if first.inverts and index not in self.held}
+        dropped = {index: each for index, each in self.streams.items() if first.inverts and index not in first.held}
         first.dropped = {index: weakref.ref(stream) for index, stream in dropped.items()}
         for index, stream in dropped.items():
             stream.original = weakref.ref(self.args[index])

@@ -61,7 +61,7 @@ class Vacancy:
     def __init__(self, tensor: Tensor, data: Tensor, stream: Stream) -> None:
         """`data` is a detached alias of `tensor`."""
         self.stream: Stream | None = stream  # None once there is nothing more to wait for
-        self.tensor, self.data, self.has_open_offer = weakref.ref(tensor), data, False
+        self.tensor, self.data = weakref.ref(tensor), data
         self.gauge = stream.rebuilder.run.gauge
         stream.vacancy = weakref.ref(self, _vacancies.discard)
         _vacancies.add(stream.vacancy)
@@ -82,10 +82,10 @@ class Vacancy:
         """Refills the tensor once the checks so far have passed. To judge them now could mean waiting for a device."""
         judge.when_passed(self.gauge, functools.partial(_refill_if_wanted, weakref.ref(self), values))
         if self.stream is not None:
-            self.judge, self.has_open_offer, self.stream = judge, True, None
+            self.judge, self.stream = judge, None
 
     def refill(self, values: Tensor) -> None:
-        if self.stream is None and not self.has_open_offer:  # It is full, but Ctrl-C made the judge ask again.
+        if self.stream is None and self.judge is None:  # It is full, but Ctrl-C made the judge ask again.
             return
         storage = self.data.untyped_storage()
         storage.resize_(self.data.nbytes)
@@ -94,7 +94,7 @@ class Vacancy:
         if self.queue is not None and (queue := accelerator.current_queue(values)) != self.queue:
             self.queue.wait_stream(queue)  # The caller goes on in forward's stream.
             self.data.record_stream(self.queue)
-        self.stream, self.has_open_offer, self.judge = None, False, None
+        self.stream = self.judge = None
         if (tensor := self.tensor()) is not None:
             self.restore(tensor)
 
@@ -117,7 +117,7 @@ class Vacancy:
                 "This tensor was freed by an invertible layer, and cannot be rebuilt. To keep an input, set "
                 f"`keep_input=True`, or evaluate under `torch.no_grad()`. The cause: {error}"
             ) from None
-        if self.has_open_offer:
+        if self.judge is not None:
             raise InversionError(
                 "This tensor was freed by an invertible layer, and cannot be rebuilt because the forward pass "
                 "overflowed to inf or NaN. To read it after such a step, set `keep_input=True` on the layer."

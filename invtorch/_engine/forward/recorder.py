@@ -45,17 +45,14 @@ class Recorder:
             return bijection.function(*args, **context)
         options, open_run, layouts = state.options, self.open, None
         if open_run is not None:
-            outputs, needs_layouts = open_run.last.outputs, False
+            outputs = open_run.last.outputs
             is_fed = args is outputs or (len(args) == len(outputs) and all(map(is_, args, outputs)))
-            if (
-                not (bijection.is_trusted and open_run.last.bijection.is_trusted)
-                or bijection.checks_bits
-                or options.observer
-                or options.tolerance is not None
-            ):
-                needs_layouts = True
+            goes_on = is_fed and options == open_run.options
+            is_unchecked = bijection.is_trusted and open_run.last.bijection.is_trusted and not bijection.checks_bits
+            if goes_on and (not is_unchecked or options.observer or options.tolerance is not None):
                 layouts = _layouts_if_all_can_be_rebuilt(args)
-            if not is_fed or options != open_run.options or (needs_layouts and layouts is None):
+                goes_on = layouts is not None
+            if not goes_on:
                 self.end_run()
                 open_run = None
         if is_first := open_run is None:
@@ -79,7 +76,7 @@ class Recorder:
         else:
             open_run.last.step.later, open_run.last.step.result = step, None
             if layouts is not None:
-                _take_fingerprints(recording)
+                _take_fingerprints(recording, open_run)
                 step.earlier = None if options.tolerance is None else weakref.ref(open_run.last.step)
         if step.slots or layouts is not None:
             recording.prepare()
@@ -138,7 +135,7 @@ def _layouts_if_all_can_be_rebuilt(args: tuple[Any, ...]) -> list[Layout] | None
     return layouts
 
 
-def _take_fingerprints(recording: Recording) -> None:
+def _take_fingerprints(recording: Recording, open_run: OpenRun) -> None:
     """Fingerprints the inputs of a step inside a run."""
     step, handed_on = recording.step, recording.note_handed_on()
     options = step.run.options
@@ -149,4 +146,4 @@ def _take_fingerprints(recording: Recording) -> None:
             if index not in handed_on:
                 step.expected[index] = fingerprint = Fingerprint(arg.detach(), step.bijection.checks_bits)
                 step.run.gauge.fingerprints.append(fingerprint)
-                step.run.overflowed |= fingerprint.pending is None and not math.isfinite(fingerprint.length)
+                open_run.overflowed |= fingerprint.pending is None and not math.isfinite(fingerprint.length)

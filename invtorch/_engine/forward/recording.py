@@ -53,7 +53,7 @@ class Recording:
         caching = torch.is_autocast_cache_enabled()
         try:
             torch.set_autocast_cache_enabled(False)  # it would hold a 16-bit copy of every layer's weights
-            if bijection.is_stateless and bijection.is_trusted and self.tensors is args and not context:
+            if bijection.is_trusted and self.tensors is args and not context:
                 result = step.record_bare(bijection.function, args, context, self.unpack)
             else:
                 result = self._record(args, context)
@@ -77,7 +77,7 @@ class Recording:
         versions = None if bijection.is_trusted else private.versions(self.tensors)
         is_usual = step.generators is run.generators
         result = step.record(bijection.function, args, context, self.unpack, run.random_states if is_usual else None)
-        if not bijection.is_stateless:
+        if not bijection.is_trusted:
             run.random_states = step.random_after if is_usual else None
         step.random_after = None
         snapshot = step.snapshot
@@ -94,7 +94,7 @@ class Recording:
         constants = None
         if context or self.tensors is not self.args:
             constants = [None if isinstance(arg, Tensor) else arg for arg in self.args], context
-        if bijection.is_stateless:
+        if bijection.is_trusted:
             step.snapshot = Snapshot(())
         elif bijection.pace is not None and bijection.log is not None and not bijection.pace.has_faltered:
             step.snapshot, step.generators = bijection.pace.snapshot, bijection.pace.generators
@@ -143,14 +143,14 @@ class Recording:
             owner = fn.__self__ if type(fn) is MethodType and has_inverse(fn.__self__) else fn
             module = next((each for each in (owner, *others) if isinstance(each, nn.Module)), None)
             call.snapshot = snapshot_with(module, (fn,), others)
-        if not bijection.is_trusted:
-            if not is_inside_step():
-                return call_plainly(step, fn, args, kwargs)
-            call.key, tensors = key_of(fn, args, kwargs, self.context)
-        if bijection.is_stateless:
+        if bijection.is_trusted:
             call.has_effects = False
-        elif (settings := current_settings(run.devices)) is not run.settings:
-            call.settings = settings
+        elif not is_inside_step():
+            return call_plainly(step, fn, args, kwargs)
+        else:
+            call.key, tensors = key_of(fn, args, kwargs, self.context)
+            if (settings := current_settings(run.devices)) is not run.settings:
+                call.settings = settings
         is_usual = bijection.replays_random and not run.devices
         call.generators = run.generators if is_usual else self._generators(call.snapshot)
         call.layouts, counted = list(map(self.layout_of, tensors)), list(filterfalse(Tensor.is_inference, tensors))
@@ -161,7 +161,7 @@ class Recording:
             if len(tensors) > 1 and not bijection.is_trusted:
                 call.note_repeats(tensors)
             fn, args, kwargs = call_compiled, (compiler, fn, args, kwargs), {}
-        is_known = bijection.is_stateless and call.generators is run.generators  # nothing can have drawn since
+        is_known = bijection.is_trusted and call.generators is run.generators  # nothing can have drawn since
         result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
         run.random_states, call.random_after = call.random_after if is_known else None, None
         call.seal(result, tensors, run)

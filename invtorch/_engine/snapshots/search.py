@@ -143,8 +143,11 @@ class Search:
         seen[id(root)] = root
         for module in modules:
             class_: Any = type(module)
-            if (kind := _kind_of(class_)) and self._note_class(module, kind).is_scripted:
-                continue
+            if kind := _kind_of(class_):
+                self._note_class(module, kind)
+                if kind.is_scripted:
+                    self._scripted(module)
+                    continue
             attributes = module.__dict__
             if kind is None:
                 self.fixed_keys.add(id(attributes))
@@ -198,7 +201,7 @@ class Search:
         else:
             (self.dicts if type(container) is dict else self.lists).append(container)
 
-    def _note_class(self, module: nn.Module, kind: _Kind) -> _Kind:
+    def _note_class(self, module: nn.Module, kind: _Kind) -> None:
         """Notes what is special about the class of `module`."""
         self.has_user_code |= kind.is_users
         self.has_compiled_code |= kind.is_compiled
@@ -212,9 +215,6 @@ class Search:
         if kind.is_sharded and not private.is_inside_fsdp_unit(module):
             self.sharded = self.sharded | set(map(id, module.modules()))
         self.is_collective |= kind.is_synchronised and module.training
-        if kind.is_scripted:
-            self._scripted(module)
-        return kind
 
     def _scripted(self, module: nn.Module) -> None:
         """Visits a TorchScript module, which keeps its state outside Python."""

@@ -96,13 +96,8 @@ def with_leaves(args: Any, kwargs: Any, tensors: Any, layouts: Sequence[Layout])
     if tensors is args:
         return tuple(map(Layout.leaf, layouts, args)), kwargs
     tensors = [each for each in args if isinstance(each, Tensor)] if tensors is None else tensors
-    leaves = {id(tensor): layout.leaf(tensor) for tensor, layout in zip(tensors, layouts, strict=True)}
-    return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
-
-
-def _with_a_leaf_per_layout(args: Any, kwargs: Any, tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> Any:
-    made = {layout: layout.leaf(tensor) for tensor, layout in zip(tensors, layouts, strict=True)}
-    leaves = {id(tensor): made[layout] for tensor, layout in zip(tensors, layouts, strict=True)}
+    made: dict[Layout, Tensor] = {}
+    leaves = {id(x): made.setdefault(layout, layout.leaf(x)) for x, layout in zip(tensors, layouts, strict=True)}
     return map_leaves(lambda each: leaves.get(id(each), each), (args, kwargs), limit=LONG)
 
 
@@ -122,19 +117,16 @@ class ReuseCall(Call):
     is_filled: bool = False  # by the replay that is under way
     outcome: _Outcome | None = None  # of the inverse's call, if the function may run again
     is_ambiguous: bool = False  # The inverse may mistake it for another call, so the function has to fill its slots.
-    has_repeats: bool = False  # whether compiled code got one tensor by several arguments, which then share a layout
 
     def note_repeats(self, tensors: Sequence[Tensor]) -> None:
         """Notes which arguments are one tensor. Given two in a replay, Dynamo would compile another graph."""
         by_id = dict(zip(map(id, tensors), self.layouts, strict=True))
-        self.layouts, self.has_repeats = [by_id[id(each)] for each in tensors], len(by_id) < len(tensors)
+        self.layouts = [by_id[id(each)] for each in tensors]
 
     def repeat(self, fill: bool, may_rerun: bool, fn: Any, args: Any, kwargs: Any, tensors: Any = None) -> Any:
         """Makes the call again."""
         if len(args) == len(self.layouts) == 1 and isinstance(args[0], Tensor):
             args = (self.layouts[0].leaf(args[0]),)
-        elif self.has_repeats:
-            args, kwargs = _with_a_leaf_per_layout(args, kwargs, tensors, self.layouts)
         else:
             args, kwargs = with_leaves(args, kwargs, tensors, self.layouts)
         if (compiler := state.options.compiler) or self.snapshot.has_compiled_code:  # type: ignore[union-attr]

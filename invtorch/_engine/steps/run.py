@@ -19,15 +19,15 @@ class Bijection:
     inverse: Any = None  # Without one, a step keeps its inputs.
 
     has_side_output = False  # The function returns `(outputs, more)`, and the inverse takes the outputs alone.
-    is_stateless = False  # Outside its `reuse` calls, it reads no module or setting and draws no random numbers.
-    is_trusted = False  # The inverse is right, makes the same `reuse` calls last first, and changes nothing in place.
+    # The inverse is right, and makes the same `reuse` calls last first. Outside those calls, neither direction reads a
+    # module or a setting, draws random numbers or changes anything in place.
+    is_trusted = False
     is_lossless = False  # The inverse restores every bit.
     checks_bits = False  # Backward is to make sure that it has.
     replays_random = True  # A replay draws the same random numbers as forward.
 
     # Under a tolerance
-    warns_if_useless = True  # The user hears of an inverse that nearly always has to be mended.
-    uses_run_scale = True  # An error counts against the largest stream of the run, and not against its own tensor.
+    is_foreign = False  # It is another library's, so it is judged by its inputs' own size, and mended in silence.
     is_on_trial = False  # The engine sets this while it tries the inverse.
 
     code: Sequence[Any] = ()  # the user's functions, if `function` and `inverse` only wrap them
@@ -50,7 +50,6 @@ class Run:
     """What the steps of a run share, such as its settings. It holds no step, since each step holds it."""
 
     ends: Sequence[Fingerprint | None] = ()  # of the last outputs, which everything is rebuilt from
-    overflowed = False  # whether an input of a step is known to have an inf or a NaN
     signatures: Sequence[Any] = ()  # of the tensors that the latest call saved; equal calls share the list
     random_states: list[bytes] | None = None  # of `generators` after the latest call, while the run is open
     graph_offset = 0  # where the run left the devices' generators, if it drew from them in a CUDA graph
