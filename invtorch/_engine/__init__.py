@@ -38,8 +38,8 @@ Each folder imports only from those above it in this list:
     forward      Records the steps, and hooks their replays into the graph
     inspection   Trial runs and measurements, which no ordinary step needs
 
-The files beside this one define the names that users import. A stored model may name them, so they never move. Any
-folder but `private` may import `errors` and `scope`, and none imports the others.
+The files beside this one define the names that users import. A stored model may name them, so they never move. Of
+these files, the folders import only `errors` and `scope`, and `private` imports none.
 
 To follow one call, read `steps.run` and `steps.step` for what it leaves behind. Then read `checkpoint`,
 `forward.recorder`, `forward.recording` and `forward.edge`, and last `backward.passes` and `backward.inversion`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from ..steps.step import Step
 from .rerun import rerun
 
 Pairs = list[tuple[Fingerprint, Fingerprint]]  # forward's and a replay's
+_differing_sample = attrgetter("differing_sample")
 
 
 def rebuild(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> Sequence[Any]:
@@ -27,7 +29,7 @@ def rebuild(step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge)
     pairs: Pairs = []
     results = invert(step, outputs, fill, pairs if step.run.options.check else None)
     step.is_rounded = not step.bijection.is_lossless or step.reads_rounded_values()
-    inputs = _conform(step, results, outputs) if step.layouts else results
+    inputs = _arrange_inputs(step, results, outputs) if step.layouts else results
     if step.expected:
         _check_inputs(step, inputs, results, outputs, judge)
     for expected, actual in pairs:
@@ -63,7 +65,7 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
             step.on_reuse = functools.partial(calls[0].repeat, fill, may_rerun)
         else:
             step.on_reuse = lambda *request: calls.pop().repeat(fill, may_rerun, *request)
-        results = step.replay(inverse, outputs, context, False, False, undo)
+        results = step.replay(inverse, outputs, context, has_grad=False, fill=False, undo=undo)
         return results if type(results) is list else spread(results)
 
     given = outputs if step.later is not None else tensors_in(outputs)
@@ -77,7 +79,7 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
         if pairs is not None:
             pairs.extend(call.pairs(tensors, outputs))
         if call.is_ambiguous:
-            result = call.repeat(False, False, fn, args, kwargs, tensors)
+            result = call.repeat(fill=False, may_rerun=False, fn=fn, args=args, kwargs=kwargs, tensors=tensors)
         else:
             result = call.repeat(fill, may_rerun, fn, args, kwargs, tensors)
         parts = [result, *tensors] if type(result) is Tensor else [*tensors_in(result), *tensors]
@@ -90,7 +92,7 @@ def invert(step: Step, outputs: Sequence[Any], fill: bool, pairs: Pairs | None) 
         step.on_reuse, step.outcomes = functools.partial(log.collect, step), {}
     if step.run.devices and step.run.is_on_cpu:  # Forward cannot tell whether the inverse takes gradients.
         keep_backward_on_this_thread(undo)
-    results = spread(step.replay(inverse, outputs, context, False, False, undo))
+    results = spread(step.replay(inverse, outputs, context, has_grad=False, fill=False, undo=undo))
     if private.versions(given) != versions:
         raise InversionError(
             f"{describe(step.layer)}: the inverse changed its argument in place, and that is the layer's output. "
@@ -113,7 +115,7 @@ def _inverse_after_call(step: Step, undo: Undo, /, *outputs: Any, **context: Any
     return step.bijection.inverse(*outputs, **context)
 
 
-def _conform(step: Step, results: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+def _arrange_inputs(step: Step, results: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
     """Lays the inputs out as they were in forward."""
     inputs: list[Any] = []
     for index, layout in enumerate(step.layouts):
@@ -124,11 +126,11 @@ def _conform(step: Step, results: Sequence[Any], outputs: Sequence[Any]) -> list
         elif index in step.handed_on:
             inputs.append(layout.arrange(outputs[step.handed_on[index]]))
         else:
-            inputs.append(_conformed(step, index, layout, results[index]))
+            inputs.append(_checked_input(step, index, layout, results[index]))
     return inputs
 
 
-def _conformed(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tensor:
+def _checked_input(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tensor:
     """Makes sure that the inverse returned the right kind of tensor. Autocast may have changed its dtype."""
     if not isinstance(rebuilt, Tensor):
         found = f"a {type(rebuilt).__name__}"
@@ -148,8 +150,8 @@ def _conformed(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tensor:
 
 def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], outputs: Any, judge: verify.Judge) -> None:
     advice = verify.BUILT_IN if step.bijection.is_trusted else verify.INVERSE
-    for call in step.reuses if advice is verify.INVERSE else ():
-        advice = verify.INVERSE_OR_STATE if call.differing_sample else advice
+    if advice is verify.INVERSE and any(map(_differing_sample, step.reuses)):
+        advice = verify.INVERSE_OR_STATE  # A `reuse` call has replayed differently too.
     for index, expected in step.expected.items():
         actual = Fingerprint(inputs[index], step.bijection.checks_bits and not step.is_rounded)
         if expected.pending is not None and actual.pending is None:

@@ -48,7 +48,7 @@ class Mender:
     """What one backward pass has learnt about its inverses, and the inputs that it has recomputed."""
 
     def __init__(self) -> None:
-        self.kept: dict[Step, Sequence[Any]] = {}
+        self.recomputed: dict[Step, Sequence[Any]] = {}
         self.ready: dict[Step, Sequence[Any]] = {}  # the inputs of steps that have passed their trial early
         self.reach = 0  # how many inverses have run since the last exact input
         self.most_kept = 0.0  # the most inputs that one recomputation may keep
@@ -57,7 +57,7 @@ class Mender:
 
     def rewind(self, step: Step, outputs: Sequence[Any], fill: bool, judge: verify.Judge) -> bool:
         """Rebuilds or recomputes the inputs, and fills the slots. False if no exact input is left to start from."""
-        if (inputs := self.kept.pop(step, None)) is None:
+        if (inputs := self.recomputed.pop(step, None)) is None:
             self.reach += 1
             if (failure := self._try_inverse(step, outputs, fill)) is None:
                 self.successes[step.run.gauge] += 1
@@ -69,7 +69,8 @@ class Mender:
             has_overflowed = any(each.overflowed for each in step.run.ends if each)  # which no inverse can undo
             if self.reach == 1 and not (step.bijection.is_foreign or has_overflowed or failure == BLAMELESS):
                 failures = self.failures.setdefault(step.run.gauge, [])
-                failure += _OVER_A_STRETCH * (step.bijection.log is not None and "relative error" in failure)
+                if step.bijection.log is not None and "relative error" in failure:  # drift, and not an exception
+                    failure += _OVER_A_STRETCH
                 failures.append(_Failure(step.layer, failure, step.has_reuses(), step.run.options.observer))
         self.reach = 0
         _accept(step, inputs, judge)
@@ -115,7 +116,7 @@ class Mender:
         room = pace.fitting - 1 if pace is not None and step.bijection.log is None else 0
         for _ in range(min(room, self.successes[step.run.gauge])):
             earlier = step.earlier() if step.earlier is not None else None
-            if earlier is None or earlier.later is not step or earlier in self.kept or earlier.is_filled:
+            if earlier is None or earlier.later is not step or earlier in self.recomputed or earlier.is_filled:
                 return
             if earlier.dropped or not earlier.inverts or earlier.bijection.log is not None:
                 return
@@ -128,7 +129,7 @@ class Mender:
     def _from_exact_inputs(self, target: Step) -> Sequence[Any] | None:
         """Recomputes the inputs of `target` from the nearest exact ones before it, if any are left."""
         path = [target]
-        while path[-1] not in self.kept and (link := path[-1].earlier) is not None:
+        while path[-1] not in self.recomputed and (link := path[-1].earlier) is not None:
             if (earlier := link()) is None or earlier.is_released:
                 return None
             path.append(earlier)
@@ -136,16 +137,16 @@ class Mender:
         self.most_kept = max(self.most_kept, 2 * math.sqrt(len(path)))
         gap = max(2 * self.reach // 3, math.ceil(len(path) / self.most_kept))
         step = path.pop()
-        inputs = self.kept[step] if step in self.kept else _inputs_from(step, ())
+        inputs = self.recomputed[step] if step in self.recomputed else _inputs_from(step, ())
         while path:
             result, step = map_leaves(Tensor.detach, recompute(step, inputs)), path.pop()
             inputs = _inputs_from(step, result)
             if path and len(path) % gap == 0 and step.inverts:
-                self.kept[step] = inputs
+                self.recomputed[step] = inputs
         return inputs
 
     def warn(self) -> None:
-        self.kept.clear()
+        self.recomputed.clear()
         self._drop_ready()
         for gauge, failures in self.failures.items():
             if len(failures) <= self.successes[gauge]:

@@ -180,6 +180,7 @@ def _rewind(step: Step, fill: bool, current: Pass) -> None:
             if not current.in_backward:  # A device's thread may be waiting for this read to end.
                 keep_backward_on_this_thread(undo)
             run.settings.apply(undo)
+            # If nothing had to be changed, the next steps with these settings can skip this block.
             current.settings = run.settings if fill and not undo else None
         for trees in current.graph_trees:
             enter(private.same_iteration(trees), undo)

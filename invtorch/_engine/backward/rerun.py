@@ -65,6 +65,7 @@ def rerun(step: Step, inputs: Sequence[Any], fill: bool) -> Any:
     bijection, calls = step.bijection, iter(step.reuses)
     if bijection.log is not None:
         outputs = _rerun_stretch(step, args, context, fill)
+        # A second try makes every `reuse` call itself, so it cannot mix them up.
         return rerun(step, inputs, fill) if outputs is None else outputs
     undo: Undo = []
 

@@ -64,8 +64,8 @@ class Sample(fingerprint.Summary):
 
     __slots__ = ("early", "patterns", "positions")
 
-    def __init__(self, tensors: Sequence[Tensor], positions: list[int], is_kept: bool = True, early: int = 0) -> None:
-        """A sample that `is_kept` until backward packs its numbers, which takes time and saves memory.
+    def __init__(self, tensors: Sequence[Tensor], positions: list[int], is_packed: bool = True, early: int = 0) -> None:
+        """A sample that has to last until backward `is_packed`, which takes time and saves memory.
 
         The last `early` positions are from the start of a stretch.
         """
@@ -88,7 +88,7 @@ class Sample(fingerprint.Summary):
                 numbers += tensor.detach().as_strided((pattern.number,), (pattern.step,)).tolist()
             patterns.append(pattern)
         self.positions, self.patterns, self.early, self.pending = positions, patterns, early, None
-        self.numbers = array("f", numbers) if is_kept else numbers
+        self.numbers = array("f", numbers) if is_packed else numbers
         if on_device:
             with without_autograd(), without_autocast():
                 views = list(starmap(Tensor.as_strided, on_device))

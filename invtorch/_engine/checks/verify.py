@@ -101,7 +101,7 @@ RANKS_MAY_PART = (
 # The error of the latest warning, by the first layer of a run and then by kind, so that no kind silences another
 _warned = WeakIdKeyDictionary()
 
-_overflows_in_float16 = itertools.count()  # in this process
+_overflows_in_float16 = itertools.count()  # in this process. It gives 0 first, so the first one is silent.
 
 
 class Observer(Protocol):

@@ -86,7 +86,8 @@ class Lineage:
     """
 
     def __init__(self, first: Step, last: Step, before: Lineage | None) -> None:
-        self.first, self.last, self.before = first, last, before
+        self.last = last
+        self.first, self.before = first, before  # These are never read, only held.
 
     def can_serve(self, options: Options) -> bool:
         """Whether a run with `options` can count on it. A budget may still release the steps that wait for it."""
@@ -244,7 +245,8 @@ class OpenRun:
         def stream_of(tensor: Tensor) -> Stream:
             if (stream := streams.get(id(tensor))) is None:
                 stream = streams[id(tensor)] = Stream(tensor)
-                stream.version = -1 if is_stale else stream.version
+                if is_stale:
+                    stream.version = -1  # No tensor has that version, so a read raises that it was modified.
                 if (base := private.base(tensor)) is not None:  # to drop a view of a kept tensor would free nothing
                     kept = (self.args[index] for index, each in first.held.items() if each.is_kept)
                     stream.is_kept = any(private.root(each) is base for each in kept)

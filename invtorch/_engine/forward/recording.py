@@ -75,10 +75,11 @@ class Recording:
         step, bijection, run = self.step, self.bijection, self.step.run
         self._take_snapshot(context)
         versions = None if bijection.is_trusted else private.versions(self.tensors)
-        is_usual = step.generators is run.generators
-        result = step.record(bijection.function, args, context, self.unpack, run.random_states if is_usual else None)
+        draws_as_run = step.generators is run.generators
+        states = run.random_states if draws_as_run else None
+        result = step.record(bijection.function, args, context, self.unpack, states)
         if not bijection.is_trusted:
-            run.random_states = step.random_after if is_usual else None
+            run.random_states = step.random_after if draws_as_run else None
         step.random_after = None
         snapshot = step.snapshot
         if snapshot and (snapshot.invertibles or snapshot.written) and (step.changed_state or snapshot.copies):
@@ -107,9 +108,9 @@ class Recording:
             step.snapshot = step.snapshot.unshared()
             step.constants, aliases = step.snapshot.freeze(constants)
             if not aliases.keys().isdisjoint(map(id, self.args)) or any(map(vars, aliases.values())):
-                self._share(aliases)
+                self._use_one_alias(aliases)
 
-    def _share(self, aliases: dict[int, Tensor]) -> None:
+    def _use_one_alias(self, aliases: dict[int, Tensor]) -> None:
         """Gives a replay one alias in every place, for a context tensor that is also an input or has attributes."""
         inputs = set(map(id, self.args))
         aliases = {key: alias for key, alias in aliases.items() if key in inputs or vars(alias)}
@@ -151,8 +152,8 @@ class Recording:
             call.key, tensors = key_of(fn, args, kwargs, self.context)
             if (settings := current_settings(run.devices)) is not run.settings:
                 call.settings = settings
-        is_usual = bijection.replays_random and not run.devices
-        call.generators = run.generators if is_usual else self._generators(call.snapshot)
+        needs_only_cpu = bijection.replays_random and not run.devices  # This shortcut spares a Python call.
+        call.generators = run.generators if needs_only_cpu else self._generators(call.snapshot)
         call.layouts, counted = list(map(self.layout_of, tensors)), list(filterfalse(Tensor.is_inference, tensors))
         versions = list(map(private.saved_version, counted))
         step.reuses.append(call)
@@ -161,9 +162,9 @@ class Recording:
             if len(tensors) > 1 and not bijection.is_trusted:
                 call.note_repeats(tensors)
             fn, args, kwargs = call_compiled, (compiler, fn, args, kwargs), {}
-        is_known = bijection.is_trusted and call.generators is run.generators  # nothing can have drawn since
-        result = call.record(fn, args, kwargs, self.unpack, run.random_states if is_known else None)
-        run.random_states, call.random_after = call.random_after if is_known else None, None
+        knows_states = bijection.is_trusted and call.generators is run.generators  # Nothing can have drawn since.
+        result = call.record(fn, args, kwargs, self.unpack, run.random_states if knows_states else None)
+        run.random_states, call.random_after = call.random_after if knows_states else None, None
         call.seal(result, tensors, run)
         if call.snapshot.copies:
             call.exempt_slots(call.snapshot.copies, ())

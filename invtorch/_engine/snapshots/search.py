@@ -70,7 +70,7 @@ class Search:
         self.watched: list[Tensor] = []  # the parameters in those, and whatever a subclass adds
         self.places: list[tuple[Place, Any]] = []  # every other piece of state, with its value
         self.module_ids: set[int] = set()
-        self.reached: list[Any] = []  # the modules and the code that this very search has come to
+        self.untested: list[Any] = []  # the modules and the code that the call is to test for rebinding
         self.seen: dict[Any, Any] = {}  # holds the objects, so that no id comes twice
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Any:
@@ -166,7 +166,7 @@ class Search:
                         break
                 else:
                     dicts.append(parameters)
-                    if has_frozen and WRITTEN.get((id(module), module.training), True):
+                    if has_frozen and WRITTEN.get((id(module), module.training), True):  # True until it is known
                         self.frozen_parameters(module, parameters)
             if buffers:
                 self.buffers(module, buffers)
@@ -181,7 +181,7 @@ class Search:
                     seen[id(child)] = child
                     modules.append(child)
         self.module_ids.update(map(id, modules))
-        self.reached += modules
+        self.untested += modules
 
     def _attributes(self, attributes: dict[str, Any]) -> None:
         contents, visited = attributes.copy(), []
@@ -271,7 +271,7 @@ class Search:
 
     def _variables(self, function: FunctionType, variables: list[tuple[Place | None, str, Any]]) -> None:
         self.has_user_code = True
-        self.reached.append(function.__code__)
+        self.untested.append(function.__code__)
         names, namespace = names_in(function.__code__), function.__globals__
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             variables.append((None, "a default argument", default))

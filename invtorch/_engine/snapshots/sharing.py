@@ -32,10 +32,11 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     snapshot = Snapshot((module,))
     may_fall_back = snapshot.recurrents or snapshot.has_lazy_module or snapshot.has_cuda_graph
     is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
-    if not (is_special or snapshot.stand_ins or len(snapshot.places) > len(snapshot.in_training)):
+    has_other_places = len(snapshot.places) > len(snapshot.in_training)  # than the buffers of those modules
+    if not (is_special or snapshot.stand_ins or has_other_places):
         shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot
-        shared = shared.copy() if shared.reached else shared  # Only this call is to be tested for rebinding.
-        shared.seen, shared.is_shared, shared.reached = dict.fromkeys(shared.seen), True, []
+        shared = shared.copy() if shared.untested else shared  # Only this call is to be tested for rebinding.
+        shared.seen, shared.is_shared, shared.untested = dict.fromkeys(shared.seen), True, []
         shared.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
         _latest[id(module)] = shared
     return snapshot
@@ -48,7 +49,8 @@ def forget_snapshot(module_id: int) -> None:
     every call would always be tested, so this holds only if its snapshot has served two calls.
     """
     if (shared := _latest.pop(module_id, None)) is not None and shared.has_served:
-        NEVER_REBINDS.update(dict.fromkeys(filter(NEVER_REBINDS.get, shared.module_ids)))
+        passed = filter(NEVER_REBINDS.get, shared.module_ids)
+        NEVER_REBINDS.update(dict.fromkeys(passed, None))
 
 
 def _without_copies(snapshot: Snapshot, root: nn.Module) -> Snapshot:

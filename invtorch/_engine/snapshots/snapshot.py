@@ -97,8 +97,8 @@ class Snapshot(Search):
     def add(self, roots: Iterable[Any]) -> None:
         for root in roots:
             self.visit(root)
-        if self.reached and (not self.has_user_code or all(map(NEVER_REBINDS.get, map(id, self.reached)))):
-            self.reached = []  # so the call needs no test for rebinding
+        if self.untested and (not self.has_user_code or all(map(NEVER_REBINDS.get, map(id, self.untested)))):
+            self.untested = []
         new = self.dicts[len(self.saved) :]
         self.saved += map(dict.copy, new)
         self._sizes += map(len, new)
@@ -220,7 +220,7 @@ class Snapshot(Search):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
-        self.reached = []
+        self.untested = []
 
     def _end_probes(self) -> None:
         with private.without_dispatch_modes():

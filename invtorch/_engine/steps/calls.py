@@ -43,10 +43,10 @@ class Call(Tape):
     rebinds: bool = False  # whether it gives a saved result new data
     changed_state: bool = False  # True if it may have changed something in its snapshot
     memories: Sequence[Any] = ()  # what `remember` keeps
+    is_replay: bool = False  # True from its first replay on
     # While its code runs
     on_reuse: Callable[[Any, Any, Any], Any] | None = None  # serves the `reuse` calls that the code makes
     saver: Any = None  # what its saved-tensor hook is bound to: the call itself in forward, and a list in a replay
-    is_replay: bool = False
     to_recall: Sequence[Any] = ()  # in a replay, the memories that have not been handed out
 
     # Forward
@@ -69,7 +69,7 @@ class Call(Tape):
         if before is None:
             before = list(map(call, map(_first, self.generators)))
         if snapshot.has_user_code or state.is_watching:
-            result = self._record_users(code, args, kwargs, unpack)
+            result = self._record_user_code(code, args, kwargs, unpack)
             snapshot = self.snapshot
         else:
             result = self.record_bare(code, args, kwargs, unpack)
@@ -91,7 +91,7 @@ class Call(Tape):
         is_sparse = all(tensor.is_sparse for tensor, version in pairs if private.saved_version(tensor) != version)
         return reasons.CHANGED_SPARSE if is_sparse else reasons.CHANGED_WEIGHT
 
-    def _record_users(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
+    def _record_user_code(self, code: Callable[..., R], args: Any, kwargs: Any, unpack: Any) -> R:
         """Makes a call of the user's code. It watches for modules that the search has missed, and curbs TorchScript."""
         snapshot: Any = self.snapshot
         was_watching, optimises = state.is_watching, snapshot.has_user_code and private.may_optimise_scripts()
@@ -103,7 +103,7 @@ class Call(Tape):
                 private.may_optimise_scripts(False)
             if is_watched is not was_watching:
                 private.watch_module_calls(_on_module_call, is_watched)
-            record = self._record_closely if snapshot.reached else self.record_bare
+            record = self._record_closely if snapshot.untested else self.record_bare
             return record(code, args, kwargs, unpack)
         finally:
             state.is_watching = was_watching
@@ -189,7 +189,7 @@ class Call(Tape):
                 if undo:
                     roll_back(undo)
             finally:
-                if undo:
+                if undo:  # once more, in case Ctrl-C has interrupted it
                     roll_back(undo)
                 private.set_grad_enabled(had_grad)
 

@@ -31,8 +31,8 @@ class Bijection:
     is_on_trial = False  # The engine sets this while it tries the inverse.
 
     code: Sequence[Any] = ()  # the user's functions, if `function` and `inverse` only wrap them
-    pace: Any = None  # for a part of a loop: its `Pace`
-    log: Any = None  # and, if it has several turns, its `ReuseLog`
+    pace: Any = None  # for a part of a loop that has an inverse: the loop's `Pace`
+    log: Any = None  # for several turns of any loop: their `ReuseLog`
 
     def __init__(self, function: Any, inverse: Any, layer: Any) -> None:
         """`layer` is the module or function that reports are to name."""

@@ -34,9 +34,9 @@ class Step(Call):
     layouts: Sequence[Any] = ()  # of each input (None if it is no tensor); empty if no replay needs them
     handed_on: dict[int, int] = field(default_factory=dict)  # the position of each input that is also an output
     expected: dict[int, Fingerprint] = field(default_factory=dict)  # of the inputs that are checked, by position
-    inverts: bool = True  # False if it has all its inputs
+    inverts: bool = True  # whether backward runs the inverse, which it need not if the step holds every input
     is_filled: bool = True  # whether backward can use its slots without a replay
-    is_released: bool = False
+    is_released: bool = False  # Once `release` has run, it cannot be replayed.
 
     # Inside a run, a step finds its outputs in the next step, which has rebuilt them as its inputs.
     later: Step | None = None
@@ -82,7 +82,8 @@ class Step(Call):
 
     def empty(self) -> None:
         """Drops the saved tensors."""
-        self.is_filled, self.outcomes = self.is_released, None
+        self.is_filled = self.is_released  # A released step has let go of its slots, which stay full.
+        self.outcomes = None
         for call in self.reuses:
             call.is_filled, call.outcome = False, None
             for slot in call.slots:

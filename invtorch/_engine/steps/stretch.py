@@ -1,7 +1,8 @@
 """Several turns of a loop as one step, so that they share its snapshot, its fingerprints and its check.
 
 The inverse of a stretch goes through the turns backwards, with the modules and generators as they were before the
-first. So turns can share a step only while they are *steady*: they change no state and draw no random numbers.
+first. So in a loop with an inverse, turns can share a step only while they are *steady*: they change no state and draw
+no random numbers.
 """
 
 from __future__ import annotations

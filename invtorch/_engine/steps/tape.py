@@ -124,7 +124,7 @@ class Tape(_Linkable):
         for slot, tensor, (_, _, version) in zip(self.slots, tensors, signatures):  # noqa: B905
             slot[:] = tensor, version
         if (sample := self.sample) is not None:
-            again = Sample([*tensors, result], sample.positions, is_kept=False)
+            again = Sample([*tensors, result], sample.positions, is_packed=False)
             is_alike = again.patterns == sample.patterns and again.pending is None
             agrees = is_alike and math.dist(sample.numbers, again.numbers) <= _NEGLIGIBLE
             self.differing_sample = None if agrees else again
