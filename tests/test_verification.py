@@ -1,5 +1,7 @@
 """A wrong or drifting inverse is noticed, and a failure leaves everything usable."""
 
+import pickle
+
 import pytest
 import torch
 from blocks import Plain, Subclass, all_forms, assert_same, batch, freeing_forms, loss, stack
@@ -277,6 +279,43 @@ def test_an_exception_inside_a_block(form, when):
         loss(net(x)).backward()
 
     assert_same(form, program, subnet=lambda: mlp(4, nn.BatchNorm1d(8), nn.Dropout(), Failing()))
+
+
+class Coded(Exception):
+    def __init__(self, code):
+        self.code = code
+
+    def __str__(self):
+        return f"code {self.code:d}"
+
+
+class CodedRuntimeError(RuntimeError):
+    def __init__(self, code):
+        super().__init__(f"code {code:d}")
+        self.code = code
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Coded(3),
+        lambda: CodedRuntimeError(3),
+        lambda: KeyError("gain"),
+        lambda: FileNotFoundError(2, "no table"),
+        lambda: UnicodeDecodeError("ascii", b"\xff", 0, 1, "no text"),
+    ],
+)
+def test_the_explanation_survives_any_class_of_exception(make):
+    def inverse(y):
+        raise make()
+
+    original = make()
+    with pytest.raises(type(original)) as caught:
+        invertible_checkpoint(lambda x: x.sinh(), inverse, batch() * 1).sum().backward()
+    assert vars(caught.value) == vars(original)
+    for error in caught.value, pickle.loads(pickle.dumps(caught.value)):  # as a pool of processes hands it on
+        assert isinstance(error, InversionError)
+        assert f"raised {type(original).__name__} when backward replayed it: {original}." in str(error)
 
 
 def test_drift_is_reported_to_a_read_outside_backward_too(checks):

@@ -88,6 +88,15 @@ def refuse_backward(layer: Any, outputs: list[Tensor], why: str) -> None:
             output.register_hook(refuse)
 
 
+class _Combined(InversionError):
+    """The first base of an error that is also of a user's class. That class must not get to handle the message."""
+
+    __init__, __str__ = Exception.__init__, Exception.__str__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InversionError, self.args
+
+
 def failed_replay(layer: Any, error: Exception, suspects: str) -> InversionError:
     """Explains an exception from the user's code. The result is of its class too, so handlers still catch it."""
     if isinstance(error, AttributeError) and isinstance(error.obj, Tensor):
@@ -100,6 +109,8 @@ def failed_replay(layer: Any, error: Exception, suspects: str) -> InversionError
         f"{LAST_RESORT}"
     )
     try:
-        return type("InversionError", (InversionError, type(error)), {"__module__": __name__})(message)
+        combined = type("InversionError", (_Combined, type(error)), {"__module__": __name__})(message)
     except TypeError:  # some classes cannot be combined
         return InversionError(message)
+    vars(combined).update(vars(error))
+    return combined
