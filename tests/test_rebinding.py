@@ -13,7 +13,7 @@ from programs import plain_scan
 from torch import nn
 from torch.testing import assert_close
 
-from invtorch import InvertibleSequential, convert, disabled, reuse, scan
+from invtorch import InvertibleModule, InvertibleSequential, convert, disabled, reuse, scan
 from invtorch._engine.snapshots.verdicts import NEVER_REBINDS
 from invtorch._engine.steps.calls import Call
 from invtorch.nn import AdditiveCoupling
@@ -100,6 +100,43 @@ def test_from_a_later_step_on(form):
         three_steps(net)
 
     assert_same(form, program, subnet=lambda: Rounding(is_on=False))
+
+
+@all_forms
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_after_a_call_that_raised(form, steps_before):
+    def program(net):
+        for _ in range(steps_before):
+            loss(net(batch())).backward()
+        with pytest.raises(RuntimeError):
+            net(batch().repeat(1, 2))
+        three_steps(net)
+
+    assert_same(form, program, subnet=Rounding)
+
+
+def test_in_a_method_that_a_layer_reuses():
+    class Layer(InvertibleModule):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Linear(4, 4, dtype=torch.float64)
+
+        def shift(self, b):
+            p = self.first(b).sigmoid()
+            p.data = p.data.round()
+            return p
+
+        def function(self, a, b):
+            return b, a + reuse(self.shift, b)
+
+        def inverse(self, b, y):
+            return y - reuse(self.shift, b), b
+
+    layer, (a, b) = Layer(), batch().chunk(2, 1)
+    expected = torch.autograd.grad(loss(a + layer.shift(b)), layer.first.weight)
+    for _ in range(3):
+        with engine_runs():
+            assert_close(torch.autograd.grad(loss(layer(a * 1, b * 1)[1]), layer.first.weight), expected)
 
 
 @all_forms

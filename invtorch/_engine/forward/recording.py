@@ -134,6 +134,8 @@ class Recording:
 
     def _on_reuse(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step, bijection = self.step, self.bijection
+        if not (bijection.is_trusted or is_inside_step()):
+            return call_plainly(step, fn, args, kwargs)
         run, call = step.run, ReuseCall(step.layer, [])
         tensors: Sequence[Tensor]
         if len(args) == 1 and not kwargs and type(args[0]) is Tensor and isinstance(fn, nn.Module):
@@ -146,8 +148,6 @@ class Recording:
             call.snapshot = snapshot_with(module, (fn,), others)
         if bijection.is_trusted:
             call.has_effects = False
-        elif not is_inside_step():
-            return call_plainly(step, fn, args, kwargs)
         else:
             call.key, tensors = key_of(fn, args, kwargs, self.context)
             if (settings := current_settings(run.devices)) is not run.settings:

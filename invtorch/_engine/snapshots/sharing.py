@@ -23,12 +23,13 @@ _collections = 0  # that the garbage collector has begun since the last full one
 
 def snapshot_of(module: nn.Module) -> Snapshot:
     """Calls of a module that has not changed skip the search. Unless it has buffers to copy, they share a snapshot."""
-    if (shared := _latest.get(id(module))) is not None and shared.is_current():
+    shared = _latest.get(id(module))
+    if shared is not None and (shared.has_served or _is_cleared(shared)) and shared.is_current():
         shared.has_served = True
         return _with_new_copies(shared, module) if shared.in_training else shared
     if type(module) in weakref.ProxyTypes:
         return snapshot_of(referent(module))
-    forget_snapshot(id(module))
+    _forget_snapshot(id(module))
     snapshot = Snapshot((module,))
     may_fall_back = snapshot.recurrents or snapshot.has_lazy_module or snapshot.has_cuda_graph
     is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
@@ -42,7 +43,12 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     return snapshot
 
 
-def forget_snapshot(module_id: int) -> None:
+def _is_cleared(shared: Snapshot) -> bool:
+    """Whether its code is known not to rebind. Calls that share it are not tested, and the first may have raised."""
+    return not shared.has_user_code or all(map(NEVER_REBINDS.get, shared.module_ids))
+
+
+def _forget_snapshot(module_id: int) -> None:
     """Makes the module's next call search again.
 
     The change may have switched on code that rebinds, so that call is tested for it. A module that changes before
@@ -86,7 +92,7 @@ def _forget_modules(phase: str, info: dict[str, int]) -> None:
                 or snapshot.may_lead_to_model
                 or private.has_any_hook(snapshot.dicts, snapshot.watched)
             ):
-                forget_snapshot(key)
+                _forget_snapshot(key)
 
 
 gc.callbacks.append(_forget_modules)

@@ -10,7 +10,6 @@ from torch import Tensor
 from .. import private
 from ..basics.brake import note_look
 from ..basics.layout import is_plain, memory_of
-from ..snapshots.sharing import forget_snapshot
 from ..snapshots.snapshot import Snapshot
 from ..snapshots.verdicts import NEVER_REBINDS, note
 from .tape import Slot, Tape
@@ -50,8 +49,6 @@ def note_verdict(snapshot: Snapshot, rebinds: bool) -> None:
     """Decides whether later calls of the code that `snapshot` has found are to be tested too."""
     for each in snapshot.untested:
         note(NEVER_REBINDS, id(each), not rebinds and NEVER_REBINDS.get(id(each)) is not False, each)
-        if rebinds:
-            forget_snapshot(id(each))
 
 
 @private.never_compiled
