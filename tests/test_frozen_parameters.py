@@ -106,12 +106,26 @@ class Tied(nn.Linear):
         return (super().forward(x) + self.read).sin()
 
 
+class TiedInAFlatTensor(Tied):
+    """The memory that the two share lies behind that of a third, which it writes too."""
+
+    def __init__(self):
+        super().__init__()
+        flat = torch.zeros(8, dtype=torch.float64)
+        del self.written, self.read
+        self.count, self.written, self.read = map(frozen_parameter, (flat[:4], flat[4:], flat[4:]))
+
+    def forward(self, x):
+        self.count.data += 1
+        return super().forward(x)
+
+
 def state(net):
     return [each.clone() for each in net.parameters() if not each.requires_grad]
 
 
 @all_forms
-@pytest.mark.parametrize("subnet", [PowerIteration, Statistics, Codebook, Decaying, Tied])
+@pytest.mark.parametrize("subnet", [PowerIteration, Statistics, Codebook, Decaying, Tied, TiedInAFlatTensor])
 @pytest.mark.usefixtures("checks")
 def test_they_are_updated_once_from_the_first_call(form, subnet):
     def program(net):
@@ -171,6 +185,44 @@ def test_in_a_loop(subnet):
 
     with engine_runs():
         actual = run(scan)
+    assert_close(actual, run(plain_scan))
+
+
+class Cell(nn.Linear):
+    """Its own methods are the step of a loop, so the module itself is never called."""
+
+    def __init__(self):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.count = frozen_parameter(torch.tensor(0))
+
+    def step(self, pair, _):
+        self.count.data += 1
+        return (pair[1], pair[0] + linear(pair[1], self.weight).tanh()), (self.count * pair[1]).sin().sum()
+
+    def back(self, pair, _):
+        return pair[1] - linear(pair[0], self.weight).tanh(), pair[0]
+
+
+def checkpointed_scan(step, back, pair, xs):
+    ys = []
+    for _ in xs:
+        pair, y = invertible_checkpoint(lambda *pair: step(pair, None), None, *pair, keep_input=True)
+        ys.append(y)
+    return pair, torch.stack(ys)
+
+
+@pytest.mark.parametrize("loop", [scan, checkpointed_scan])
+def test_in_a_method_that_is_passed_as_a_function(loop):
+    def run(loop):
+        torch.manual_seed(0)
+        cell = Cell()
+        for _ in range(2):
+            last, ys = loop(cell.step, cell.back, (batch()[:, :4].clone(), batch()[:, 4:].clone()), torch.zeros(12))
+            (loss(last[1]) + ys.sum()).backward()
+        return state(cell), cell.weight.grad
+
+    with engine_runs():
+        actual = run(loop)
     assert_close(actual, run(plain_scan))
 
 

@@ -80,7 +80,7 @@ class Snapshot(Search):
         self.saved_lists: list[list[Any]] = []
         self.stand_ins: dict[int, tuple[Tensor, Any]] = {}  # what a replay sees of other tensors, and their names
         self.copies: dict[int, _Copy] = {}  # both by the id of the original
-        self.written: dict[int, Tensor] = {}  # frozen parameters that count as buffers, by the id of their storage
+        self.written: dict[Any, Tensor] = {}  # frozen parameters that count as buffers, by where their memory starts
         self.add(roots)
 
     # Forward
@@ -136,7 +136,7 @@ class Snapshot(Search):
 
     def _keep_values(self, parameter: Tensor, name: str, values: Tensor, module: nn.Module) -> None:
         """Gives a replay the very same parameter, with a clone of `values` as its data. Tied ones share a clone."""
-        first = self.written.setdefault(id(parameter.untyped_storage()), parameter)
+        first = self.written.setdefault((id(parameter.untyped_storage()), parameter.storage_offset()), parameter)
         if first is not parameter and memory_of(first) != memory_of(parameter):
             first = parameter
         self.copies[id(first)] = _Copy(first, name, private.version(first), values, module, module.training)
