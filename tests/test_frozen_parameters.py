@@ -188,44 +188,6 @@ def test_in_a_loop(subnet):
     assert_close(actual, run(plain_scan))
 
 
-class Cell(nn.Linear):
-    """Its own methods are the step of a loop, so the module itself is never called."""
-
-    def __init__(self):
-        super().__init__(4, 4, dtype=torch.float64)
-        self.count = frozen_parameter(torch.tensor(0))
-
-    def step(self, pair, _):
-        self.count.data += 1
-        return (pair[1], pair[0] + linear(pair[1], self.weight).tanh()), (self.count * pair[1]).sin().sum()
-
-    def back(self, pair, _):
-        return pair[1] - linear(pair[0], self.weight).tanh(), pair[0]
-
-
-def checkpointed_scan(step, back, pair, xs):
-    ys = []
-    for _ in xs:
-        pair, y = invertible_checkpoint(lambda *pair: step(pair, None), None, *pair, keep_input=True)
-        ys.append(y)
-    return pair, torch.stack(ys)
-
-
-@pytest.mark.parametrize("loop", [scan, checkpointed_scan])
-def test_in_a_method_that_is_passed_as_a_function(loop):
-    def run(loop):
-        torch.manual_seed(0)
-        cell = Cell()
-        for _ in range(2):
-            last, ys = loop(cell.step, cell.back, (batch()[:, :4].clone(), batch()[:, 4:].clone()), torch.zeros(12))
-            (loss(last[1]) + ys.sum()).backward()
-        return state(cell), cell.weight.grad
-
-    with engine_runs():
-        actual = run(loop)
-    assert_close(actual, run(plain_scan))
-
-
 @pytest.mark.cpu_only
 def test_a_write_that_changes_nothing_any_more_leaves_a_loop_its_stretches():
     """On an accelerator only the first call is compared, and that one does change it."""

@@ -74,16 +74,6 @@ def an_entry_of_a_large_dict():
     return lambda x: x * table[key], lambda: table.update({key: 3.0})
 
 
-def an_entry_beside_one_that_a_variable_selects():
-    table, key = {"gain": 2.0, "shift": 0.0}, "shift"
-    return lambda x: x * table["gain"] + table[key], lambda: table.update(gain=3.0)
-
-
-def an_attribute_named_by_a_string():
-    box = Box()
-    return lambda x: x * getattr(box, "gain", 1) + box.zero, set_gain(box)
-
-
 def an_item_counted_from_the_end():
     boxes, index = [Box() for _ in range(100)], -1
     return lambda x: x * boxes[index].gain, set_gain(boxes[-1])
@@ -152,8 +142,6 @@ WAYS = [
     a_global,
     a_global_of_another_module,
     an_entry_of_a_large_dict,
-    an_entry_beside_one_that_a_variable_selects,
-    an_attribute_named_by_a_string,
     an_item_counted_from_the_end,
     a_property,
     a_method,

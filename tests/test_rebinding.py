@@ -115,28 +115,36 @@ def test_after_a_call_that_raised(form, steps_before):
     assert_same(form, program, subnet=Rounding)
 
 
-def test_in_a_method_that_a_layer_reuses():
+@pytest.mark.parametrize("names", [("rounding", "smooth"), ("smooth", "rounding")])
+def test_in_one_of_the_methods_that_a_layer_reuses(names):
     class Layer(InvertibleModule):
         def __init__(self):
             super().__init__()
-            self.first = nn.Linear(4, 4, dtype=torch.float64)
+            self.linear, self.names = nn.Linear(4, 4, dtype=torch.float64), names
 
-        def shift(self, b):
-            p = self.first(b).sigmoid()
+        def smooth(self, x):
+            return self.linear(x).tanh()
+
+        def rounding(self, x):
+            p = self.linear(x).sigmoid()
             p.data = p.data.round()
             return p
 
         def function(self, a, b):
-            return b, a + reuse(self.shift, b)
+            a = a + reuse(getattr(self, self.names[0]), b)
+            return a, b + reuse(getattr(self, self.names[1]), a)
 
-        def inverse(self, b, y):
-            return y - reuse(self.shift, b), b
+        def inverse(self, a, b):
+            b = b - reuse(getattr(self, self.names[1]), a)
+            return a - reuse(getattr(self, self.names[0]), b), b
 
-    layer, (a, b) = Layer(), batch().chunk(2, 1)
-    expected = torch.autograd.grad(loss(a + layer.shift(b)), layer.first.weight)
+    def gradient(call):
+        return torch.autograd.grad(loss(sum(call(a * 1, b * 1))), layer.linear.weight)
+
+    layer, (a, b) = Layer(), batch().detach().chunk(2, 1)
     for _ in range(3):
         with engine_runs():
-            assert_close(torch.autograd.grad(loss(layer(a * 1, b * 1)[1]), layer.first.weight), expected)
+            assert_close(gradient(layer), gradient(layer.function))
 
 
 @all_forms
@@ -223,6 +231,15 @@ def test_code_that_rebinds_nothing_is_not_watched_again(form, subnet):
     three_steps(net)
     with engine_runs(), mock.patch.object(Call, "_record_closely", side_effect=AssertionError):
         three_steps(net)
+
+
+def test_a_module_that_no_longer_rebinds_is_not_watched_again():
+    layer = AdditiveCoupling(Rounding()).double()
+    three_steps(layer)
+    layer.f.is_on = False
+    three_steps(layer)
+    with engine_runs(), mock.patch.object(Call, "_record_closely", side_effect=AssertionError):
+        three_steps(layer)
 
 
 def test_a_module_whose_attribute_moves_between_steps_is_not_watched_again():

@@ -26,6 +26,7 @@ from ..scope import is_inside_step, state
 from ..snapshots.mentions import has_inverse
 from ..snapshots.sharing import snapshot_of, snapshot_with
 from ..snapshots.snapshot import Snapshot
+from ..snapshots.verdicts import NEVER_REBINDS
 from ..steps.reuse_calls import Identity, ReuseCall, call_plainly, key_of
 from ..steps.run import Bijection, Run
 from ..steps.step import Step
@@ -146,6 +147,9 @@ class Recording:
             owner = fn.__self__ if type(fn) is MethodType and has_inverse(fn.__self__) else fn
             module = next((each for each in (owner, *others) if isinstance(each, nn.Module)), None)
             call.snapshot = snapshot_with(module, (fn,), others)
+            if owner is not fn and call.snapshot.has_user_code and not NEVER_REBINDS.get(id(fn.__func__)):
+                call.snapshot = call.snapshot.unshared()  # What holds for one method of the layer need not for another.
+                call.snapshot.untested.append(fn.__func__)
         if bijection.is_trusted:
             call.has_effects = False
         else:

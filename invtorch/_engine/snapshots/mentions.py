@@ -21,7 +21,6 @@ class Mentions(NamedTuple):
     names: frozenset[str]  # the globals and attributes in a function's code
     stored: frozenset[str]  # the attributes that it assigns to
     indices: set[Any]  # the integers and strings among its variables and arguments
-    strings: frozenset[str]  # in its code. They may be keys or messages, so they only add to other mentions.
 
 
 def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, Any, Any]]:
@@ -36,9 +35,7 @@ def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, 
         positions = [each for each in mentions.indices if type(each) is int and -len(value) <= each < len(value)]
         return [(None, "an item", value[each]) for each in positions]
     if isinstance(value, dict):
-        if keys := mentions.indices & value.keys():
-            keys |= value.keys() & mentions.strings
-        return [(Entry(value, key), key, value[key]) for key in keys]
+        return [(Entry(value, key), key, value[key]) for key in mentions.indices & value.keys()]
     attributes = getattr(value, "__dict__", None)
     if type(attributes) is not dict:
         return []
@@ -54,8 +51,6 @@ def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, 
             parts.append((None, name, MethodType(method, value)))
         elif name not in attributes:  # a default, which may be overridden before backward
             parts.append((Entry(attributes, name), name, ABSENT))
-    for name in attributes.keys() & mentions.strings if parts else ():  # as `getattr` takes them
-        parts.append((Entry(attributes, name), name, attributes[name]))
     return parts
 
 
@@ -88,11 +83,6 @@ def names_in_member(member: Any) -> frozenset[str]:
 def operands_in(code: CodeType, instruction: str) -> frozenset[str]:
     own = [each.argval for each in dis.get_instructions(code) if each.opname == instruction]
     return frozenset(own).union(*[operands_in(each, instruction) for each in code.co_consts if type(each) is CodeType])
-
-
-@functools.lru_cache(maxsize=1024)
-def strings_in(code: CodeType) -> frozenset[str]:
-    return frozenset(each for each in operands_in(code, "LOAD_CONST") if type(each) is str)
 
 
 def state_globals(function: FunctionType) -> list[str]:

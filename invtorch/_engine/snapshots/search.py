@@ -31,7 +31,6 @@ from .mentions import (
     operands_in,
     referent,
     state_globals,
-    strings_in,
 )
 from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Log, Place, ScriptCode
 from .verdicts import WRITTEN
@@ -284,8 +283,7 @@ class Search:
         if variables:
             values = *self.arguments, *[value for _, _, value in variables]
             indices = {each for each in values if type(each) in (int, str)}
-            stored, strings = operands_in(function.__code__, "STORE_ATTR"), strings_in(function.__code__)
-            self._follow(variables, Mentions(names, stored, indices, strings), DEPTH)
+            self._follow(variables, Mentions(names, operands_in(function.__code__, "STORE_ATTR"), indices), DEPTH)
 
     def _follow(
         self, parts: list[tuple[Place | None, Any, Any]], mentions: Mentions, depth: int, owner: Any = None
@@ -303,8 +301,6 @@ class Search:
                     if mentions.stored and type(attributes := getattr(value, "__dict__", None)) is dict:
                         absent = mentions.stored - attributes.keys()
                         self.absent = [*self.absent, *(Entry(attributes, each) for each in absent)]
-                    if "data" in mentions.names and isinstance(value, nn.Module):
-                        self._frozen_parts(referent(value), inner)
                     self._follow(inner, mentions, depth if isinstance(value, nn.Module) else depth - 1, value)
                 elif type(value) in _SEQUENCES:
                     self.visit(tuple(value) if len(value) <= LONG else (), name, depth)
@@ -314,14 +310,6 @@ class Search:
                 value = self.visit(value, name, depth, can_rebind=place is not None)
             if place is not None:
                 self.places.append((place, value))
-
-    def _frozen_parts(self, module: nn.Module, parts: list[tuple[Place | None, Any, Any]]) -> None:
-        """Notes the frozen parameters of a module that a function may write without calling it."""
-        if WRITTEN.get((id(module), module.training), True):
-            for _, _, part in parts:
-                if type(part) is nn.Parameter and not part.requires_grad:
-                    self.naming_data = [*self.naming_data, weakref.ref(module)]
-                    return self.frozen_parameters(module, private.registries_in(vars(module))[0])
 
 
 def _has_tensor(items: Any) -> bool:

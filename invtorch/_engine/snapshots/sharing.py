@@ -23,8 +23,7 @@ _collections = 0  # that the garbage collector has begun since the last full one
 
 def snapshot_of(module: nn.Module) -> Snapshot:
     """Calls of a module that has not changed skip the search. Unless it has buffers to copy, they share a snapshot."""
-    shared = _latest.get(id(module))
-    if shared is not None and (shared.has_served or _is_cleared(shared)) and shared.is_current():
+    if (shared := _latest.get(id(module))) is not None and shared.is_current():
         shared.has_served = True
         return _with_new_copies(shared, module) if shared.in_training else shared
     if type(module) in weakref.ProxyTypes:
@@ -39,13 +38,11 @@ def snapshot_of(module: nn.Module) -> Snapshot:
         shared = shared.copy() if shared.untested else shared  # Only this call is to be tested for rebinding.
         shared.seen, shared.is_shared, shared.untested = dict.fromkeys(shared.seen), True, []
         shared.owner = weakref.ref(module, functools.partial(_latest.pop, id(module)))
-        _latest[id(module)] = shared
+        if snapshot.untested:
+            snapshot.share = functools.partial(_latest.__setitem__, id(module), shared)
+        else:
+            _latest[id(module)] = shared
     return snapshot
-
-
-def _is_cleared(shared: Snapshot) -> bool:
-    """Whether its code is known not to rebind. Calls that share it are not tested, and the first may have raised."""
-    return not shared.has_user_code or all(map(NEVER_REBINDS.get, shared.module_ids))
 
 
 def _forget_snapshot(module_id: int) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -57,6 +57,7 @@ class Snapshot(Search):
     """
 
     is_shared = False
+    share: Callable[[], None] | None = None  # puts a copy in the cache, once the call has passed its test for rebinding
     has_served = False  # whether a later call has found it in the cache
     owner: weakref.ref[nn.Module]  # It is never read. Its callback takes a shared snapshot out of the cache.
     is_sharded = False  # whether FSDP swaps some of its parameters in and out
@@ -220,7 +221,7 @@ class Snapshot(Search):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
-        self.untested = []
+        self.untested, self.share = [], None
 
     def _end_probes(self) -> None:
         with private.without_dispatch_modes():

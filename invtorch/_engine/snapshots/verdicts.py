@@ -10,8 +10,8 @@ from .mentions import referent
 
 # The names of the frozen parameters that a module writes, by its id and its `training` flag. See `frozen`.
 WRITTEN: dict[tuple[int, bool], frozenset[str]] = {}
-# By the id of a module or of a function's code: True if it gives no saved activation new data, False if it has ever
-# done so, and None if it is to be tested again. See `steps.rebinding`.
+# By the id of a module, a method or a function's code: True if it gives no saved activation new data, False if it
+# has ever done so, and None if it is to be tested again. See `steps.rebinding`.
 NEVER_REBINDS: dict[int, bool | None] = {}
 
 

@@ -47,6 +47,8 @@ def has_rebound(results: list[tuple[Slot, Tensor]]) -> bool:
 
 def note_verdict(snapshot: Snapshot, rebinds: bool) -> None:
     """Decides whether later calls of the code that `snapshot` has found are to be tested too."""
+    if snapshot.share is not None and not rebinds:
+        snapshot.share()
     for each in snapshot.untested:
         note(NEVER_REBINDS, id(each), not rebinds and NEVER_REBINDS.get(id(each)) is not False, each)
 
