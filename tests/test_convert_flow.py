@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -28,6 +29,7 @@ from library_flows import (
 )
 from test_structure import imports_of
 from torch import nn
+from torch.distributions import AffineTransform, TanhTransform
 from torch.utils.checkpoint import checkpoint
 
 import invtorch
@@ -367,6 +369,62 @@ def test_frugal_layers_among_couplings_leave_the_flow_converted(first_call):
         score(y, log_det).backward()
     del y, log_det
     assert peak(flow_step(model, x)) < 0.3 * peak(flow_step(oracle, x))
+
+
+def test_the_verdict_on_a_flow_does_not_change_inside_a_checkpoint():
+    class Scale(nf.flows.Flow):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(8))
+
+        def inverse(self, z):
+            return z / self.weight, -self.weight.log().sum().expand(len(z))
+
+    oracle = nf.NormalizingFlow(nf.distributions.DiagGaussian(8), [Scale() for _ in range(8)])
+    convert.flow(model := copy.deepcopy(oracle))
+    x = torch.randn(64, 8)
+    for each in model, oracle:
+        for loss in [checkpoint(each.log_prob, x, use_reentrant=False).mean() for _ in range(2)]:
+            loss.backward()
+    torch.testing.assert_close(gradients(model), gradients(oracle))
+
+
+def test_the_calls_of_a_frozen_pass_do_not_count_towards_the_verdict():
+    oracle = zuko.flows.RealNVP(4, transforms=8)
+    convert.flow(model := copy.deepcopy(oracle))
+    x = torch.randn(256, 4)
+    model.requires_grad_(False)().log_prob(x)
+    model.requires_grad_().transform.transforms[0]()(x)
+    converted, plain = (peak(lambda each=each: each().log_prob(x).sum().backward()) for each in (model, oracle))
+    assert converted < 0.5 * plain
+
+
+def squashing(form):
+    tanh = functools.partial(TanhTransform, cache_size=1)
+    if form == "alone":
+        return tanh()
+    return zuko.transforms.ComposedTransform(AffineTransform(0.0, 1.0, cache_size=1), tanh())
+
+
+@pytest.mark.parametrize("form", ["alone", "composed"])
+def test_a_transform_with_a_cache_finds_its_samples_there(form):
+    """As in a squashed policy. Some samples round to 1, where the inverse is infinite."""
+
+    def step(flow):
+        torch.manual_seed(0)
+        policy = flow()
+        actions = policy.rsample((64,))
+        assert (actions.abs() == 1).any()
+        (loss := policy.log_prob(actions).mean()).backward()
+        return loss, gradients(flow)
+
+    inner, constant = zuko.flows.RealNVP(4, transforms=4), zuko.lazy.UnconditionalTransform
+    layers = constant(squashing, form).inv, constant(AffineTransform, 0.0, 1 / 8), *inner.transform.transforms
+    oracle = zuko.lazy.Flow(list(layers), inner.base)
+    convert.flow(model := copy.deepcopy(oracle))
+    with engine_runs():
+        actual = step(model)
+    torch.testing.assert_close(actual, step(oracle), rtol=1e-3, atol=1e-4)
 
 
 def test_a_flow_that_gains_only_by_inverting_stays_converted_after_diagnose():

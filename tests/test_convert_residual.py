@@ -681,3 +681,16 @@ def test_padding_of_nan_is_reported():
     convert.residual(model)
     with pytest.warns(InversionWarning, match="an inf or a NaN.*Replace such padding"):
         model(x)
+
+
+@pytest.mark.cpu_only
+def test_per_sample_gradients_when_the_model_changes_the_hidden_state():
+    def total(x):
+        for block in blocks:
+            x = block(x + 1)
+        return x.sum()
+
+    convert.residual(blocks := stack(3))
+    with invtorch.disabled():
+        actual = torch.func.vmap(torch.func.grad(total))(x := data())
+        torch.testing.assert_close(actual, torch.autograd.grad(total(x), x)[0])

@@ -76,6 +76,7 @@ from .private import (
     backward_id,
     children,
     forget_inverse,
+    has_cache,
     is_bare_call,
     runs_code_before_forward,
     uncompiled,

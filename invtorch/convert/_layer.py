@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from ._ledger import Ledger
-from ._patch import Patch
+from ._patch import Patch, main_result
 
 Method = Callable[..., Any]
 # Steep splines turn an error of 1e-4 in their input into one of tens of percent in the gradient.
@@ -79,13 +79,14 @@ class Layer:
         has_tensors = inputs and all(isinstance(each, Tensor) for each in inputs)
         if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)):
             return there(*args, **kwargs)
-        if (pays := self._pays()) is False:
+        if (pays := self.ledger is None or self.ledger.pays or self.ledger.settle()) is False:
             _engine.note_plain_call(layer, _engine.reasons.GAINS_NOTHING)
             return there(*args, **kwargs)
         step = (_Inverted if self.inverts else _Checkpointed)(layer, there, back, given, state)
         step.is_measured = pays is None and inputs[0].numel() > 0
         context = {"args": args[1:], "kwargs": kwargs}
-        is_detached = any(each.grad_fn is None for each in inputs)  # so the step that could recompute it may be gone
+        # Without a `grad_fn`, nothing keeps alive the step that could recompute an input.
+        is_detached = any(each.grad_fn is None for each in inputs)
         recorder = _engine.Recorder(True)
         with _engine.scope(tolerance=_DOUBLE_TOLERANCE if inputs[0].dtype is torch.float64 else _TOLERANCE):
             if not self.inverts:
@@ -96,13 +97,6 @@ class Layer:
         if step.savings is not None and step.savings.is_typical and self.ledger is not None:
             self.ledger.enter(step.savings, sum(shape.numel() * dtype.itemsize for shape, dtype in step.forms))
         return result
-
-    def _pays(self) -> bool | None:
-        if self.ledger is None:
-            return True
-        if self.ledger.pays is None:
-            self.ledger.settle()
-        return self.ledger.pays
 
     def _is_set_up(self, layer: nn.Module) -> bool:
         """Whether a first batch has set the weights. Until then, a replay would set them anew for good."""
@@ -130,7 +124,7 @@ class _Step(_engine.FlowBijection):
 
     def call(self, inputs: Any, args: Any, kwargs: Any) -> Any:
         result = self.there(_copies(self.takes, inputs), *args, **kwargs)
-        self.returns = type(outputs := _outputs(result))
+        self.returns = type(outputs := main_result(result))
         if self.is_measured:
             self.savings, self.is_measured = _engine.Savings(), False
         return outputs, result
@@ -145,7 +139,7 @@ class _Inverted(_Step):
 
     def inverse(self, *outputs: Tensor, args: Any, kwargs: Any) -> Any:
         with _reusing():
-            inputs = _outputs(self.back(_copies(self.returns, outputs), *args, **kwargs))
+            inputs = main_result(self.back(_copies(self.returns, outputs), *args, **kwargs))
         if _forms(inputs) != self.forms and not torch.is_autocast_enabled(outputs[0].device.type):
             raise ValueError("The layer broadcast or promoted its input.")  # so backward recomputes that
         return inputs
@@ -161,11 +155,6 @@ class _Checkpointed(_Step):
 
 def _copies(kind: type, tensors: Any) -> Any:
     return kind(each.clone() for each in tensors) if kind in (list, tuple) else tensors[0].clone()
-
-
-def _outputs(result: Any) -> Any:
-    """What a layer has returned, without the log-determinant."""
-    return result[0] if isinstance(result, (list, tuple)) and result else result
 
 
 def _forms(tensors: Any) -> list[Any]:

@@ -22,6 +22,7 @@ from .. import _engine
 from .._grid import STEPS_PER_UNIT, put_back, snap
 from ._lost import Lost, settle_earlier
 from ._packing import pack, unpack
+from ._patch import main_result
 
 
 def _evaluate(block: nn.Module, forward: Callable[..., Any], x: Tensor, args: Any, /, **kwargs: Any) -> Any:
@@ -36,10 +37,6 @@ def _low_bits(stream: Tensor, count: int) -> Tensor:
     """
     steps = (stream * STEPS_PER_UNIT[stream.dtype]).to(torch.int32 if stream.itemsize == 4 else torch.int64)
     return steps.to(torch.uint8) & (2**count - 1)
-
-
-def hidden_state(result: Any) -> Any:
-    return result[0] if isinstance(result, (tuple, list)) and result else result
 
 
 class MomentumStep(_engine.Bijection):
@@ -75,7 +72,7 @@ class MomentumStep(_engine.Bijection):
         wide, x = x.dtype, x.to(self.dtype)
         x = x if self.edit is None else x + self.edit
         result = _engine.reuse(_evaluate, self.layer, self.forward, x, args, **kwargs)
-        y = hidden_state(result)
+        y = main_result(result)
         if not (isinstance(y, Tensor) and y.shape == x.shape and y.is_floating_point()):
             found = f"{y.dtype} of shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
             raise ValueError(

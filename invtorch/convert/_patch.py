@@ -113,12 +113,13 @@ class Handle:
 
 
 def apply(model: nn.Module, patches: Sequence[Patch], summary: str) -> Handle:
-    """Applies all of `patches` to the modules of `model`, or none. Each method may have only one."""
+    """Applies all of `patches` to the modules of `model`, or none. It raises if any module is converted already."""
     for path, module in model.named_modules():
         if any(map(_is_live_patch, vars(module).values())):  # under any name, since a wrapper may have moved it
             raise ValueError(
                 f"{_name(module, path)} is already converted, and a model can be converted only once. A copy of a "
-                "converted model is converted too. To convert it anew, first call `remove()` on the earlier handle."
+                "converted model is converted too. To convert it anew, first call `remove()` on the earlier handle. "
+                "To convert another part of the model, pass only that part."
             )
     patched = {id(patch.module) for patch in patches}
     for path, module in model.named_modules():
@@ -138,8 +139,13 @@ def apply(model: nn.Module, patches: Sequence[Patch], summary: str) -> Handle:
     return handle
 
 
+def main_result(result: Any) -> Any:
+    """What a converted module has returned, without a log-determinant or whatever else follows it."""
+    return result[0] if isinstance(result, (tuple, list)) and result else result
+
+
 def _is_live_patch(value: Any) -> bool:
-    """Whether `value` is one, or wraps one as `functools.wraps` does."""
+    """Whether `value` is a `Patch` in force, or wraps one as `functools.wraps` does. A subclass does not count."""
     while callable(value) and not (type(value) is Patch and value.call is not None):
         value = value.hidden if type(value) is Patch else getattr(value, "__dict__", {}).get("__wrapped__")
     return type(value) is Patch

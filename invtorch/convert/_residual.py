@@ -21,8 +21,8 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .. import _engine
 from .._grid import snap
-from ._momentum import MomentumStep, hidden_state
-from ._patch import Handle, Patch, apply
+from ._momentum import MomentumStep
+from ._patch import Handle, Patch, apply, main_result
 
 _TRACKER = ModuleTracker()  # which can tell whether backward is running
 _MOST_ALIASES = 16  # that are followed from a block's input back to what the block before returned
@@ -97,11 +97,11 @@ class Block:
         recorder.end_run()
         if recorder.is_recording:
             self.stack.note_change(self, hidden, is_new or step.edit is not None)
-        if self.is_last and step.lost is not None:  # No later block will.
+        if self.is_last and step.lost is not None:  # Each block settles the one before, and the last also its own.
             step.lost.settle()
         if step.left_plain_because:
             self.stack.note_plain_call(block, step.left_plain_because)
-        hidden = total.to(hidden_state(result).dtype, copy=True)  # the model may keep it, or change it in place
+        hidden = total.to(main_result(result).dtype, copy=True)  # the model may keep it, or change it in place
         if not self.is_last:
             self.stack.set_aside(hidden, total.detach(), lag)
         if isinstance(result, Tensor):
@@ -115,7 +115,7 @@ class Stack:
     def __init__(self, bits: int) -> None:
         self.bits = bits
         self.waiting: dict[int, tuple[weakref.ref[Tensor], Tensor, Tensor]] = {}  # by the hidden state's id
-        self.changed_before: Block | None = None  # the latest block, if the model changed its input
+        self.last_with_changed_input: Block | None = None  # the latest block, if the model changed its input
         self.plain_calls: Counter[tuple[int, bool]] = Counter()  # that saved no memory, by the block's id and mode
         self.knows_scale = False  # whether a first input has been held against the grid
 
@@ -158,8 +158,16 @@ class Stack:
 
     def note_change(self, block: Block, hidden: Tensor, is_changed: bool) -> None:
         """A change before a block costs memory. That is harmless now and then, but not before every block."""
-        before, self.changed_before = self.changed_before, block if is_changed and not block.is_first else None
-        if self.changed_before and before not in (None, block) and hidden.requires_grad and hidden.isfinite().all():
+        before, self.last_with_changed_input = (
+            self.last_with_changed_input,
+            block if is_changed and not block.is_first else None,
+        )
+        if (
+            self.last_with_changed_input
+            and before not in (None, block)
+            and hidden.requires_grad
+            and hidden.isfinite().all()
+        ):
             warnings.warn(
                 "The model changes the hidden state between one converted block and the next, so each block keeps "
                 "more than it would under checkpointing. Move that change into the blocks, or call `remove()` on the "
@@ -190,7 +198,10 @@ def _is_alias(hidden: Tensor, returned: Tensor | None) -> bool:
     """Whether `hidden` is an alias of `returned` with a gradient to it, as FSDP and backward hooks hand a block."""
     if returned is None or hidden.is_meta or hidden.device != returned.device:
         return False
-    if not hidden.is_set_to(returned):
+    try:
+        if not hidden.is_set_to(returned):
+            return False
+    except RuntimeError:  # under `vmap`
         return False
     if not returned.requires_grad:
         return True

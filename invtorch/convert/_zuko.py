@@ -33,7 +33,10 @@ class Zuko(Layer):
         return super().has_cheap_inverse(layer) and getattr(build, "__name__", None) in _CLOSED_FORM
 
     def __call__(self, layer: nn.Module, original: Method, args: Any, kwargs: dict[str, Any]) -> Any:
-        return ConvertedTransform(self, layer, original(*args, **kwargs), is_inverted=False)
+        transform = original(*args, **kwargs)
+        if _engine.has_cache(transform):  # A step would give it copies, which it would not find there.
+            return transform
+        return ConvertedTransform(self, layer, transform, is_inverted=False)
 
 
 class ConvertedTransform(Transform):

@@ -32,7 +32,7 @@ from .compilers import (
     uncompiled,
     undo_script_optimisation,
 )
-from .distributions import forget_inverse
+from .distributions import forget_inverse, has_cache
 from .lookup import MISSING
 from .modules import (
     COMPILED_CALL,
