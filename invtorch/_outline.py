@@ -1,6 +1,8 @@
 """The structure and the shapes of a tree of tensors, which other trees have to match."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -14,6 +16,9 @@ class Outline:
     def __init__(self, tree: Any, name: str) -> None:
         """`name` is what errors call the tree."""
         self.name, self.kind = name, type(tree)
+        self.make_dict: Callable[..., Any] = self.kind
+        if isinstance(tree, defaultdict):
+            self.make_dict = partial(type(tree), tree.default_factory)
         self.parts: dict[Any, Outline] | None = None
         self.leaf: Any = None
         if isinstance(tree, (tuple, list, dict)):
@@ -53,7 +58,7 @@ class Outline:
             return next(leaves)
         parts = [part._take(leaves) for part in self.parts.values()]
         if issubclass(self.kind, dict):
-            return self.kind(dict(zip(self.parts, parts, strict=True)))
+            return self.make_dict(dict(zip(self.parts, parts, strict=True)))
         return self.kind(*parts) if hasattr(self.kind, "_fields") else self.kind(parts)
 
     def _changed(self, before: Any, now: Any) -> ValueError:

@@ -72,6 +72,8 @@ def _length(xs: Any, steps: Any) -> int:
     leaves = [] if xs is None else [each for each in Outline(xs, "`xs`").leaves(xs) if each is not None]
     if not all(isinstance(each, Tensor) and each.ndim for each in leaves):
         raise TypeError("scan takes `xs` along dimension 0, so each leaf must be a tensor that has that dimension.")
+    if len(_engine.tensors_in(xs)) != len(leaves):
+        raise TypeError("scan cannot slice your own subclass of dict, list or tuple. Convert `xs`, as with `dict(xs)`.")
     lengths = [len(each) for each in leaves]
     if len(set(lengths)) > 1:
         raise ValueError(f"The leaves of `xs` must have one length along dimension 0, but they have {lengths}.")
@@ -87,7 +89,7 @@ def _length(xs: Any, steps: Any) -> int:
 
 
 class _Loop:
-    """What the stretches of one call have in common. It holds no tensor, since the graph holds it."""
+    """What the stretches of one call have in common. The graph holds this, so a tensor in it would make a cycle."""
 
     def __init__(self, function: Any, inverse: Any, state: Any) -> None:
         self.function, self.inverse = function, inverse
@@ -111,7 +113,8 @@ class _Loop:
         if self.inverse is None or not is_recording:
             yield from _split(xs, _sizes(length, math.isqrt(length - 1) + 1))
             return
-        for part, size in _split(xs, [1, length - 1][:length]):  # The first turn shows what pace the others can take.
+        # The first turn shows what pace the others can take.
+        for part, size in _split(xs, [1, length - 1] if length > 1 else [1]):
             for group, count in _split(part, _sizes(size, self.pace.group())):
                 yield from _split(group, _sizes(count, self.pace.turns))
 

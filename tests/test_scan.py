@@ -584,3 +584,21 @@ def test_each_y_is_as_it_was_when_its_step_returned_it():
     total = torch.zeros(())
     with torch.no_grad():
         assert scan(lambda h, x: (h, total.add_(x)), None, total.clone(), torch.ones(4))[1].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("base", [dict, list, tuple])
+def test_xs_that_it_cannot_slice_are_refused(base):
+    xs = type("Batch", (base,), {})({"u": torch.ones(5, 2)} if base is dict else [torch.ones(5, 2)])
+    with pytest.raises(TypeError, match="cannot slice your own subclass"):
+        scan(lambda h, x: (h, None), None, torch.zeros(()), xs)
+
+
+def test_a_state_with_a_default_keeps_it():
+    def step(state, x):
+        return collections.defaultdict(float, h=state["h"].sinh() + state.default_factory()), None
+
+    h = torch.tensor([0.1, 0.2], requires_grad=True)
+    with engine_runs():
+        last, _ = scan(step, lambda state, x: {"h": state["h"].asinh()}, collections.defaultdict(float, h=h), steps=3)
+        actual = torch.autograd.grad(last["h"].sum(), h)
+    torch.testing.assert_close(actual, torch.autograd.grad(h.sinh().sinh().sinh().sum(), h))
