@@ -1,7 +1,7 @@
 """Hands each keyword of the context to the layers and subnetworks whose signatures take it."""
 
-import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, MethodType
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 from ._engine import uncompiled
 
 Keywords = frozenset[str] | None  # None: any
+_of_methods: dict[int, Keywords] = {}  # by the id of the function, since its closure may hold a model
 
 
 def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
@@ -26,19 +27,15 @@ def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
     return frozenset(names)
 
 
-_inspect_method = functools.lru_cache(maxsize=1024)(_inspect)
-
-
-def optional_in(method: Any) -> frozenset[str]:
-    """The keywords that a method has defaults for, so that it would not complain if they were dropped.
+def keywords_named_by(method: Any) -> frozenset[str]:
+    """The arguments of a method that are no inputs: those that have a default, or can be passed only by keyword.
 
     It runs as the class is made, when `inspect.signature` could fail on an annotation that names a later class.
     """
     if not inspect.isfunction(method := inspect.unwrap(method)):
         return frozenset()
-    count = method.__code__.co_argcount
-    positional = method.__code__.co_varnames[count - len(method.__defaults__ or ()) : count]
-    return frozenset([*positional, *(method.__kwdefaults__ or ())])
+    code, defaults = method.__code__, method.__defaults__ or ()
+    return frozenset(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount + code.co_kwonlyargcount])
 
 
 def _inspect_script(function: Any) -> Keywords:
@@ -58,7 +55,10 @@ def keywords_of(target: Any) -> Keywords:
     if isinstance(target, BuiltinFunctionType):
         return frozenset()
     if not torch.compiler.is_compiling() and isinstance(target, MethodType):
-        return _inspect_method(target.__func__, 2)
+        if (key := id(target.__func__)) not in _of_methods:
+            weakref.finalize(target.__func__, _of_methods.pop, key, None)
+            _of_methods[key] = _inspect(target.__func__, 2)
+        return _of_methods[key]
     if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):
         return _inspect_script(target)
     try:

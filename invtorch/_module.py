@@ -101,9 +101,9 @@ class InvertibleModule(nn.Module):
     def inverse_and_log_det(self, *outputs: Any, **context: Any) -> tuple[Any, Tensor]:
         """The result of `inverse`, and log |det J| of `inverse`."""
         inputs = self.inverse(*outputs, **context)
-        if type(self).log_det is InvertibleModule.log_det:
-            return inputs, -self.function_and_log_det(*spread(inputs), **context)[1]
-        return inputs, -self.log_det(*spread(inputs), **context)
+        if self._has_own_log_det:
+            return inputs, -self.log_det(*spread(inputs), **context)
+        return inputs, -self.function_and_log_det(*spread(inputs), **context)[1]
 
     # What users call
 
@@ -158,11 +158,14 @@ class InvertibleModule(nn.Module):
     # What the library's own layers override
 
     _is_coupling = False
-    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` has defaults for
+    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` names
+    _has_own_log_det = False  # whether `log_det` is overridden, and `function_and_log_det` is not overridden after that
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._forward_keywords = _context.optional_in(cls.forward) - {"logdet"}
+        cls._forward_keywords = _context.keywords_named_by(cls.forward) - {"logdet"}
+        latest = next(each for each in cls.__mro__ if vars(each).keys() & {"log_det", "function_and_log_det"})
+        cls._has_own_log_det = latest is not InvertibleModule and "log_det" in vars(latest)
 
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)
@@ -213,7 +216,8 @@ class Composite(InvertibleModule):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.function is Composite.function and cls.inverse is Composite.inverse:  # or it takes no shortcut
+        # A subclass with a map of its own does call such overrides.
+        if cls.function is Composite.function and cls.inverse is Composite.inverse:
             names = "log_det", "function_and_log_det", "inverse_and_log_det"
             warn_if_skipped(cls, names, "make the change in a layer of its own, and chain the two")
 
@@ -247,7 +251,10 @@ class Composite(InvertibleModule):
         return self._plain(outputs, context, False, True)
 
     def log_det(self, *inputs: Any, **context: Any) -> Tensor:
-        return self._plain(inputs, context, True, False)[1] if self._is_stock() else super().log_det(*inputs)
+        is_called_by_override = type(self).log_det is not Composite.log_det
+        if self._is_stock() or is_called_by_override:
+            return self._plain(inputs, context, True, False)[1]
+        return super().log_det(*inputs)
 
     def function_and_log_det(self, *inputs: Any, **context: Any) -> tuple[Any, Tensor]:
         if self._is_stock():

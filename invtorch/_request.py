@@ -24,8 +24,8 @@ _REENTRANT = (
 class Request:
     """Tells a layer its direction, and whether it is in a chain. It waits on this thread until `forward` takes it.
 
-    A pre-hook, or a function that has replaced `forward` on the instance, may call that any number of times. If the
-    layer has one, `forward` puts a request to `reverse` back when it is done.
+    An override of `__call__`, a pre-hook, or a function that has replaced `forward` on the instance may call that any
+    number of times. If the layer has one, `forward` puts a request to `reverse` back when it is done.
     """
 
     def __init__(self, layer: nn.Module, reverse: bool, in_chain: bool) -> None:

@@ -23,7 +23,7 @@ class InvertibleSequential(Composite):
 
     Args:
         layers: The layers, or one `OrderedDict` of them.
-        keep_input: Keep the caller's input, exactly as it is. It has no effect on a layer of another chain.
+        keep_input: Keep the caller's input, exactly as it is. It is ignored if this chain is a layer of another.
         budget: The bytes of activations that it may keep, for its last layers, to skip recomputing them.
         tolerance: The error that a rebuilt input may have, relative to the chain's largest stream. Beyond it,
             backward recomputes the input from an earlier one, so the chain's own is kept, unless it comes from
@@ -113,9 +113,9 @@ class InvertibleSequential(Composite):
         _context.refuse_unused(self, context)
         if route.wants_log_det or route.reverse:
             self._refuse_ordinary("log-determinant" if route.wants_log_det else "inverse")
+        route.advance(route.args[0] if len(route.args) == 1 else route.args)
         if route.wants_log_det and route.log_det is None:
             route.log_det = zero_log_det(route.args[0])
-        route.advance(route.args[0] if len(route.args) == 1 else route.args)
         if not (route.recorder.is_recording and (self.budget or self.tolerance is not None)):
             return self._add_layers(route, context, None)
         budget = _engine.Budget(self.budget) if self.budget else None

@@ -84,7 +84,16 @@ def test_the_composable_checkpoint_recomputes_a_layer_in_the_direction_that_it_r
         torch.testing.assert_close(torch.autograd.grad(loss(y), parameters), expected)
 
 
+def override_call(layer):
+    class Halving(type(layer)):
+        def __call__(self, x):
+            return in_halves(super().__call__, x)
+
+    layer.__class__ = Halving
+
+
 CALLS_IT_AGAIN = {
+    "from `__call__`": override_call,
     "in halves": around_forward(in_halves),
     "retried": around_forward(retried),
     "halves in a checkpoint": around_forward(lambda forward, x: checkpointed(functools.partial(in_halves, forward), x)),

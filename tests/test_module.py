@@ -2,6 +2,9 @@
 
 import collections
 import copy
+import gc
+import types
+import weakref
 
 import pytest
 import torch
@@ -311,3 +314,22 @@ def test_a_slice_has_the_options_of_its_chain(option):
     chain = InvertibleSequential(AdditiveCoupling(mlp(4)), AdditiveCoupling(mlp(4)))
     setattr(chain, option, False)
     assert getattr(chain[1:], option) is False
+
+
+def test_a_chain_gives_the_log_determinant_of_streams_in_a_tuple():
+    layer, a, b = AffineCoupling(f := nn.Linear(4, 8)), torch.randn(3, 4), torch.randn(3, 4)
+    _, log_det = InvertibleSequential(layer)((a, b), logdet=True)
+    torch.testing.assert_close(log_det, (2 * (f(b)[:, :4] / 2).tanh()).sum(1))
+
+
+def test_a_patched_forward_that_took_context_goes_with_its_module():
+    def train():
+        original = (f := nn.Linear(4, 4)).forward
+        f.forward = types.MethodType(lambda self, x, shift: original(x) + shift, f)
+        AdditiveCoupling(f)(torch.randn(2, 8), shift=1.0).sum().backward()
+        return weakref.ref(f.weight)
+
+    with engine_runs():
+        weight = train()
+    gc.collect()
+    assert weight() is None

@@ -9,7 +9,7 @@ from helpers import engine_runs
 from torch import nn
 
 from invtorch import InversionWarning, InvertibleModule, InvertibleSequential
-from invtorch.nn import AdditiveCoupling, AffineCoupling, Glow, GroupCoupling, HINTCoupling
+from invtorch.nn import ActNorm, AdditiveCoupling, AffineCoupling, Glow, GroupCoupling, HINTCoupling
 
 
 def subclass(base, *names):
@@ -105,3 +105,35 @@ def test_a_chain_goes_through_a_call_of_its_own():
 
     layer, x = Called(nn.Linear(2, 2)), torch.randn(5, 4)
     torch.testing.assert_close(InvertibleSequential(layer)(x), 2 * layer.function(x))
+
+
+def test_a_chain_hands_on_a_keyword_that_forward_requires():
+    class Required(Scaled):
+        def forward(self, x, *, gate):
+            return super().forward(x, gate)
+
+    x = torch.randn(5, 4, requires_grad=True)
+    with engine_runs():
+        (actual,) = torch.autograd.grad(InvertibleSequential(Required())(x, gate=0.5).sum(), x)
+    torch.testing.assert_close(actual, (x.detach() / 2).cosh() / 2)
+
+
+class DoubledNorm(doubled(ActNorm)):
+    """The `log_det` that it inherits is no longer its own."""
+
+    def function_and_log_det(self, x):
+        return self.function(x), super().log_det(x) + 4 * math.log(2)
+
+
+class DoubledCoupling(doubled(AffineCoupling)):
+    def log_det(self, x):
+        return super().log_det(x) + 4 * math.log(2)
+
+
+@pytest.mark.parametrize("build", [lambda: DoubledNorm(4), lambda: DoubledCoupling(nn.Linear(2, 4))])
+def test_a_log_determinant_that_builds_on_the_parents_holds_in_both_directions(build):
+    layer, x = build().double(), torch.randn(5, 4, dtype=torch.float64)
+    y, there = layer(x.clone(), logdet=True)
+    jacobians = [torch.autograd.functional.jacobian(lambda row: layer.function(row[None])[0], row) for row in x]
+    expected = torch.stack(jacobians).slogdet().logabsdet
+    torch.testing.assert_close([there, layer.reversed()(y, logdet=True)[1]], [expected, -expected])

@@ -71,8 +71,8 @@ def is_bare_call(module: nn.Module) -> bool:
 
 
 def runs_code_before_forward(module: nn.Module) -> bool:
-    """Whether a call of `module` passes a pre-hook of its own, or a `forward` that is set on the instance."""
-    return "forward" in vars(module) or bool(module._forward_pre_hooks)
+    """Whether a call of `module` passes a `__call__` or a pre-hook of its own, or a `forward` set on the instance."""
+    return type(module).__call__ is not _MODULE_CALL or bool(module._forward_pre_hooks) or "forward" in vars(module)
 
 
 def has_any_hook(namespaces: Iterable[dict[str, Any]], parameters: Iterable[Any]) -> bool:
