@@ -94,3 +94,18 @@ def test_a_weight_changed_in_place_is_an_error():
         step.mix.triangles += 1
     with pytest.raises(invtorch.InversionError, match="`triangles`, which the layer uses, was modified"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.uint8])
+def test_an_input_that_is_promoted_gives_the_same_in_every_call(dtype):
+    flow, x = Glow(1, 1, 1, 4), (9 * torch.rand(8, 1, 4, 4)).to(dtype)
+    first = flow(x, logdet=True)  # which sets the `ActNorm`, and so is not fused
+    torch.testing.assert_close(flow(x, logdet=True), first)
+
+
+@pytest.mark.cpu_only
+def test_a_complex_step_counts_its_log_determinant_twice_in_every_call():
+    flow, x = Glow(1, 1, 1, 4, dtype=torch.complex64), 3 * torch.randn(8, 1, 4, 4, dtype=torch.complex64)
+    flow.step0.coupling.f = nn.Conv2d(2, 4, 1, dtype=torch.complex64)
+    first = flow(x, logdet=True)
+    torch.testing.assert_close(flow(x, logdet=True), first)

@@ -359,3 +359,12 @@ def test_actnorm_does_not_blame_a_mild_scale_or_a_large_batch(count, size):
     layer = ActNorm(1)
     layer(torch.linspace(-size, size, count)[:, None])
     assert layer._likely_cause() is None
+
+
+@both_permutations
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_permutation_survives_a_cast_of_all_buffers(kind, name, dtype):
+    model = nn.Sequential(layer := kind(300))
+    before = getattr(layer, name)
+    model.type(dtype)
+    assert torch.equal(getattr(layer, name), before) and layer.state_dict()[name].dtype is torch.int64

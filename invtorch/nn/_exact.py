@@ -69,7 +69,7 @@ class ExactHalf(Half, Asking):
     lost: Picked | None = None
     is_unsure = False  # whether it still has to find out what is lost
     deferral: Deferral | None = None  # until the function has run
-    limit: float  # If an element of the new stream is above this, the answers do not tell what is lost.
+    limit: float  # If the new stream exceeds this in size, the step has to look for lost elements one by one.
     suspect: tuple[Tensor, list[Tensor]] | None = None  # until the answers come: where a stream is lost, and the stream
 
     def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:

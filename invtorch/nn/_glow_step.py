@@ -23,6 +23,7 @@ class _Step(InvertibleSequential):
     """One step of `Glow`.
 
     Its three layers are fused, unless one is replaced or patched, has a hook or its own options, or is uninitialised.
+    Nor are they for a coupling with a `g`, or an input that is complex or that `ActNorm` would promote.
     """
 
     def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
@@ -33,13 +34,18 @@ class _Step(InvertibleSequential):
         if [type(layer) for layer in layers] != [ActNorm, Conv1x1, AffineCoupling]:
             return False
         norm, mix, coupling = layers
-        if norm._is_due() or coupling.g is not None or coupling.dim != 1 or norm.std.requires_grad:
+        if norm._is_due() or coupling.g is not None or coupling.dim != 1 or (std := norm.std).requires_grad:
             return False
         options = self._invertible, self._checkpoint, self.check
         for layer in layers:
             if layer.keep_input or (layer._invertible, layer._checkpoint, layer.check) not in (options, _DEFAULTS):
                 return False
         fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
+        fits = (
+            fits
+            and x.is_floating_point()
+            and (x.dtype is std.dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)))
+        )
         is_patched = any(name in layer.__dict__ for layer in layers for name in _METHODS)  # older Dynamos lack `vars`
         return fits and not is_patched and all(map(_engine.is_bare_call, layers))
 

@@ -67,6 +67,14 @@ class HoldsPermutation(nn.Module):
             tensor = _spread(tensor)
         super().register_buffer(name, tensor, persistent)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        # `Module.type` casts integers too, and these would overflow in 16 bits.
+        before = dict(self.named_buffers(recurse=False)).get(self._permutation_name)  # An orthogonal layer has none.
+        super()._apply(*args, **kwargs)
+        if before is not None and (after := self._stored_permutation()).dtype != before.dtype:
+            setattr(self, self._permutation_name, before.to(after.device))
+        return self
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # The values may be plain indices or averages. They are spread before the copy can truncate them.
         key = prefix + self._permutation_name
