@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 
 import pytest
 import torch
@@ -189,3 +190,38 @@ def test_hypothesis_is_needed_only_here():
         import invtorch.testing
     """
     assert "`pip install hypothesis`" in run_python("-c", code).stderr.splitlines()[-1]
+
+
+def test_a_boolean_stream_is_checked():
+    masks = tensors((None, 3), torch.bool)
+    check_function(lambda x, mask: (2 * x, ~mask), lambda y, mask: (y / 2, ~mask), (None, 3), masks, settings=FEW)
+    with pytest.raises(AssertionError, match="does not give input 1 back"):
+        check_function(lambda x, mask: (2 * x, ~mask), lambda y, mask: (y / 2, mask), (None, 3), masks, settings=FEW)
+
+
+def test_a_layers_own_assertion_is_the_cause():
+    def function(x):
+        assert x.ndim == 4
+        return 2 * x
+
+    with pytest.raises(AssertionError, match="It raised AssertionError") as caught:
+        check_function(function, lambda y: y / 2, (None, 3), settings=FEW)
+    assert type(caught.value.__cause__) is AssertionError
+
+
+@pytest.mark.cpu_only
+def test_the_log_determinant_of_a_complex_layer_is_checked():
+    class CountsOnce(invtorch.InvertibleModule):
+        def function(self, x):
+            return 2j * x.conj()
+
+        def inverse(self, y):
+            return (y / 2j).conj()
+
+        def log_det(self, x):
+            return torch.full((len(x),), 3 * math.log(2))
+
+    inputs = tensors((None, 3, 2)).map(torch.view_as_complex)
+    check_module(invtorch.InvertibleLinear(3, 3, dtype=torch.complex64), inputs, settings=FEW)
+    with pytest.raises(AssertionError, match=r"log-determinant.* is 2\.079\d*, not 4\.158"):
+        check_module(CountsOnce(), inputs, settings=FEW)

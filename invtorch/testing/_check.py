@@ -20,8 +20,10 @@ from torch.nn.utils.parametrize import ParametrizationList
 from .. import _engine
 from .._module import InvertibleModule
 from .._wrapper import InvertibleWrapper
-from ._laws import LAWS, Misshapen, Trial
+from ._laws import LAWS, Broken, Trial, sizes_of
 from ._strategies import MAX_BATCH, Shape, arguments
+
+_MAY_BE_ROUNDING = Broken, AssertionError  # The second is an `assert` of the layer's own.
 
 
 def check_module(
@@ -134,7 +136,7 @@ def _warm_up(trials: st.SearchStrategy[Trial]) -> None:
     drawn: list[Trial] = []
     options = {"max_examples": 20, "derandomize": True, "phases": [Phase.generate], "verbosity": Verbosity.quiet}
     _for_all(trials, lambda trial: drawn.append(trial), **options)
-    trial = max(drawn, key=lambda trial: sum(len(x.detach().abs().unique()) for x in _engine.tensors_in(trial.inputs)))
+    trial = max(drawn, key=lambda trial: sum(len(sizes_of(x).unique()) for x in _engine.tensors_in(trial.inputs)))
     with contextlib.suppress(Exception), torch.no_grad():  # the search will meet the error, and shrink it
         trial.map(torch.clone).call(trial.layer)
 
@@ -177,11 +179,11 @@ def _search(
 
 def _attempt(law: Callable[[Trial], None], trial: Trial) -> Exception | None:
     """What went wrong, unless it is only rounding or a kink."""
-    if type(error := _error_of(law, trial)) is not AssertionError:
+    if type(error := _error_of(law, trial)) not in _MAY_BE_ROUNDING:
         return error
     trial = dataclasses.replace(trial, excuses_kinks=True)
     error = _error_in_float64(law, trial)
-    runs_in_float64 = error is None or type(error) is AssertionError
+    runs_in_float64 = error is None or type(error) in _MAY_BE_ROUNDING
     return error if runs_in_float64 else _error_of(law, trial)
 
 
@@ -194,7 +196,7 @@ def _error_of(law: Callable[[Trial], None], trial: Trial) -> Exception | None:
 
 
 def _report(law: str, trial: Trial, is_moved: bool, error: Exception) -> tuple[str, Exception | None]:
-    is_ours = type(error) in (AssertionError, Misshapen)
+    is_ours = isinstance(error, Broken)
     problem = error if is_ours else f"It raised {type(error).__name__}: {error}"
     lines = [f"{trial.name} breaks the {law} law. {problem}", "The smallest failing input:"]
     trial = trial.map(Tensor.detach)

@@ -1,4 +1,4 @@
-"""The laws. Each takes one trial, and raises `AssertionError` if it is broken there."""
+"""The laws. Each takes one trial, and raises `Broken` if it does not hold there."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from .._module import InvertibleModule
 Results = dict[str, Tensor]
 
 
-class Misshapen(AssertionError):
+class Broken(AssertionError):
+    """A law does not hold. Any other exception comes from the layer."""
+
+
+class Misshapen(Broken):
     """A wrong shape or dtype, which rounding cannot explain."""
 
 
@@ -32,7 +36,7 @@ class Trial:
     context: dict[str, Any]
     atol: float
     rtol: float
-    excuses_kinks: bool = False  # Below float64, the nudge that finds a kink also moves a smooth layer's results.
+    excuses_kinks: bool = False  # only on a second try, since in float32 the nudge moves a smooth layer too
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> Trial:
         inputs, context = _engine.copy_tensors(fn, (self.inputs, self.context))
@@ -50,10 +54,14 @@ class Trial:
     def compare(self, expected: Results, actual: Results) -> str | None:
         """The first difference, if any. Rounding errors follow a tensor's largest element, so `atol` does too."""
         for name, value in expected.items():
-            scale = value.detach().abs().nan_to_num(0, 0).max().item() if value.numel() else 0
+            scale = sizes_of(value).nan_to_num(0, 0).max().item() if value.numel() else 0
             if problem := difference(value, actual.get(name), self.atol * max(1, scale), self.rtol):
                 return f"{name}: {problem}"
         return None
+
+
+def sizes_of(tensor: Tensor) -> Tensor:
+    return tensor.long() if tensor.dtype is torch.bool else tensor.detach().abs()
 
 
 def round_trip(trial: Trial) -> None:
@@ -83,7 +91,7 @@ def log_determinant(trial: Trial) -> None:
     with trial.copy() as copy, _engine.disabled():
         also, forward = copy.call(copy.layer, logdet=True)
     if problem := trial.compare(outputs, _numbered("output", also)):
-        raise AssertionError(f"With `logdet=True`, {trial.name} changes {problem}.")
+        raise Broken(f"With `logdet=True`, {trial.name} changes {problem}.")
 
     backward: list[Tensor] = []
 
@@ -111,7 +119,10 @@ def _require_inverse(trial: Trial, inverse: Callable[..., Any]) -> None:
         assert_rebuilt(trial.name, blank_inputs, blank_rebuilt, 0, 0)
     except AssertionError as error:
         raise Misshapen(error) from None
-    assert_rebuilt(trial.name, inputs, rebuilt, trial.atol, trial.rtol)
+    try:
+        assert_rebuilt(trial.name, inputs, rebuilt, trial.atol, trial.rtol)
+    except AssertionError as error:
+        raise Broken(error) from None
 
 
 def _require_match(trial: Trial, actual: Results, oracle: Callable[[Trial], Results], complaint: str) -> None:
@@ -123,7 +134,7 @@ def _require_match(trial: Trial, actual: Results, oracle: Callable[[Trial], Resu
 
     problem = trial.compare(expected, actual)
     if problem and not (trial.excuses_kinks and not moves(0) and (moves(1) or moves(-1))):
-        raise AssertionError(f"{trial.name} {complaint} {problem}.")
+        raise Broken(f"{trial.name} {complaint} {problem}.")
 
 
 def _nudged(trial: Trial, side: int) -> Trial:
@@ -165,15 +176,19 @@ def _training_step(trial: Trial, flags: dict[str, bool]) -> Results:
         return results
 
 
-def _real(values: Any) -> list[Tensor]:
-    return [tensor for tensor in _engine.tensors_in(values) if tensor.is_floating_point()]
+def _continuous(values: Any) -> list[Tensor]:
+    return [tensor for tensor in _engine.tensors_in(values) if tensor.is_floating_point() or tensor.is_complex()]
+
+
+def _count_reals(values: Any) -> int:
+    return sum(tensor.numel() * (2 if tensor.is_complex() else 1) for tensor in _continuous(values))
 
 
 def _has_log_det(trial: Trial) -> bool:
     """Whether the layer supplies one, and its Jacobian is square."""
     with trial.copy() as copy, torch.no_grad():
         inputs, outputs = copy.inputs, spread(copy.call(copy.layer.function))
-        if not sum(x.numel() for x in _real(inputs)) == sum(y.numel() for y in _real(outputs)) > 0:
+        if not _count_reals(inputs) == _count_reals(outputs) > 0:
             return False
         with contextlib.suppress(NotImplementedError):
             copy.call(copy.layer.function_and_log_det)
@@ -184,7 +199,7 @@ def _has_log_det(trial: Trial) -> bool:
 def _log_det_of_jacobian(trial: Trial) -> Results:
     """log |det J| per sample, or of the whole batch where samples affect each other, as they do under BatchNorm."""
     with trial.copy() as copy, _engine.disabled():
-        inputs, outputs = _real(copy.inputs), _real(copy.call(copy.layer))
+        inputs, outputs = _continuous(copy.inputs), _continuous(copy.call(copy.layer))
         apart = _samples_are_apart(inputs, outputs)
         rows = len(inputs[0]) if apart else 1
         flat = _flatten(outputs, rows)
@@ -196,7 +211,8 @@ def _log_det_of_jacobian(trial: Trial) -> Results:
 
 
 def _flatten(parts: Sequence[Tensor], *sizes: int) -> Tensor:
-    return torch.cat([part.reshape(*sizes, -1) for part in parts], -1)
+    reals = [torch.view_as_real(part.resolve_conj()) if part.is_complex() else part for part in parts]
+    return torch.cat([part.reshape(*sizes, -1) for part in reals], -1)
 
 
 def _pull_back(flat: Tensor, inputs: list[Tensor], weights: Tensor) -> Tensor:
