@@ -39,6 +39,8 @@ class Trial(NamedTuple):
 
 
 def size(number: float) -> str:
+    if number >= 999.5 * 2**20:  # Three digits of MiB end there.
+        return f"{number / 2**30:.3g} GiB"
     return f"{number / 2**20:.3g} MiB" if number >= 2**20 / 10 else f"{number / 2**10:.3g} KiB"
 
 

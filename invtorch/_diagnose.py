@@ -98,7 +98,7 @@ def diagnose(
     with step.apart(is_disabled=True):
         expected = step.gradients()
     for mode, options in _MODES.items():
-        observer = Observer(step.modules)  # Only the last is reported on, but without one a wrong inverse would raise.
+        observer = Observer(step.modules)  # Only the last mode's is read. The others keep a wrong inverse from raising.
         with step.apart(observer=observer, **options):
             gradients = step.gradients()
             result.peak_bytes[mode] = step.measure(_meter.peak_bytes)
@@ -166,6 +166,6 @@ def _try_remedies(step: Step, noise: float) -> tuple[list[_advice.Trial], list[s
     if not all(layer.exact for layer in couplings):
         try:
             trials.append(measure("`exact=True` on the additive couplings", couplings))
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             return trials, [_advice.about_refused_exactness(error)]
     return trials, []

@@ -64,15 +64,15 @@ def _without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_caching)
 
 
-def _with_fresh_leaves(tree: Any) -> Any:
+def _with_copies(copy_of: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Copies the tensors in `tree`. A container without any stays the same object, since the model may fill it."""
     if not _engine.tensors_in(tree):
         return tree
     if type(tree) in (tuple, list):
-        return type(tree)(map(_with_fresh_leaves, tree))
+        return type(tree)(_with_copies(copy_of, each) for each in tree)
     if type(tree) is dict:
-        return {key: _with_fresh_leaves(each) for key, each in tree.items()}
-    return _engine.copy_tensors(fresh_leaf, tree)
+        return {key: _with_copies(copy_of, each) for key, each in tree.items()}
+    return _engine.copy_tensors(copy_of, tree)
 
 
 def _paths(model: Any, roots: list[tuple[Any, nn.Module]]) -> list[tuple[str, nn.Module]]:
@@ -94,9 +94,11 @@ class Step:
     """Forward and backward, on copies of the inputs."""
 
     def __init__(self, model: Any, inputs: Any, context: Any, loss: Callable[[Any], Tensor] | None) -> None:
-        self.model, self.arguments, self.loss = model, (inputs, context), loss
+        self.model, self.loss = model, loss
+        self.arguments = list(inputs), context  # A sandbox cannot replace the items of a tuple.
         self.roots = _engine.held_modules(model, inputs, context)
-        if not (isinstance(model, nn.Module) and _engine.holds_compiled_code(model)):  # A hook would recompile it.
+        # To find the modules that are called takes a hook, and Dynamo would compile the model once more for that.
+        if not (isinstance(model, nn.Module) and _engine.holds_compiled_code(model)):
             self._add_called_modules()
         self.modules = _paths(model, self.roots)
         with self._fresh_arguments() as (_, leaves):
@@ -138,8 +140,17 @@ class Step:
     @contextlib.contextmanager
     def _fresh_arguments(self) -> Iterator[tuple[Any, list[Tensor]]]:
         """Yields copies of the inputs and the context for one step, and a list of all the tensors in them."""
-        arguments = _with_fresh_leaves(self.arguments)
-        with _engine.sandbox_of_data(arguments, fresh_leaf) as leaves:
+        copies: dict[int, Tensor] = {}
+
+        def copy_once(tensor: Tensor) -> Tensor:
+            """A tensor that is given twice stays one, since attention asks whether `query is key`."""
+            if id(tensor) not in copies:
+                leaf = fresh_leaf(tensor)
+                copies[id(tensor)] = copies[id(leaf)] = leaf
+            return copies[id(tensor)]
+
+        arguments = _with_copies(copy_once, self.arguments)
+        with _engine.sandbox_of_data(arguments, copy_once) as leaves:
             yield arguments, leaves
 
     def _train(self, inputs: Any, context: Any, default_loss: Callable[[Any], Tensor] = _mean_square) -> None:
@@ -164,6 +175,15 @@ class Step:
 
     def take_census(self) -> Observer:
         """Counts the memory that a second forward pass leaves, since the first may initialise a layer."""
+        try:
+            return self._take_census(with_hooks=True)
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):  # `torch.func` refuses them
+                raise
+        return self._take_census(with_hooks=False)
+
+    def _take_census(self, with_hooks: bool) -> Observer:
+        """Without hooks, it cannot tell who has saved a tensor outside the layers."""
         with self.apart(observer=Observer(self.modules)):
             with self._fresh_arguments() as (arguments, _):
                 self._train(*arguments)
@@ -173,10 +193,11 @@ class Step:
                 results: list[Any] = []
 
                 def forward() -> None:
-                    output = self.model(*inputs, **context)
-                    results.append(output if self.loss is None else self.loss(output))  # The default is not the user's.
+                    output = self.model(*inputs, **context)  # What the default loss would save does not count.
+                    results.append(output if self.loss is None else self.loss(output))
 
-                with _engine.scope(observer=observer), census.of_plain_autograd(observer.saved_outside):
+                hooks = census.of_plain_autograd(observer.saved_outside) if with_hooks else contextlib.nullcontext()
+                with _engine.scope(observer=observer), hooks:
                     allocated = _meter.added_bytes(forward, self.device)
         observer.count_the_rest(results, allocated)
         return observer

@@ -11,6 +11,7 @@ from torch import nn
 
 import invtorch
 from invtorch import InvertibleModule, InvertibleSequential, diagnose
+from invtorch._advice import size
 from invtorch._meter import peak_bytes
 from invtorch.nn import ActNorm, AdditiveCoupling
 
@@ -242,3 +243,51 @@ def test_a_large_output_in_float16_is_no_drift():
     net = InvertibleSequential(*couplings(4)).half()
     small, large = (diagnose(net, torch.randn(rows, 16).half()).gradient_error for rows in (256, 8192))
     assert 0 < large < 2 * small
+
+
+class Lossy(InvertibleModule):
+    def function(self, x):
+        return 2 * x
+
+    def inverse(self, y):
+        return y / 3
+
+
+@pytest.mark.parametrize("container", [list, tuple, dict])
+def test_it_finds_the_weights_in_a_long_container(container):
+    net = InvertibleSequential(*couplings(9), Lossy())
+    names = [name for name, _ in net.named_parameters()]
+    weights = [each.detach().clone().requires_grad_() for each in net.parameters()]
+    held = dict(enumerate(weights)) if container is dict else container(weights)
+
+    def model(x):
+        return torch.func.functional_call(net, {name: held[at] for at, name in enumerate(names)}, x)
+
+    assert len(held) > 64
+    assert diagnose(model, torch.randn(8, 16)).gradient_error > 0.1
+    assert all(each.grad is None for each in weights)
+
+
+def test_a_tensor_that_is_given_twice_stays_one():
+    layer, x, seen = couplings(1)[0], torch.randn(4, 16), set()
+    diagnose(lambda query, key: seen.add(query is key) or layer(query), x, key=x)
+    assert seen == {True}
+
+
+@pytest.mark.cpu_only
+def test_a_model_that_uses_function_transforms_beside_its_layers():
+    net, head = InvertibleSequential(*couplings(8)), nn.Linear(16, 1)
+    result = diagnose(lambda x: torch.func.grad(lambda h: head(h).tanh().sum())(net(x)), torch.randn(256, 16))
+    assert result.peak_bytes["invertible"] < result.peak_bytes["plain"] / 2 and result.gradient_error < 1e-5
+
+
+@pytest.mark.cpu_only
+def test_a_complex_model_that_drifts_is_told_that_it_cannot_be_exact():
+    net = InvertibleSequential(AdditiveCoupling(nn.Linear(4, 4, dtype=torch.complex64)), Lossy())
+    assert "needs real floating-point streams" in " ".join(
+        diagnose(net, torch.randn(8, 8, dtype=torch.complex64)).advice
+    )
+
+
+def test_large_sizes_are_readable():
+    assert [size(each * 2**20) for each in (999, 1000, 1536)] == ["999 MiB", "0.977 GiB", "1.5 GiB"]

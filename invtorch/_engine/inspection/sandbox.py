@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..basics.attributes import constants_of, with_attributes
 from ..basics.settings import Undo, generators, roll_back
-from ..basics.trees import map_leaves, tensors_in
+from ..basics.trees import LONG, map_leaves, tensors_in
 from ..forward.freed import Freed
 from ..snapshots.places import Contents
 from ..snapshots.search import DEPTH, Search
@@ -42,7 +42,20 @@ class _Replacing(Search):
     def visit(self, value: Any, name: Any = None, depth: int = DEPTH, can_rebind: bool = True) -> Any:
         if issubclass(type(value), nn.Module) and id(value) not in self.seen:
             self.modules.append((name, value))
+        self._note_weights_if_long(value, name)
         return super().visit(value, name, depth, can_rebind)
+
+    def _follow(self, parts: list[Any], mentions: Any, depth: int, owner: Any = None) -> None:
+        for _, name, value in parts:
+            self._note_weights_if_long(value, name)
+        super()._follow(parts, mentions, depth, owner)
+
+    def _note_weights_if_long(self, value: Any, name: Any) -> None:
+        """The search skips a long container, which may be a data set. But it may also hold all of a model's weights."""
+        if issubclass(type(value), (list, tuple, dict)) and len(value) > LONG:
+            for each in value.values() if isinstance(value, dict) else value:
+                if issubclass(type(each), Tensor) and each.requires_grad:
+                    self.tensor(each, name, can_rebind=False)
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
         if type(tensor) is Freed:
