@@ -27,15 +27,16 @@ def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
     return frozenset(names)
 
 
-def keywords_named_by(method: Any) -> frozenset[str]:
-    """The arguments of a method that are no inputs: those that have a default, or can be passed only by keyword.
+def optional_in(method: Any) -> frozenset[str]:
+    """The keywords that a method has defaults for, so that it would not complain if they were dropped.
 
     It runs as the class is made, when `inspect.signature` could fail on an annotation that names a later class.
     """
     if not inspect.isfunction(method := inspect.unwrap(method)):
         return frozenset()
-    code, defaults = method.__code__, method.__defaults__ or ()
-    return frozenset(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount + code.co_kwonlyargcount])
+    count = method.__code__.co_argcount
+    positional = method.__code__.co_varnames[count - len(method.__defaults__ or ()) : count]
+    return frozenset([*positional, *(method.__kwdefaults__ or ())])
 
 
 def _inspect_script(function: Any) -> Keywords:
@@ -95,5 +96,6 @@ def refuse_unused(layer: nn.Module, context: dict[str, Any]) -> None:
         if key not in taken:
             raise TypeError(
                 f"{type(layer).__name__} got the keyword {key!r}, which nothing in it takes. Context reaches "
-                "the layers and subnetworks whose signatures name it or have **kwargs."
+                "the layers and subnetworks whose signatures name it or have **kwargs. If only the `forward` of an "
+                "invertible layer reads it, give it a default there."
             )

@@ -15,6 +15,11 @@ from ._request import Request, waiting
 from ._route import Route
 
 
+def _depth(kind: type, *names: str) -> int:
+    """How many classes up from `kind` the latest definition of one of these methods lies."""
+    return next(depth for depth, base in enumerate(kind.__mro__) if any(name in vars(base) for name in names))
+
+
 class InvertibleModule(nn.Module):
     """A layer that frees its input after forward, and rebuilds it from its output in backward.
 
@@ -101,9 +106,9 @@ class InvertibleModule(nn.Module):
     def inverse_and_log_det(self, *outputs: Any, **context: Any) -> tuple[Any, Tensor]:
         """The result of `inverse`, and log |det J| of `inverse`."""
         inputs = self.inverse(*outputs, **context)
-        if self._has_own_log_det:
-            return inputs, -self.log_det(*spread(inputs), **context)
-        return inputs, -self.function_and_log_det(*spread(inputs), **context)[1]
+        if type(self).log_det is InvertibleModule.log_det or self._has_stale_log_det:
+            return inputs, -self.function_and_log_det(*spread(inputs), **context)[1]
+        return inputs, -self.log_det(*spread(inputs), **context)
 
     # What users call
 
@@ -158,14 +163,14 @@ class InvertibleModule(nn.Module):
     # What the library's own layers override
 
     _is_coupling = False
-    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` names
-    _has_own_log_det = False  # whether `log_det` is overridden, and `function_and_log_det` is not overridden after that
+    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` has defaults for
+    _has_stale_log_det = False  # whether `function` and `function_and_log_det` were overridden after `log_det`
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._forward_keywords = _context.keywords_named_by(cls.forward) - {"logdet"}
-        latest = next(each for each in cls.__mro__ if vars(each).keys() & {"log_det", "function_and_log_det"})
-        cls._has_own_log_det = latest is not InvertibleModule and "log_det" in vars(latest)
+        cls._forward_keywords = _context.optional_in(cls.forward) - {"logdet"}
+        oldest = max(_depth(cls, "function"), _depth(cls, "function_and_log_det"))
+        cls._has_stale_log_det = _depth(cls, "log_det") > oldest
 
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)
@@ -251,8 +256,8 @@ class Composite(InvertibleModule):
         return self._plain(outputs, context, False, True)
 
     def log_det(self, *inputs: Any, **context: Any) -> Tensor:
-        is_called_by_override = type(self).log_det is not Composite.log_det
-        if self._is_stock() or is_called_by_override:
+        # An override that was written for a subclass's own map may build on this through `super()`.
+        if self._is_stock() or _depth(type(self), "log_det") <= _depth(type(self), "function", "inverse"):
             return self._plain(inputs, context, True, False)[1]
         return super().log_det(*inputs)
 

@@ -17,8 +17,8 @@ class Outline:
         """`name` is what errors call the tree."""
         self.name, self.kind = name, type(tree)
         self.make_dict: Callable[..., Any] = self.kind
-        if isinstance(tree, defaultdict):
-            self.make_dict = partial(type(tree), tree.default_factory)
+        if self.kind is defaultdict:
+            self.make_dict = partial(defaultdict, tree.default_factory)
         self.parts: dict[Any, Outline] | None = None
         self.leaf: Any = None
         if isinstance(tree, (tuple, list, dict)):

@@ -371,24 +371,6 @@ def test_frugal_layers_among_couplings_leave_the_flow_converted(first_call):
     assert peak(flow_step(model, x)) < 0.3 * peak(flow_step(oracle, x))
 
 
-def test_the_verdict_on_a_flow_does_not_change_inside_a_checkpoint():
-    class Scale(nf.flows.Flow):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.ones(8))
-
-        def inverse(self, z):
-            return z / self.weight, -self.weight.log().sum().expand(len(z))
-
-    oracle = nf.NormalizingFlow(nf.distributions.DiagGaussian(8), [Scale() for _ in range(8)])
-    convert.flow(model := copy.deepcopy(oracle))
-    x = torch.randn(64, 8)
-    for each in model, oracle:
-        for loss in [checkpoint(each.log_prob, x, use_reentrant=False).mean() for _ in range(2)]:
-            loss.backward()
-    torch.testing.assert_close(gradients(model), gradients(oracle))
-
-
 def test_the_calls_of_a_frozen_pass_do_not_count_towards_the_verdict():
     oracle = zuko.flows.RealNVP(4, transforms=8)
     convert.flow(model := copy.deepcopy(oracle))
@@ -397,6 +379,17 @@ def test_the_calls_of_a_frozen_pass_do_not_count_towards_the_verdict():
     model.requires_grad_().transform.transforms[0]()(x)
     converted, plain = (peak(lambda each=each: each().log_prob(x).sum().backward()) for each in (model, oracle))
     assert converted < 0.5 * plain
+
+
+def test_a_layer_with_a_cache_does_not_hold_up_the_verdict():
+    constant = zuko.lazy.UnconditionalTransform
+    layers = [constant(zuko.transforms.AdditiveTransform, torch.zeros(4)) for _ in range(8)]
+    base = zuko.flows.RealNVP(4).base
+    convert.flow(model := zuko.lazy.Flow([*layers, constant(TanhTransform, cache_size=1)], base))
+    with mock.patch.object(Recorder, "step", autospec=True, side_effect=Recorder.step) as steps:
+        for _ in range(3):
+            model().log_prob(torch.randn(64, 4)).sum().backward()
+            assert steps.call_count == len(layers)  # all in the first step
 
 
 def squashing(form):

@@ -268,6 +268,21 @@ def test_it_finds_the_weights_in_a_long_container(container):
     assert all(each.grad is None for each in weights)
 
 
+def test_it_leaves_no_gradient_on_a_long_list_of_named_weights():
+    net = InvertibleSequential(*couplings(9), Lossy())
+    pairs = [(name, each.detach().clone().requires_grad_()) for name, each in net.named_parameters()]
+    assert diagnose(lambda x: torch.func.functional_call(net, dict(pairs), x), torch.randn(8, 16)).gradient_error > 0.1
+    assert all(each.grad is None for _, each in pairs)
+
+
+def test_a_slice_of_a_data_set_is_copied_without_the_rest():
+    holder, data = SimpleNamespace(), torch.randn(1000, 16)
+    holder.batch = data[:4]
+    with invtorch._engine.sandbox(holder):
+        assert holder.batch.untyped_storage().nbytes() == holder.batch.nbytes
+        assert torch.equal(holder.batch, data[:4])
+
+
 def test_a_tensor_that_is_given_twice_stays_one():
     layer, x, seen = couplings(1)[0], torch.randn(4, 16), set()
     diagnose(lambda query, key: seen.add(query is key) or layer(query), x, key=x)

@@ -109,3 +109,13 @@ def test_a_complex_step_counts_its_log_determinant_twice_in_every_call():
     flow.step0.coupling.f = nn.Conv2d(2, 4, 1, dtype=torch.complex64)
     first = flow(x, logdet=True)
     torch.testing.assert_close(flow(x, logdet=True), first)
+
+
+@pytest.mark.cpu_only
+def test_weights_in_16_bits_beside_statistics_in_32():
+    """FSDP's mixed precision leaves a model like that."""
+    flow, x = Glow(1, 1, 1, 4), torch.randn(8, 1, 4, 4)
+    expected = flow(x)
+    for parameter in flow.parameters():
+        parameter.data = parameter.data.bfloat16()
+    torch.testing.assert_close(flow(x.bfloat16()), expected.bfloat16(), rtol=0.05, atol=0.05)

@@ -107,15 +107,27 @@ def test_a_chain_goes_through_a_call_of_its_own():
     torch.testing.assert_close(InvertibleSequential(layer)(x), 2 * layer.function(x))
 
 
-def test_a_chain_hands_on_a_keyword_that_forward_requires():
+def test_a_keyword_that_forward_requires_is_refused_with_the_fix():
     class Required(Scaled):
         def forward(self, x, *, gate):
             return super().forward(x, gate)
 
-    x = torch.randn(5, 4, requires_grad=True)
-    with engine_runs():
-        (actual,) = torch.autograd.grad(InvertibleSequential(Required())(x, gate=0.5).sum(), x)
-    torch.testing.assert_close(actual, (x.detach() / 2).cosh() / 2)
+    with pytest.raises(TypeError, match="give it a default"):
+        InvertibleSequential(Required())(torch.randn(5, 4), gate=0.5)
+
+
+def test_a_log_determinant_from_before_the_map_was_changed_again_is_refused():
+    with pytest.raises(NotImplementedError, match="has no log-determinant"):
+        doubled(DoubledCoupling)(nn.Linear(2, 4))(torch.randn(5, 4), logdet=True)
+
+
+def test_the_other_direction_does_not_run_a_function_whose_log_det_still_holds():
+    class Sharing(ActNorm):
+        def function_and_log_det(self, x):
+            raise AssertionError
+
+    layer, y = Sharing(4).eval(), torch.randn(5, 4)
+    torch.testing.assert_close(layer.reversed()(y, logdet=True)[1], -layer.log_det(y))
 
 
 class DoubledNorm(doubled(ActNorm)):

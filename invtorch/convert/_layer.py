@@ -79,7 +79,9 @@ class Layer:
         has_tensors = inputs and all(isinstance(each, Tensor) for each in inputs)
         if not (has_tensors and _engine.is_recording() and self._is_set_up(layer)):
             return there(*args, **kwargs)
-        if (pays := self.ledger is None or self.ledger.pays or self.ledger.settle()) is False:
+        if self.ledger is not None and self.ledger.pays is None:
+            self.ledger.settle()
+        if (pays := self.ledger is None or self.ledger.pays) is False:
             _engine.note_plain_call(layer, _engine.reasons.GAINS_NOTHING)
             return there(*args, **kwargs)
         step = (_Inverted if self.inverts else _Checkpointed)(layer, there, back, given, state)

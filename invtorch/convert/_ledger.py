@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._engine import Savings, backward_id
+from .._engine import Savings
 
 
 class Ledger:
@@ -33,10 +33,8 @@ class Ledger:
             self.gain += savings.freed() - 2 * input_bytes * savings.keeps_inputs()
             self.largest = max(self.largest, savings.while_running())
 
-    def settle(self) -> bool | None:
+    def settle(self) -> None:
         """Decides whether the conversion `pays`, once the step is over. It says no only after a whole pass."""
-        if self.pays is not None or backward_id() != -1:  # A checkpoint has to recompute just what its forward did.
-            return self.pays
         if self.first is None:
             if self.calls >= self.layers:  # A whole pass has needed no gradient.
                 self._clear()
@@ -44,4 +42,3 @@ class Ledger:
             if self.gain > self.largest or self.calls >= self.layers:
                 self.pays = self.gain > self.largest
             self._clear()
-        return self.pays

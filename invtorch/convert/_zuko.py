@@ -35,6 +35,8 @@ class Zuko(Layer):
     def __call__(self, layer: nn.Module, original: Method, args: Any, kwargs: dict[str, Any]) -> Any:
         transform = original(*args, **kwargs)
         if _engine.has_cache(transform):  # A step would give it copies, which it would not find there.
+            if self.ledger is not None:
+                self.ledger.calls += 1  # or it would never see a whole pass
             return transform
         return ConvertedTransform(self, layer, transform, is_inverted=False)
 

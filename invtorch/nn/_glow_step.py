@@ -23,7 +23,7 @@ class _Step(InvertibleSequential):
     """One step of `Glow`.
 
     Its three layers are fused, unless one is replaced or patched, has a hook or its own options, or is uninitialised.
-    Nor are they for a coupling with a `g`, or an input that is complex or that `ActNorm` would promote.
+    Nor are they for a coupling with a `g`, or an input that is complex or has to be promoted.
     """
 
     def __init__(self, norm: ActNorm, mix: Conv1x1, coupling: AffineCoupling) -> None:
@@ -41,11 +41,7 @@ class _Step(InvertibleSequential):
             if layer.keep_input or (layer._invertible, layer._checkpoint, layer.check) not in (options, _DEFAULTS):
                 return False
         fits = isinstance(x, Tensor) and x.ndim > 2 and x.size(1) == norm.channels == mix.channels
-        fits = (
-            fits
-            and x.is_floating_point()
-            and (x.dtype is std.dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)))
-        )
+        fits = fits and x.is_floating_point() and (x.dtype is std.dtype or _can_stay_in_its_dtype(x, mix))
         is_patched = any(name in layer.__dict__ for layer in layers for name in _METHODS)  # older Dynamos lack `vars`
         return fits and not is_patched and all(map(_engine.is_bare_call, layers))
 
@@ -54,6 +50,11 @@ class _Step(InvertibleSequential):
             return super()._add_parts(route, context)
         _context.refuse_unused(self, context)
         return route.step(_Fused(self, route), context)
+
+
+def _can_stay_in_its_dtype(x: Tensor, mix: Conv1x1) -> bool:
+    """Whether the subnetwork takes `x` as it is, although `ActNorm`'s statistics have another dtype, as under FSDP."""
+    return x.dtype is _engine.weight_dtype(mix) or (not x.is_meta and torch.is_autocast_enabled(x.device.type))
 
 
 def _fold(norm: ActNorm, mix: Conv1x1) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..basics.attributes import constants_of, with_attributes
+from ..basics.layout import is_plain
 from ..basics.settings import Undo, generators, roll_back
 from ..basics.trees import LONG, map_leaves, tensors_in
 from ..forward.freed import Freed
@@ -53,9 +54,10 @@ class _Replacing(Search):
     def _note_weights_if_long(self, value: Any, name: Any) -> None:
         """The search skips a long container, which may be a data set. But it may also hold all of a model's weights."""
         if issubclass(type(value), (list, tuple, dict)) and len(value) > LONG:
-            for each in value.values() if isinstance(value, dict) else value:
-                if issubclass(type(each), Tensor) and each.requires_grad:
-                    self.tensor(each, name, can_rebind=False)
+            for item in value.values() if isinstance(value, dict) else value:
+                for each in item if type(item) is tuple else (item,):  # as `named_parameters` gives them
+                    if issubclass(type(each), Tensor) and each.requires_grad:
+                        self.tensor(each, name, can_rebind=False)
 
     def tensor(self, tensor: Tensor, name: Any, can_rebind: bool) -> Tensor:
         if type(tensor) is Freed:
@@ -102,7 +104,8 @@ def copy_tensors(copy_of: Callable[[Tensor], Tensor], tree: Any) -> Any:
 def _duplicate(tensor: Tensor) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
-    if tensor.layout is torch.strided:  # Some sparse layouts have no deep copy.
+    is_slice = is_plain(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()  # perhaps of a whole data set
+    if tensor.layout is torch.strided and not is_slice:  # Some sparse layouts have no deep copy.
         with contextlib.suppress(RuntimeError):  # Nor have some subclasses.
             return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
