@@ -10,14 +10,9 @@ from torch import Tensor, nn
 from . import _context, _engine
 from ._compare import assert_rebuilt
 from ._engine import spread
-from ._overrides import warn_if_skipped
+from ._overrides import depth_of, warn_if_skipped
 from ._request import Request, waiting
 from ._route import Route
-
-
-def _depth(kind: type, *names: str) -> int:
-    """How many classes up from `kind` the latest definition of one of these methods lies."""
-    return next(depth for depth, base in enumerate(kind.__mro__) if any(name in vars(base) for name in names))
 
 
 class InvertibleModule(nn.Module):
@@ -169,8 +164,8 @@ class InvertibleModule(nn.Module):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._forward_keywords = _context.optional_in(cls.forward) - {"logdet"}
-        oldest = max(_depth(cls, "function"), _depth(cls, "function_and_log_det"))
-        cls._has_stale_log_det = _depth(cls, "log_det") > oldest
+        oldest = max(depth_of(cls, "function"), depth_of(cls, "function_and_log_det"))
+        cls._has_stale_log_det = depth_of(cls, "log_det") > oldest
 
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)
@@ -257,7 +252,7 @@ class Composite(InvertibleModule):
 
     def log_det(self, *inputs: Any, **context: Any) -> Tensor:
         # An override that was written for a subclass's own map may build on this through `super()`.
-        if self._is_stock() or _depth(type(self), "log_det") <= _depth(type(self), "function", "inverse"):
+        if self._is_stock() or depth_of(type(self), "log_det") <= depth_of(type(self), "function", "inverse"):
             return self._plain(inputs, context, True, False)[1]
         return super().log_det(*inputs)
 

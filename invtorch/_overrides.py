@@ -1,9 +1,14 @@
-"""Tells the author of a subclass about overrides that a built-in layer passes over."""
+"""Finds out what a subclass overrides, and tells its author about overrides that a built-in layer passes over."""
 
 import warnings
 from collections.abc import Iterable
 
 from ._engine import InversionWarning
+
+
+def depth_of(kind: type, *names: str) -> int:
+    """How many classes up from `kind` the latest definition of one of these methods lies."""
+    return next(depth for depth, base in enumerate(kind.__mro__) if any(name in vars(base) for name in names))
 
 
 def warn_if_skipped(subclass: type, names: Iterable[str], fix: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import inspect
 import io
@@ -393,10 +392,10 @@ def test_a_layer_with_a_cache_does_not_hold_up_the_verdict():
 
 
 def squashing(form):
-    tanh = functools.partial(TanhTransform, cache_size=1)
+    tanh = TanhTransform(cache_size=1)
     if form == "alone":
-        return tanh()
-    return zuko.transforms.ComposedTransform(AffineTransform(0.0, 1.0, cache_size=1), tanh())
+        return tanh
+    return zuko.transforms.ComposedTransform(AffineTransform(0.0, 1.0, cache_size=1), tanh)
 
 
 @pytest.mark.parametrize("form", ["alone", "composed"])

@@ -72,6 +72,7 @@ from .inspection.savings import Savings, note_plain_call
 from .inspection.watching import AfterEachOperation
 from .private import (
     REPLICATE,
+    KeepsBufferDtype,
     allocations,
     backward_id,
     children,

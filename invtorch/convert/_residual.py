@@ -158,16 +158,9 @@ class Stack:
 
     def note_change(self, block: Block, hidden: Tensor, is_changed: bool) -> None:
         """A change before a block costs memory. That is harmless now and then, but not before every block."""
-        before, self.last_with_changed_input = (
-            self.last_with_changed_input,
-            block if is_changed and not block.is_first else None,
-        )
-        if (
-            self.last_with_changed_input
-            and before not in (None, block)
-            and hidden.requires_grad
-            and hidden.isfinite().all()
-        ):
+        counts, before = is_changed and not block.is_first, self.last_with_changed_input
+        self.last_with_changed_input = block if counts else None
+        if counts and before not in (None, block) and hidden.requires_grad and hidden.isfinite().all():
             warnings.warn(
                 "The model changes the hidden state between one converted block and the next, so each block keeps "
                 "more than it would under checkpointing. Move that change into the blocks, or call `remove()` on the "

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._engine import KeepsBufferDtype
+
 Device = torch.device | str | int | None
 
 _SPACING = 2**24
@@ -39,7 +41,7 @@ def _spread(values: Tensor) -> Tensor:
     return _ranks(values) * _SPACING
 
 
-class HoldsPermutation(nn.Module):
+class HoldsPermutation(KeepsBufferDtype):
     """A layer with a permutation in a buffer, stored so that it survives weight averaging.
 
     Averaging computes in floating point and truncates, so the average of 3 and 3 can come out as 2. The buffer
@@ -50,6 +52,9 @@ class HoldsPermutation(nn.Module):
     """
 
     _permutation_name: str
+
+    def _uncast_buffer(self) -> str:
+        return self._permutation_name  # Its values would overflow in 16 bits.
 
     def _stored_permutation(self) -> Tensor:
         stored: Any = nn.Module.__getattr__(self, self._permutation_name)  # This looks past the property.
@@ -66,14 +71,6 @@ class HoldsPermutation(nn.Module):
         if name == self._permutation_name and tensor is not None:
             tensor = _spread(tensor)
         super().register_buffer(name, tensor, persistent)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        # `Module.type` casts integers too, and these would overflow in 16 bits.
-        before = dict(self.named_buffers(recurse=False)).get(self._permutation_name)  # An orthogonal layer has none.
-        super()._apply(*args, **kwargs)
-        if before is not None and (after := self._stored_permutation()).dtype != before.dtype:
-            setattr(self, self._permutation_name, before.to(after.device))
-        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # The values may be plain indices or averages. They are spread before the copy can truncate them.

@@ -38,6 +38,7 @@ from .modules import (
     COMPILED_CALL,
     MODULE_INTERNALS,
     REPLICATE,
+    KeepsBufferDtype,
     children,
     has_any_hook,
     hook_options_in,

@@ -58,6 +58,22 @@ def is_built(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
+class KeepsBufferDtype(nn.Module):
+    """A module with one buffer that moves with it but is never cast. `Module.type` casts even integers."""
+
+    def _uncast_buffer(self) -> str:
+        """The buffer's name. A module need not have that buffer."""
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        before = self._buffers.get(name := self._uncast_buffer())
+        super()._apply(*args, **kwargs)
+        after = self._buffers.get(name)
+        if before is not None and after is not None and after.dtype != before.dtype:
+            setattr(self, name, before.to(after.device))
+        return self
+
+
 def is_bare_call(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but run the `forward` of its class: no hook, patch or compiler sees it."""
     own = module.__dict__
