@@ -120,12 +120,34 @@ class TiedInAFlatTensor(Tied):
         return super().forward(x)
 
 
+class TiesThem(Tied):
+    """The two have memory and values of their own until its first call."""
+
+    def __init__(self):
+        super().__init__()
+        self.read.data = torch.ones(4, dtype=torch.float64)
+
+    def forward(self, x):
+        before = self.read - self.written
+        self.read.data = self.written.data
+        return super().forward(x) + before
+
+
+class UntiesThem(Tied):
+    def forward(self, x):
+        y = super().forward(x)
+        self.read.data = self.read.data * 0.5
+        return y
+
+
 def state(net):
     return [each.clone() for each in net.parameters() if not each.requires_grad]
 
 
 @all_forms
-@pytest.mark.parametrize("subnet", [PowerIteration, Statistics, Codebook, Decaying, Tied, TiedInAFlatTensor])
+@pytest.mark.parametrize(
+    "subnet", [PowerIteration, Statistics, Codebook, Decaying, Tied, TiedInAFlatTensor, TiesThem, UntiesThem]
+)
 @pytest.mark.usefixtures("checks")
 def test_they_are_updated_once_from_the_first_call(form, subnet):
     def program(net):

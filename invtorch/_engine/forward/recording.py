@@ -83,7 +83,7 @@ class Recording:
             run.random_states = step.random_after if draws_as_run else None
         step.random_after = None
         snapshot = step.snapshot
-        if snapshot and (snapshot.invertibles or snapshot.written) and (step.changed_state or snapshot.copies):
+        if snapshot and (snapshot.invertibles or snapshot.has_written) and (step.changed_state or snapshot.copies):
             step.after_call = snapshot.after_call()
         if versions is not None and private.versions(self.tensors) != versions:
             step.not_replayable_because = reasons.CHANGED_ARGUMENT

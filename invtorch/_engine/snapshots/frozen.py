@@ -7,11 +7,11 @@ A spectral norm or a codebook often keeps its state in parameters that need no g
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..basics.layout import bits_of, is_dense, is_plain
+from ..basics.layout import bits_of, is_dense, is_plain, memory_of
 from ..checks.fingerprint import Summary, fetch
 from .verdicts import WRITTEN, note
 
@@ -41,14 +41,27 @@ class _Checksum(Summary):
         self.numbers, self.pending = numbers, None
 
 
+class Frozen(NamedTuple):
+    """A frozen parameter as it was at one moment."""
+
+    parameter: Tensor
+    values: Tensor
+    memory: tuple[object, ...]  # equal for parameters that were tied then
+
+    @staticmethod
+    def of(parameter: Tensor) -> Frozen:
+        return Frozen(parameter, parameter.clone(), memory_of(parameter))
+
+
 class Probe:
     """Watches the `frozen` parameters of a module that has no verdict, during one call."""
 
     after: dict[str, _Checksum]
 
-    def __init__(self, module: nn.Module, frozen: dict[str, Tensor], copies: dict[str, Tensor]) -> None:
-        """`copies` has the values of some of them, in case the call writes those."""
-        self.module, self.key, self.frozen, self.copies = module, (id(module), module.training), frozen, copies
+    def __init__(self, module: nn.Module, frozen: dict[str, Tensor], likely: Sequence[str]) -> None:
+        """It copies the `likely` ones, in case the call writes those."""
+        self.module, self.key, self.frozen = module, (id(module), module.training), frozen
+        self.copies = {name: Frozen.of(frozen[name]) for name in likely}
         self.before = self.checksums()
 
     def checksums(self) -> dict[str, _Checksum]:

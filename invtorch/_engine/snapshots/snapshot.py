@@ -27,7 +27,7 @@ from ..basics.settings import Undo
 from ..basics.trees import LONG, map_leaves
 from ..checks import fingerprint
 from ..errors import InversionError, describe
-from .frozen import Probe, frozen_among, give_verdicts
+from .frozen import Frozen, Probe, frozen_among, give_verdicts
 from .places import Contents, Data, GeneratorState, Prefix, write_dict
 from .resting import Resting
 from .search import Search
@@ -64,6 +64,7 @@ class Snapshot(Search):
     swapped: Set[int] = frozenset()  # the ids of those
     weight_views: Sequence[Tensor] = ()  # of parameters. The older FSDP gives a module those in place of its own.
     has_lazy_module = False
+    has_written = False  # whether some frozen parameter counts as a buffer
     has_lost_values = False  # whether the call has written a frozen parameter that had no copy
     probes: Sequence[Probe] = ()  # until it is closed
     resting: Sequence[Resting] = ()
@@ -81,7 +82,7 @@ class Snapshot(Search):
         self.saved_lists: list[list[Any]] = []
         self.stand_ins: dict[int, tuple[Tensor, Any]] = {}  # what a replay sees of other tensors, and their names
         self.copies: dict[int, _Copy] = {}  # both by the id of the original
-        self.written: dict[Any, Tensor] = {}  # frozen parameters that count as buffers, by where their memory starts
+        self.written: dict[Any, Tensor] = {}  # frozen parameters that count as buffers, by memory, until it is closed
         self.add(roots)
 
     # Forward
@@ -129,19 +130,17 @@ class Snapshot(Search):
             frozen = frozen_among(parameters)
             if (written := WRITTEN.get((id(module), module.training))) is not None:
                 for name in written & frozen.keys():
-                    self._keep_values(frozen[name], name, frozen[name].clone(), module)
+                    self._keep_values(Frozen.of(frozen[name]), name, module)
             elif not accelerator.is_capturing():
                 is_suspect = self.may_write_data(module)
-                likely = {name: each for name, each in frozen.items() if is_suspect or each.numel() <= _SHORT}
-                self.probes = [*self.probes, Probe(module, frozen, map_leaves(Tensor.clone, likely))]
+                likely = [name for name, each in frozen.items() if is_suspect or each.numel() <= _SHORT]
+                self.probes = [*self.probes, Probe(module, frozen, likely)]
 
-    def _keep_values(self, parameter: Tensor, name: str, values: Tensor, module: nn.Module) -> None:
-        """Gives a replay the very same parameter, with a clone of `values` as its data. Tied ones share a clone."""
-        first = self.written.setdefault((id(parameter.untyped_storage()), parameter.storage_offset()), parameter)
-        if first is not parameter and memory_of(first) != memory_of(parameter):
-            first = parameter
-        self.copies[id(first)] = _Copy(first, name, private.version(first), values, module, module.training)
-        self.places.append((Data(parameter), first))
+    def _keep_values(self, old: Frozen, name: str, module: nn.Module) -> None:
+        """Gives a replay the very same parameter, with a clone of the old values. Those that were tied share one."""
+        first, self.has_written = self.written.setdefault(old.memory, old.parameter), True
+        self.copies[id(first)] = _Copy(first, name, private.version(first), old.values, module, module.training)
+        self.places.append((Data(old.parameter), first))
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
         if any(hasattr(each, "device_mesh") for each in parameters.values()):
@@ -221,7 +220,7 @@ class Snapshot(Search):
                     # Only its first call was looked at, so a replay must not get the buffer itself to write to.
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
-        self.untested, self.share = [], None
+        self.untested, self.share, self.written = [], None, {}
 
     def _end_probes(self) -> None:
         with private.without_dispatch_modes():
@@ -229,7 +228,7 @@ class Snapshot(Search):
         for probe in self.probes:
             for name in probe.written():
                 if name in probe.copies:
-                    self._keep_values(probe.frozen[name], name, probe.copies[name], probe.module)
+                    self._keep_values(probe.copies[name], name, probe.module)
                 else:
                     self.has_lost_values = True
         self.probes = ()
@@ -281,10 +280,11 @@ class Snapshot(Search):
                 left.module(module)
         left.add(())
         left.close()
-        for place, first in self.places if self.written else ():
+        for place, first in self.places if self.has_written else ():
             if type(place) is Data and (old := self.copies.get(id(first))) and old.values is not first:
                 with private.without_dispatch_modes():
-                    left._keep_values(place.owner, old.name, place.owner.clone(), old.owner)
+                    left._keep_values(Frozen.of(place.owner), old.name, old.owner)
+        left.written = {}
         return left
 
     def tensors(self) -> list[Tensor]:
