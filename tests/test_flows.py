@@ -1,5 +1,7 @@
 """Training flows: both directions, conditions, memory and subnetwork evaluations."""
 
+import functools
+
 import pytest
 import torch
 from helpers import Counted, engine_runs, gradients, is_freed, on_accelerator, peak, relative_error
@@ -7,7 +9,7 @@ from layers import CASES, Case, conv, dense
 from torch import nn
 
 import invtorch
-from invtorch.nn import ActNorm, AffineCoupling, Conv1x1, Glow, HINTCoupling
+from invtorch.nn import ActNorm, AdditiveCoupling, AffineCoupling, Conv1x1, Glow, HINTCoupling
 
 both_directions = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reversed"])
 with_and_without_logdet = pytest.mark.parametrize("logdet", [False, True], ids=["plain", "logdet"])
@@ -97,6 +99,33 @@ def test_a_log_determinant_that_is_not_one_for_each_sample_is_refused():
 
     with pytest.raises(ValueError, match=r"one log-determinant per sample: a tensor of shape \(5,\), not \(\)"):
         Summed()(torch.randn(5, 3), logdet=True)
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_a_coupling_that_splits_the_batch_warns_of_its_log_determinant(dim):
+    layer, x = AffineCoupling(nn.Linear(3, 6), dim=dim), torch.randn(6)
+    warns = functools.partial(pytest.warns, UserWarning, match=r"AffineCoupling: .* splits that .* `x\[None\]`")
+    with warns():
+        _, logdet = layer(x.clone(), logdet=True)
+    with invtorch.disabled():
+        jacobian = torch.autograd.functional.jacobian(layer, x)  # which does not warn
+    torch.testing.assert_close(logdet.sum(), jacobian.slogdet()[1])
+    chain = invtorch.InvertibleSequential(AdditiveCoupling(nn.Linear(3, 3), dim=dim), layer)
+    with warns(), pytest.raises(RuntimeError, match="must match"):
+        chain(x, logdet=True)
+
+
+def test_two_streams_of_numbers_have_a_log_determinant_for_each_pair():
+    a, b = torch.randn(5), torch.randn(5)
+    _, logdet = AffineCoupling(lambda b: torch.cat([b, b]), dim=0)(a.clone(), b.clone(), logdet=True)
+    torch.testing.assert_close(logdet, 2 * torch.tanh(b / 2))
+
+
+@pytest.mark.parametrize("cond_channels", [0, 2])
+def test_a_slice_of_glows_subnetwork_gives_its_hidden_features(cond_channels):
+    f, x = Glow(1, 1, 1, 4, cond_channels=cond_channels).step0.coupling.f, torch.randn(2, 2 + cond_channels, 3, 3)
+    assert list(f[2:].state_dict()) == ["2.weight", "2.bias", "4.weight", "4.bias"] and f[:2][0] is f[0]
+    torch.testing.assert_close(f[:2](x), f[0](x).relu())
 
 
 def test_layer_without_a_log_determinant_says_what_to_override():

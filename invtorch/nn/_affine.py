@@ -1,6 +1,7 @@
 """The affine coupling."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,11 @@ from .._engine import reuse
 from .._route import Route
 from ._coupling import Coupling, Half, Subnetwork
 from ._state import Device
+
+_SPLITS_BATCH = (
+    "a log-determinant has one value for each sample along dimension 0, but this layer splits that dimension, so its "
+    "values belong to no sample. Split another one, and give a lone sample a batch of one, as in `x[None]`."
+)
 
 
 class Affine(NamedTuple):
@@ -47,6 +53,9 @@ class AffineHalf(Half):
     def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
         super().__init__(layer, target, subnetwork, inputs, route)
         self.clamp, self.has_side_output = layer.clamp, route.wants_log_det
+        splits_batch = self.dim <= 0 and self.dim in (0, -inputs[0].ndim)
+        if splits_batch and self.has_side_output and (self.is_joined or route.split_by is not None):
+            warnings.warn(f"{type(layer).__name__}: {_SPLITS_BATCH}", stacklevel=2)
 
     def _affine(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Affine:
         shape = list(stream.shape)

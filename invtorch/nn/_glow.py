@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._engine import children
 from .._module import Composite, pass_through
 from .._route import Route
 from .._sequential import InvertibleSequential
@@ -57,6 +58,12 @@ class _Subnetwork(nn.Sequential):
         last = _ZERO_CONVOLUTIONS[dims](hidden, out_channels, 3, padding=1, **factory)
         first, middle = conv(in_channels, hidden, 3, padding=1, **factory), conv(hidden, hidden, 1, **factory)
         super().__init__(first, nn.ReLU(inplace=True), middle, nn.ReLU(inplace=True), last)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice is a plain `nn.Sequential`. PyTorch would build it with this class's constructor."""
+        if isinstance(index, slice):
+            return nn.Sequential(OrderedDict(children(self)))[index]
+        return super().__getitem__(index)
 
     def reset_parameters(self) -> None:
         """Zeroes the last layer, which in a pickled model may be a plain convolution."""
