@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,12 @@ def added_bytes(step: Callable[[], Any], device: torch.device) -> int:
 
 
 def _allocations_on_cpu(step: Callable[[], Any]) -> list[int]:
+    if _engine.is_profiling():
+        warnings.warn(
+            "`diagnose` measures memory on the CPU with PyTorch's profiler, which ends the one that is running and "
+            "loses its trace. Call `diagnose` before yours starts or after it stops.",
+            stacklevel=2,
+        )
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()

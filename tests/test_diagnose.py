@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import random
 from types import SimpleNamespace
@@ -6,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import gradients, is_freed, mlp, on_accelerator, peak, random_state
+from helpers import gradients, is_freed, mlp, on_accelerator, peak, random_state, run_python
 from torch import nn
 
 import invtorch
@@ -281,6 +282,58 @@ def test_a_slice_of_a_data_set_is_copied_without_the_rest():
     with invtorch._engine.sandbox(holder):
         assert holder.batch.untyped_storage().nbytes() == holder.batch.nbytes
         assert torch.equal(holder.batch, data[:4])
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Sample:
+    x: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Batch(Sample):
+    sample: Sample
+
+
+def test_it_copies_the_tensors_in_slots_and_compares_their_gradients():
+    x, other = (torch.randn(8, 4, requires_grad=True) for _ in range(2))
+    batch, layer = Batch(x, Sample(other)), Wrong()
+    assert diagnose(lambda batch: layer(batch.x + batch.sample.x, factor=2.0), batch).gradient_error > 0.1
+    assert batch.x is x and batch.sample.x is other and x.grad is None and other.grad is None
+
+
+class Tally:
+    __slots__ = ("calls", "last", "total")
+
+
+class Tallying(InvertibleModule):
+    def function(self, x):
+        self.tally.calls, self.tally.last = self.tally.calls + 1, x.detach().clone()
+        self.tally.total += 1
+        return x.sinh()
+
+    def inverse(self, y):
+        return y.asinh()
+
+
+@pytest.mark.parametrize("trial", [diagnose, InvertibleModule.check_inverse])
+def test_a_trial_leaves_slots_as_they_were(trial):
+    layer = Tallying()
+    layer.tally = tally = Tally()
+    tally.calls, tally.total = 0, torch.zeros(())
+    trial(layer, torch.randn(8, 4, requires_grad=True))
+    assert tally.calls == tally.total == 0 and not hasattr(tally, "last")
+
+
+@pytest.mark.cpu_only
+def test_it_warns_that_it_ends_a_running_profiler():
+    script = """
+        import torch, invtorch
+        layer = invtorch.nn.AdditiveCoupling(torch.nn.Linear(2, 2))
+        with torch.profiler.profile():
+            print(invtorch.diagnose(layer, torch.randn(3, 4)).peak_bytes["plain"] > 0)
+    """
+    result = run_python("-c", script)  # A profiler that was ended in this way could upset other tests.
+    assert result.stdout == "True\n" and "Call `diagnose` before yours starts" in result.stderr
 
 
 def test_a_tensor_that_is_given_twice_stays_one():

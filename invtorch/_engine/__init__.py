@@ -79,6 +79,7 @@ from .private import (
     forget_inverse,
     has_cache,
     is_bare_call,
+    is_profiling,
     runs_code_before_forward,
     uncompiled,
     weight_dtype,

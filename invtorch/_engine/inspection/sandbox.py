@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from ..basics.layout import is_plain
 from ..basics.settings import Undo, generators, roll_back
 from ..basics.trees import LONG, map_leaves, tensors_in
 from ..forward.freed import Freed
-from ..snapshots.places import Contents
+from ..snapshots.mentions import is_library
+from ..snapshots.places import ABSENT, Contents, Slot
 from ..snapshots.search import DEPTH, Search
 
 
@@ -44,7 +46,21 @@ class _Replacing(Search):
         if issubclass(type(value), nn.Module) and id(value) not in self.seen:
             self.modules.append((name, value))
         self._note_weights_if_long(value, name)
-        return super().visit(value, name, depth, can_rebind)
+        is_new = id(value) not in self.seen
+        replacement = super().visit(value, name, depth, can_rebind)
+        if is_new and depth and id(value) in self.seen:
+            self._slots(value, depth)
+        return replacement
+
+    def _slots(self, owner: Any, depth: int) -> None:
+        """Visits an object's `__slots__`. A snapshot leaves those alone, so an inverse may read what was put there."""
+        for base in type(owner).__mro__:
+            if "__slots__" in vars(base) and not is_library(base.__module__):
+                for name, member in vars(base).items():
+                    if type(member) is MemberDescriptorType:
+                        slot = Slot(owner, member)
+                        value = slot.read()
+                        self.places.append((slot, value if value is ABSENT else self.visit(value, name, depth - 1)))
 
     def _follow(self, parts: list[Any], mentions: Any, depth: int, owner: Any = None) -> None:
         for _, name, value in parts:

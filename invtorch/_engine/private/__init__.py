@@ -59,6 +59,7 @@ from .tensors import (
     condition,
     is_cut_off,
     is_parameter,
+    is_profiling,
     map_any_tree,
     root,
     saved_version,

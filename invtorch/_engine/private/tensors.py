@@ -1,7 +1,7 @@
 """A tensor's version and base, containers of tensors, and the memory that they took."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ from .lookup import find
 # For containers other than the plain ones. Without it, they count as leaves.
 map_any_tree = find("utils._pytree.tree_map_only", lambda kind, fn, tree: tree)
 without_subclasses = find("_C.DisableTorchFunctionSubclass", None)
+is_profiling: Callable[[], bool] = find("autograd._profiler_enabled", lambda: False)
 
 saved_version = attrgetter("_version")  # quicker, for a tensor that autograd has agreed to save
 
