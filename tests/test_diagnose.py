@@ -291,37 +291,27 @@ class Sample:
 
 @dataclasses.dataclass(slots=True, frozen=True)
 class Batch(Sample):
-    sample: Sample
+    samples: list[Sample]
 
 
-def test_it_copies_the_tensors_in_slots_and_compares_their_gradients():
+def test_it_compares_the_gradients_of_tensors_in_slots_and_leaves_none():
     x, other = (torch.randn(8, 4, requires_grad=True) for _ in range(2))
-    batch, layer = Batch(x, Sample(other)), Wrong()
-    assert diagnose(lambda batch: layer(batch.x + batch.sample.x, factor=2.0), batch).gradient_error > 0.1
-    assert batch.x is x and batch.sample.x is other and x.grad is None and other.grad is None
+    batch, layer = Batch(x, [Sample(other)]), Wrong()
+    assert diagnose(lambda batch: layer(batch.x + batch.samples[0].x, factor=2.0), batch).gradient_error > 0.1
+    assert x.grad is None and other.grad is None
 
 
-class Tally:
-    __slots__ = ("calls", "last", "total")
+def test_other_tensors_in_slots_are_not_copied():
+    layer = couplings(1)[0]
+    layer.sample = Sample(data := torch.randn(1000, 16))
+    with invtorch._engine.sandbox(layer):
+        assert layer.sample.x is data
 
 
-class Tallying(InvertibleModule):
-    def function(self, x):
-        self.tally.calls, self.tally.last = self.tally.calls + 1, x.detach().clone()
-        self.tally.total += 1
-        return x.sinh()
-
-    def inverse(self, y):
-        return y.asinh()
-
-
-@pytest.mark.parametrize("trial", [diagnose, InvertibleModule.check_inverse])
-def test_a_trial_leaves_slots_as_they_were(trial):
-    layer = Tallying()
-    layer.tally = tally = Tally()
-    tally.calls, tally.total = 0, torch.zeros(())
-    trial(layer, torch.randn(8, 4, requires_grad=True))
-    assert tally.calls == tally.total == 0 and not hasattr(tally, "last")
+def test_a_trial_copies_a_tensor_that_a_function_transform_has_left_behind():
+    layer, x = couplings(1)[0], torch.randn(4, 16)
+    torch.func.grad(lambda h: setattr(layer, "last", h.detach()) or h.sum())(x)
+    assert layer.check_inverse(x)
 
 
 @pytest.mark.cpu_only

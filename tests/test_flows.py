@@ -115,6 +115,13 @@ def test_a_coupling_that_splits_the_batch_warns_of_its_log_determinant(dim):
         chain(x, logdet=True)
 
 
+@pytest.mark.cpu_only
+def test_that_warning_does_not_break_a_compiled_graph():
+    layer, x = AffineCoupling(nn.Linear(3, 6), dim=-1, checkpoint=False), torch.randn(2, 6)
+    total = torch.compile(lambda row: layer(row, logdet=True)[1].sum(), fullgraph=True, backend="eager")
+    torch.testing.assert_close(total(x[0]), layer(x, logdet=True)[1][0])
+
+
 def test_two_streams_of_numbers_have_a_log_determinant_for_each_pair():
     a, b = torch.randn(5), torch.randn(5)
     _, logdet = AffineCoupling(lambda b: torch.cat([b, b]), dim=0)(a.clone(), b.clone(), logdet=True)

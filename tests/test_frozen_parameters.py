@@ -140,13 +140,27 @@ class UntiesThem(Tied):
         return y
 
 
+class Resets(nn.Linear):
+    """From its second call on, it ends with the values that it began with, in new memory."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.table = frozen_parameter(torch.randn(2, 4))
+
+    def forward(self, x):
+        self.table.data += 0.25
+        y = super().forward(x) + self.table.sum(0)
+        self.table.data = torch.ones_like(self.table)
+        return y.sin()
+
+
 def state(net):
     return [each.clone() for each in net.parameters() if not each.requires_grad]
 
 
 @all_forms
 @pytest.mark.parametrize(
-    "subnet", [PowerIteration, Statistics, Codebook, Decaying, Tied, TiedInAFlatTensor, TiesThem, UntiesThem]
+    "subnet", [PowerIteration, Statistics, Codebook, Decaying, Tied, TiedInAFlatTensor, TiesThem, UntiesThem, Resets]
 )
 @pytest.mark.usefixtures("checks")
 def test_they_are_updated_once_from_the_first_call(form, subnet):

@@ -53,8 +53,8 @@ class AffineHalf(Half):
     def __init__(self, layer: Any, target: int, subnetwork: Any, inputs: tuple[Tensor, ...], route: Route) -> None:
         super().__init__(layer, target, subnetwork, inputs, route)
         self.clamp, self.has_side_output = layer.clamp, route.wants_log_det
-        splits_batch = self.dim <= 0 and self.dim in (0, -inputs[0].ndim)
-        if splits_batch and self.has_side_output and (self.is_joined or route.split_by is not None):
+        is_along_batch = self.has_side_output and self.dim <= 0 and self.dim in (0, -inputs[0].ndim)
+        if is_along_batch and (self.is_joined or route.split_by is not None) and not torch.compiler.is_compiling():
             warnings.warn(f"{type(layer).__name__}: {_SPLITS_BATCH}", stacklevel=2)
 
     def _affine(self, stream: Tensor, other: Tensor, context: dict[str, Any]) -> Affine:

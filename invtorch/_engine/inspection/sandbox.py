@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import gc
 from collections.abc import Callable, Iterable, Iterator
-from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -16,8 +16,21 @@ from ..basics.settings import Undo, generators, roll_back
 from ..basics.trees import LONG, map_leaves, tensors_in
 from ..forward.freed import Freed
 from ..snapshots.mentions import is_library
-from ..snapshots.places import ABSENT, Contents, Slot
+from ..snapshots.places import Contents
 from ..snapshots.search import DEPTH, Search
+
+
+def _has_slots(value: Any) -> bool:
+    return bool(getattr(type(value), "__slots__", ())) and not is_library(type(value).__module__)
+
+
+def _weights_in(value: Any, depth: int) -> list[Tensor]:
+    """The leaves that need a gradient, in `__slots__` and in short containers."""
+    if issubclass(type(value), Tensor):
+        return [value] if value.requires_grad and value.is_leaf else []
+    if depth and (len(value) <= LONG if type(value) in (list, tuple, dict) else _has_slots(value)):
+        return [weight for part in gc.get_referents(value) for weight in _weights_in(part, depth - 1)]
+    return []
 
 
 class _Replacing(Search):
@@ -46,21 +59,10 @@ class _Replacing(Search):
         if issubclass(type(value), nn.Module) and id(value) not in self.seen:
             self.modules.append((name, value))
         self._note_weights_if_long(value, name)
-        is_new = id(value) not in self.seen
-        replacement = super().visit(value, name, depth, can_rebind)
-        if is_new and depth and id(value) in self.seen:
-            self._slots(value, depth)
-        return replacement
-
-    def _slots(self, owner: Any, depth: int) -> None:
-        """Visits an object's `__slots__`. A snapshot leaves those alone, so an inverse may read what was put there."""
-        for base in type(owner).__mro__:
-            if "__slots__" in vars(base) and not is_library(base.__module__):
-                for name, member in vars(base).items():
-                    if type(member) is MemberDescriptorType:
-                        slot = Slot(owner, member)
-                        value = slot.read()
-                        self.places.append((slot, value if value is ABSENT else self.visit(value, name, depth - 1)))
+        if _has_slots(value):  # The search leaves those alone, but a trial must not leave gradients there.
+            for weight in _weights_in(value, DEPTH):
+                self.tensor(weight, name, can_rebind=False)
+        return super().visit(value, name, depth, can_rebind)
 
     def _follow(self, parts: list[Any], mentions: Any, depth: int, owner: Any = None) -> None:
         for _, name, value in parts:
@@ -120,9 +122,9 @@ def copy_tensors(copy_of: Callable[[Tensor], Tensor], tree: Any) -> Any:
 def _duplicate(tensor: Tensor) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         raise ValueError("A trial run cannot leave a lazy module as it was. Call the model once, to initialise it.")
-    is_slice = is_plain(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()  # perhaps of a whole data set
-    if tensor.layout is torch.strided and not is_slice:  # Some sparse layouts have no deep copy.
-        with contextlib.suppress(RuntimeError):  # Nor have some subclasses.
+    with contextlib.suppress(RuntimeError):  # Some subclasses have no deep copy, and what `torch.func` leaves has none.
+        is_slice = is_plain(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()  # perhaps of a whole data set
+        if tensor.layout is torch.strided and not is_slice:  # Nor have some sparse layouts.
             return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach().requires_grad_())  # the graph ends there
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from operator import is_
-from types import CellType, MemberDescriptorType
+from types import CellType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -53,25 +53,6 @@ class Entry:
             self.namespace.pop(self.key, None)
         else:
             self.namespace[self.key] = value
-
-
-class Slot:
-    """One of an object's `__slots__`. It goes past `__setattr__`, as `Entry` does, which a frozen class forbids."""
-
-    def __init__(self, owner: Any, member: MemberDescriptorType) -> None:
-        self.owner, self.member = owner, member
-
-    def read(self) -> Any:
-        try:
-            return self.member.__get__(self.owner)
-        except AttributeError:
-            return ABSENT
-
-    def write(self, value: Any) -> None:
-        if value is not ABSENT:
-            self.member.__set__(self.owner, value)
-        elif self.read() is not ABSENT:
-            self.member.__delete__(self.owner)
 
 
 class Attribute:

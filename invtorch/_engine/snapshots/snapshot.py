@@ -216,8 +216,9 @@ class Snapshot(Search):
                 del self.copies[id(each.tensor)]
                 self._watch(each.tensor, each.tensor, each.name)
                 pin(each.tensor, reasons.BUFFER)
-                if each.is_training and self.has_user_code and not fingerprint.reads_are_free(each.tensor):
-                    # Only its first call was looked at, so a replay must not get the buffer itself to write to.
+                # On a device only the first call was compared. A parameter is here because its module writes it.
+                is_unsure = each.is_training and self.has_user_code and not fingerprint.reads_are_free(each.tensor)
+                if is_unsure or type(each.tensor) is nn.Parameter:  # so a replay gets a clone to write to
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
         self.untested, self.share, self.written = [], None, {}
