@@ -437,6 +437,14 @@ def test_parameters_that_are_left_alone_are_looked_at_once(kind):
     assert not any(WRITTEN.get((id(each), True)) for each in layer.modules())
 
 
+def test_a_frozen_weight_beside_written_parameters_is_not_copied():
+    """A copy for each call would make memory grow with depth, if many layers share the module."""
+    layer, x = AdditiveCoupling(Statistics().requires_grad_(False)), torch.randn(6, 8, requires_grad=True)
+    with engine_runs():
+        loss(layer(x * 1)).backward()
+    assert WRITTEN[id(layer.f), True] == {"mean", "count"}
+
+
 def test_later_calls_of_a_frozen_subnetwork_share_a_snapshot():
     layer = AdditiveCoupling(left_alone("stock"))
     gc.collect()

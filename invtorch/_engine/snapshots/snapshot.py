@@ -216,12 +216,19 @@ class Snapshot(Search):
                 del self.copies[id(each.tensor)]
                 self._watch(each.tensor, each.tensor, each.name)
                 pin(each.tensor, reasons.BUFFER)
-                # On a device only the first call was compared. A parameter is here because its module writes it.
-                is_unsure = each.is_training and self.has_user_code and not fingerprint.reads_are_free(each.tensor)
-                if is_unsure or type(each.tensor) is nn.Parameter:  # so a replay gets a clone to write to
+                if self._may_have_written(each):  # so a replay gets a clone to write to
                     self.copies[id(each.tensor)] = each._replace(values=each.tensor)
         self.seen, self.arguments, self.in_evaluation, self.in_training = {}, (), (), ()
         self.untested, self.share, self.written = [], None, {}
+
+    def _may_have_written(self, copy: _Copy) -> bool:
+        """Whether the call may have written the memory of a tensor that seems unchanged.
+
+        A parameter may have got equal values in new memory. On a device, only the first call was compared.
+        """
+        if type(copy.tensor) is nn.Parameter and self.written.get(memory_of(copy.tensor)) is not copy.tensor:
+            return True
+        return copy.is_training and self.has_user_code and not fingerprint.reads_are_free(copy.tensor)
 
     def _end_probes(self) -> None:
         with private.without_dispatch_modes():
