@@ -1,8 +1,7 @@
 """The structure and the shapes of a tree of tensors, which other trees have to match."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from numbers import Number
 from typing import Any
 
@@ -16,9 +15,8 @@ class Outline:
     def __init__(self, tree: Any, name: str) -> None:
         """`name` is what errors call the tree."""
         self.name, self.kind = name, type(tree)
-        self.make_dict: Callable[..., Any] = self.kind
-        if self.kind is defaultdict:
-            self.make_dict = partial(defaultdict, tree.default_factory)
+        # What the constructor takes before the items
+        self.settings = (tree.default_factory,) if self.kind.__init__ is defaultdict.__init__ else ()
         self.parts: dict[Any, Outline] | None = None
         self.leaf: Any = None
         if isinstance(tree, (tuple, list, dict)):
@@ -57,9 +55,24 @@ class Outline:
         if self.parts is None:
             return next(leaves)
         parts = [part._take(leaves) for part in self.parts.values()]
-        if issubclass(self.kind, dict):
-            return self.make_dict(dict(zip(self.parts, parts, strict=True)))
-        return self.kind(*parts) if hasattr(self.kind, "_fields") else self.kind(parts)
+        items = dict(zip(self.parts, parts, strict=True)) if issubclass(self.kind, dict) else parts
+        if self.kind in (tuple, list, dict):
+            return self.kind(items)
+        return self.kind(*parts) if type(items) is list and hasattr(self.kind, "_fields") else self._subclass_of(items)
+
+    def _subclass_of(self, items: Any) -> Any:
+        """A subclass's constructor may take other arguments than its base's, so this checks what it has made."""
+        assert self.parts is not None
+        try:
+            tree = self.kind(*self.settings, items)
+            if all(_form(tree[key]) == _form(items[key]) for key in self.parts):
+                return tree
+        except (TypeError, LookupError):
+            pass
+        raise TypeError(
+            f"scan has to rebuild {self.name} from its items, but `{self.kind.__name__}(items)` does not give them "
+            "back. Use a named tuple, or a plain tuple, list or dict."
+        )
 
     def _changed(self, before: Any, now: Any) -> ValueError:
         return ValueError(

@@ -602,3 +602,50 @@ def test_a_state_with_a_default_keeps_it():
         last, _ = scan(step, lambda state, x: {"h": state["h"].asinh()}, collections.defaultdict(float, h=h), steps=3)
         actual = torch.autograd.grad(last["h"].sum(), h)
     torch.testing.assert_close(actual, torch.autograd.grad(h.sinh().sinh().sinh().sum(), h))
+
+
+class Tally(collections.defaultdict):
+    pass
+
+
+class Attributes(dict):
+    def __init__(self, items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("make", [lambda h: Tally(float, h=h), lambda h: Attributes({"h": h})])
+def test_a_subclass_that_can_be_made_from_its_items_is_a_state_and_a_y(make):
+    def step(state, x):
+        return make(state["h"].sinh()), state
+
+    h = torch.tensor([0.1, 0.2], requires_grad=True)
+    with engine_runs():
+        last, ys = scan(step, lambda state, x: make(state["h"].asinh()), make(h), steps=2)
+        actual = torch.autograd.grad(last["h"].sum() + ys["h"].sum(), h)
+    assert type(last) is type(ys) is type(make(h))
+    torch.testing.assert_close(actual, torch.autograd.grad((h + h.sinh() + h.sinh().sinh()).sum(), h))
+
+
+class Named(dict):
+    def __init__(self, h):
+        super().__init__(h=h)
+
+
+class Keywords(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+
+
+class Spread(list):
+    def __init__(self, *items):
+        super().__init__(items)
+
+
+@pytest.mark.parametrize("name", ["the state", "`y`"])
+@pytest.mark.parametrize("make", [Named, lambda h: Keywords(h=h), Spread, lambda h: Spread(h, h)])
+def test_a_subclass_whose_constructor_takes_something_else_is_refused(make, name):
+    h = torch.ones(2, requires_grad=True)
+    state, y = (make(h), None) if name == "the state" else (h, make(h))
+    with pytest.raises(TypeError, match=f"rebuild {name} from its items.*Use a named tuple"):
+        scan(lambda state, x: (state, y), None, state, steps=2)
