@@ -369,6 +369,58 @@ def test_ctrl_c_at_any_moment_leaves_the_batch_and_the_model_usable(form):
     assert len(list(itertools.takewhile(trial, itertools.count(1)))) > 300
 
 
+def stepped_through(step, first):
+    """Prints each tensor among the library's variables, as a debugger does, from the `first` line that it reaches."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.endswith(("edge.py", "freed.py", "trap.py")):
+            return None
+        if frame.f_code.co_name in ("drop_inputs", "__init__", "decoy", "refill", "restore") and next(lines) >= first:
+            for value in list(frame.f_locals.values()):
+                if isinstance(value, torch.Tensor):
+                    repr(value)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        step()
+    finally:
+        sys.settrace(before)
+    return next(lines) > first
+
+
+@pytest.mark.parametrize("form", [Subclass, invtorch.nn.AdditiveCoupling])
+def test_a_debugger_may_show_the_variables_while_a_batch_is_freed_or_refilled(form):
+    net, values = stack(form, 1, lambda: nn.Linear(4, 4)), batch(requires_grad=False)
+    expected = torch.autograd.grad(loss(Plain(net[0].f, net[0].g)(values)), list(net.parameters()))
+
+    def trial(first):
+        x, found = values.clone(), []
+        has_looked = stepped_through(lambda: found.extend(torch.autograd.grad(loss(net(x)), net.parameters())), first)
+        torch.testing.assert_close((x, found), (values, expected))
+        return has_looked
+
+    assert len(list(itertools.takewhile(trial, itertools.count()))) > 50
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_hunt_for_nans_among_all_objects_meets_no_empty_storage(is_view):
+    net, values = stack(Subclass, 1), batch(requires_grad=False)
+    x = values.flatten().clone().view_as(values) if is_view else values.clone()
+    y, storage = net(x), x.untyped_storage()
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.Tensor) and each is not x:
+            with torch._C.DisableTorchFunctionSubclass():
+                is_alias = torch._C._has_storage(each) and each.untyped_storage() is storage
+            assert not (is_alias and each.isnan().any())
+    assert is_freed(x)
+    loss(y).backward()
+    assert type(x._base) is (torch.Tensor if is_view else type(None))
+    torch.testing.assert_close(x, values)
+
+
 def test_threads_with_models_of_their_own(device):
     def work(net):
         optimizer = torch.optim.SGD(net.parameters(), 1e-3)

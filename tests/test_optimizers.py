@@ -1,5 +1,7 @@
 """Optimizers move the weights that a replay needs: after backward, during it, or with no backward at all."""
 
+import queue
+
 import pytest
 import torch
 from blocks import all_forms, assert_same, batch, freeing_forms, loss, stack
@@ -175,3 +177,26 @@ class Gathering(nn.Module):
 @all_forms
 def test_weights_that_are_emptied_after_each_call(form):
     assert_same(form, lambda net: loss(net(batch())).backward(), subnet=Gathering)
+
+
+def test_an_optimizer_tries_only_once_to_rebuild_a_batch_that_is_lost():
+    class Lossy(InvertibleModule):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def function(self, x):
+            return x * self.scale
+
+        def inverse(self, y):
+            attempts.put(None)
+            return -y
+
+    layer, x, attempts = Lossy(), torch.randn(64), queue.SimpleQueue()
+    optimizer = torch.optim.SGD(layer.parameters())
+    layer(x)
+    for _ in range(3):
+        optimizer.step()
+    assert attempts.qsize() == 1
+    with pytest.raises(invtorch.InversionError, match="cannot be rebuilt"):
+        x.sum()

@@ -52,8 +52,8 @@ def why_not_free(tensor: Tensor) -> str | None:
 class Vacancy:
     """An emptied storage. The freed tensor holds this, and so the step that can refill it.
 
-    Ctrl-C can strike between any two lines here. So the guards go up before the storage is emptied, and come down
-    only after it is full again.
+    Ctrl-C can strike between any two lines here, and a debugger can read the tensor there. So the guards go up before
+    the storage is emptied, and come down only after it is full again.
     """
 
     judge: Judge | None = None  # the judge whose verdict the refill is waiting for
@@ -62,6 +62,8 @@ class Vacancy:
         """`data` is a detached alias of `tensor`."""
         self.stream: Stream | None = stream  # None once there is nothing more to wait for
         self.tensor, self.data = weakref.ref(tensor), data
+        self.storage, self.nbytes = data.untyped_storage(), data.nbytes
+        self.aliases = (data, base) if type(base := private.base(tensor)) is Tensor else (data,)
         self.gauge = stream.rebuilder.run.gauge
         stream.vacancy = weakref.ref(self, _vacancies.discard)
         _vacancies.add(stream.vacancy)
@@ -69,13 +71,16 @@ class Vacancy:
         try:
             decoy = private.decoy(tensor)
             decoy.untyped_storage().invtorch_vacancy = self  # type: ignore[attr-defined]
-            private.set_data(tensor, decoy)
-            tensor.__class__ = Freed
             if self.queue is not None:  # The memory may be another stream's, which would use it again at once.
                 data.record_stream(self.queue)
-            data.untyped_storage().resize_(0)
+            for alias in self.aliases:
+                alias.__class__ = _Hollow
+            with private.without_trap():
+                tensor.data, tensor.__class__ = decoy, Freed  # in one line, since neither guard works by itself
+            self.storage.resize_(0 if type(tensor) is Freed else self.nbytes)  # A read may have taken them down again.
         except (RuntimeError, TypeError):  # Apple's MPS cannot resize a storage, and some backends take no decoy.
             self.stream = stream.vacancy = None
+            self._show_aliases()
             self.restore(tensor)
 
     def offer(self, values: Tensor, judge: Judge) -> None:
@@ -87,9 +92,9 @@ class Vacancy:
     def refill(self, values: Tensor) -> None:
         if self.stream is None and self.judge is None:  # It is full, but Ctrl-C made the judge ask again.
             return
-        storage = self.data.untyped_storage()
-        storage.resize_(self.data.nbytes)
-        storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
+        self.storage.resize_(self.nbytes)
+        self.storage.invtorch_rebuilt = True  # type: ignore[attr-defined]
+        self._show_aliases()
         self.data.data.copy_(values)  # through `.data`, which leaves the version alone
         if self.queue is not None and (queue := accelerator.current_queue(values)) != self.queue:
             self.queue.wait_stream(queue)  # The caller goes on in forward's stream.
@@ -97,6 +102,10 @@ class Vacancy:
         self.stream = self.judge = None
         if (tensor := self.tensor()) is not None:
             self.restore(tensor)
+
+    def _show_aliases(self) -> None:
+        for alias in self.aliases:
+            alias.__class__ = Tensor
 
     def restore(self, tensor: Tensor) -> None:
         if type(tensor) is Freed:
@@ -138,6 +147,18 @@ class Vacancy:
         return any(_identity(tensor) in parameters for each in (step, *later_steps(step)) for tensor in each.reads())
 
 
+class _Hollow(Tensor):
+    """The class of the other tensors in an emptied storage, which only a debugger or `gc.get_objects()` can reach.
+
+    They act as tensors without elements.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_leaves(lambda _: torch.empty(0), (args, kwargs or {}), cls)
+        return func(*args, **kwargs)
+
+
 def _refill_if_wanted(link: weakref.ref[Vacancy], values: Tensor) -> None:
     """Refills a vacancy that still exists. A strong link would be a cycle, since a vacancy holds its judge."""
     if (vacancy := link()) is not None:
@@ -167,7 +188,7 @@ class Freed(Emptied):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.untyped_storage:
-            return _vacancy_of(args[0]).data.untyped_storage()  # type: ignore[union-attr]
+            return _vacancy_of(args[0]).storage  # type: ignore[union-attr]
         if func is torch.autograd.grad and not kwargs.get("materialize_grads"):
             args = (args[0], map_leaves(_edge, args[1], Freed))
         elif func in _NEEDS_NO_DATA and not private.is_tracing():
@@ -205,13 +226,15 @@ def _identity(tensor: Tensor) -> int:
 @private.never_compiled
 def _rebuild_before(optimizer: Any) -> None:
     """Rebuilds the freed tensors that depend on the optimizer's weights, while those are still as in forward."""
-    waiting = [vacancy for link in _vacancies.copy() if (vacancy := link()) and vacancy.stream is not None]
+    waiting = {link: vacancy for link in _vacancies.copy() if (vacancy := link()) and vacancy.stream is not None}
     if waiting:
         parameters = {_identity(each) for group in optimizer.param_groups for each in group["params"]}
-        for vacancy in waiting:
-            with contextlib.suppress(Exception):  # not this optimizer's fault: a read of the tensor will raise
+        for link, vacancy in waiting.items():
+            try:
                 if vacancy.depends_on(parameters):
                     vacancy.rebuild()
+            except Exception:  # not this optimizer's fault: a read of the tensor will raise
+                _vacancies.discard(link)  # or every later step would try again
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

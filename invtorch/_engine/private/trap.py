@@ -25,6 +25,9 @@ class _Decoy(Tensor):
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<decoy>"  # A debugger that printed its values would spring the trap.
+
 
 def decoy(like: Tensor) -> Tensor:
     """A tensor laid out as `like`, with no data. Any operator given it goes to the `on_trap` handler."""
