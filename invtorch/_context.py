@@ -12,7 +12,9 @@ from torch import nn
 from ._engine import uncompiled
 
 Keywords = frozenset[str] | None  # None: any
-_of_methods: dict[int, Keywords] = {}  # by the id of the function, since its closure may hold a model
+# By the id of the function, since its closure may hold a model. Each entry has the code that was inspected, which a
+# notebook's `autoreload` may have replaced since.
+_of_methods: dict[int, tuple[Any, Keywords]] = {}
 
 
 def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
@@ -28,10 +30,7 @@ def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
 
 
 def optional_in(method: Any) -> frozenset[str]:
-    """The keywords that a method has defaults for, so that it would not complain if they were dropped.
-
-    It runs as the class is made, when `inspect.signature` could fail on an annotation that names a later class.
-    """
+    """The keywords that a method has defaults for, so that it would not complain if they were dropped."""
     if not inspect.isfunction(method := inspect.unwrap(method)):
         return frozenset()
     count = method.__code__.co_argcount
@@ -50,16 +49,20 @@ def keywords_of(target: Any) -> Keywords:
     target = uncompiled(target)
     if hasattr(target, "_keywords"):
         keywords = target._keywords()
-        return keywords | target._forward_keywords if target._forward_keywords and keywords is not None else keywords
+        if keywords is None or type(target).forward is getattr(type(target), "_stock_forward", None):
+            return keywords
+        return keywords | target._forward_keywords()
     if isinstance(target, nn.Module):
         target = target.forward
     if isinstance(target, BuiltinFunctionType):
         return frozenset()
     if not torch.compiler.is_compiling() and isinstance(target, MethodType):
-        if (key := id(target.__func__)) not in _of_methods:
-            weakref.finalize(target.__func__, _of_methods.pop, key, None)
-            _of_methods[key] = _inspect(target.__func__, 2)
-        return _of_methods[key]
+        function = target.__func__
+        code = getattr(inspect.unwrap(function) if hasattr(function, "__wrapped__") else function, "__code__", None)
+        if (key := id(function)) not in _of_methods or _of_methods[key][0] is not code:
+            weakref.finalize(function, _of_methods.pop, key, None)
+            _of_methods[key] = code, _inspect(function, 2)
+        return _of_methods[key][1]
     if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):
         return _inspect_script(target)
     try:
@@ -86,7 +89,7 @@ def select(target: Any, context: dict[str, Any]) -> dict[str, Any]:
 def bypassing_forward(layer: Any, context: dict[str, Any]) -> dict[str, Any]:
     """`context` without the keywords that only the layer's own `forward` takes."""
     keywords = layer._keywords()
-    unread = () if keywords is None else layer._forward_keywords - keywords
+    unread = () if keywords is None else layer._forward_keywords() - keywords
     return {key: value for key, value in context.items() if key not in unread}
 
 

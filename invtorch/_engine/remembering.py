@@ -25,6 +25,8 @@ R = TypeVar("R")
 def replaying() -> bool:
     """True while backward is running your code again, so that it can skip logging or appending to a cache.
 
+    What you skip must save nothing for backward, so compute it from detached tensors, or under `no_grad`.
+
     >>> import invtorch
     >>> seen = []
     >>> def function(x):

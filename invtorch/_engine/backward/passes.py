@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from bdb import BdbQuit
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -27,7 +28,7 @@ from .inversion import rebuild
 from .mending import Mender
 from .rerun import fill_slots
 
-_NEED_NO_EXPLAINING = InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError
+_NEED_NO_EXPLAINING = InversionError, InversionWarning, torch.OutOfMemoryError, MemoryError, BdbQuit
 
 
 class Pass(verify.Judge):

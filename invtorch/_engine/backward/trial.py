@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bdb import BdbQuit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ class Trial(verify.Judge):
             self.inputs = rebuild(step, outputs, fill, self)
             if fill:
                 fill_slots(step, self.inputs, outputs, self)
-        except (InversionError, torch.OutOfMemoryError):
+        except (InversionError, torch.OutOfMemoryError, BdbQuit):
             raise
         except Exception as error:  # If it is the function's own, the recomputation raises it again.
             self.fault = str(error) if isinstance(error, Drifted) else f"it raised {type(error).__name__}: {error}"

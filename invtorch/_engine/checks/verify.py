@@ -50,6 +50,7 @@ INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"{REUSE} {_STATE}"
 UNTRACKED = f"{_STATE} {_ROUNDING} {LAST_RESORT}"
 ANOTHER_PATH = (
+    "Code that runs in only one of the two, as under `replaying()` or in a debugger, has to use detached tensors. "
     f"{_STATE} If the layer gets a tensor as an argument and also holds it, attention no longer finds that "
     f"`key is value`: pass it as an argument in both places. {_ROUNDING} {LAST_RESORT}"
 )
