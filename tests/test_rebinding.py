@@ -84,6 +84,14 @@ def test_autograd_keeps_the_old_data_of_a_result_and_follows_that_of_an_input(fo
     assert_same(form, three_steps, subnet=lambda: Rounding(use))
 
 
+torch.fx.wrap("rounded")
+
+
+@all_forms
+def test_in_a_function_that_a_traced_module_calls(form):
+    assert_same(form, three_steps, subnet=lambda: torch.fx.symbolic_trace(Rounding()))
+
+
 @all_forms
 def test_in_a_hook(form):
     assert_same(form, three_steps, subnet=with_a_hook)

@@ -38,6 +38,7 @@ from .verdicts import WRITTEN
 _SEQUENCES = frozenset({list, set, deque})
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 _ENTRIES = "forward", "function"  # the methods that make a module's call
+_TRACED = "torch.fx.", "torch.export."  # Their modules run a graph, which may call the user's functions.
 DEPTH = 3  # of containers and plain objects. Beyond that lie data sets and trainers.
 
 
@@ -351,8 +352,9 @@ class _Kind(NamedTuple):
 def _kind_of(kind: Any) -> _Kind | None:
     """What is special about a class of modules, or None for PyTorch's ordinary ones."""
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
+    homes = [base.__module__ for base in kind.__mro__[:-1]]
     found = _Kind(
-        is_users=not all(is_library(base.__module__) for base in kind.__mro__[:-1]),
+        is_users=not all(is_library(home) and not home.startswith(_TRACED) for home in homes),
         is_compiled=private.is_compiled_class(kind),
         is_scripted=issubclass(kind, torch.jit.ScriptModule),
         is_recurrent=issubclass(kind, nn.RNNBase),
