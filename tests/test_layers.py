@@ -210,7 +210,9 @@ def test_traces_into_one_graph(name, reverse):
     expected = layer.eval()(*inputs, **context)
     torch.compiler.reset()
     assert_same(torch.compile(layer, fullgraph=True, backend="eager")(*inputs, **context), expected)
-    assert_same(torch.export.export(layer, inputs, context).module()(*inputs, **context), expected)
+    exported = torch.export.export(layer, inputs, context)
+    assert_same(exported.module()(*inputs, **context), expected)
+    assert ".stable" not in exported.graph_module.code  # ONNX has no such sort.
 
 
 # Formulas

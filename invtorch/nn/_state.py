@@ -32,13 +32,9 @@ def _reset(module: nn.Module) -> None:
         reset()
 
 
-def _ranks(values: Tensor) -> Tensor:
-    """The place of each value in sorted order. This is always a permutation, and leaves a permutation as it is."""
-    return values.argsort(stable=True).argsort()
-
-
 def _spread(values: Tensor) -> Tensor:
-    return _ranks(values) * _SPACING
+    """The place of each value in sorted order, times the spacing. Whatever the values, the places are a permutation."""
+    return values.argsort(stable=True).argsort() * _SPACING
 
 
 class HoldsPermutation(KeepsBufferDtype):
@@ -61,7 +57,7 @@ class HoldsPermutation(KeepsBufferDtype):
         return stored
 
     def _read_permutation(self) -> Tensor:
-        return _ranks(self._stored_permutation())
+        return self._stored_permutation().argsort().argsort()  # ONNX has no stable sort, and the values differ.
 
     def _write_permutation(self, indices: Tensor) -> None:
         self._stored_permutation().copy_(_spread(indices))
