@@ -3,8 +3,8 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, MethodType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, MethodType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,9 +12,17 @@ from torch import nn
 from ._engine import uncompiled
 
 Keywords = frozenset[str] | None  # None: any
-# By the id of the function, since its closure may hold a model. Each entry has the code that was inspected, which a
-# notebook's `autoreload` may have replaced since.
-_of_methods: dict[int, tuple[Any, Keywords]] = {}
+
+
+class _Known(NamedTuple):
+    """The keywords of a method. They hold while its `function` has this `code`, which `autoreload` may replace."""
+
+    keywords: Keywords
+    function: weakref.ref[Any]  # inside the method's decorators
+    code: CodeType | None
+
+
+_of_methods: dict[int, _Known] = {}  # by the id of the function, since its closure may hold a model
 
 
 def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
@@ -29,8 +37,18 @@ def _inspect(function: Callable[..., Any], skip: int) -> Keywords:
     return frozenset(names)
 
 
+def _inspect_method(function: Any) -> _Known:
+    inner = unwrapped if inspect.isfunction(unwrapped := inspect.unwrap(function)) else function
+    weakref.finalize(function, _of_methods.pop, id(function), None)
+    _of_methods[id(function)] = _Known(_inspect(function, 2), weakref.ref(inner), getattr(inner, "__code__", None))
+    return _of_methods[id(function)]
+
+
 def optional_in(method: Any) -> frozenset[str]:
-    """The keywords that a method has defaults for, so that it would not complain if they were dropped."""
+    """The keywords that a method has defaults for, so that it would not complain if they were dropped.
+
+    It runs as the class is made, when `inspect.signature` could fail on an annotation that names a later class.
+    """
     if not inspect.isfunction(method := inspect.unwrap(method)):
         return frozenset()
     count = method.__code__.co_argcount
@@ -49,20 +67,16 @@ def keywords_of(target: Any) -> Keywords:
     target = uncompiled(target)
     if hasattr(target, "_keywords"):
         keywords = target._keywords()
-        if keywords is None or type(target).forward is getattr(type(target), "_stock_forward", None):
-            return keywords
-        return keywords | target._forward_keywords()
+        return keywords | target._forward_keywords if target._forward_keywords and keywords is not None else keywords
     if isinstance(target, nn.Module):
         target = target.forward
     if isinstance(target, BuiltinFunctionType):
         return frozenset()
     if not torch.compiler.is_compiling() and isinstance(target, MethodType):
-        function = target.__func__
-        code = getattr(inspect.unwrap(function) if hasattr(function, "__wrapped__") else function, "__code__", None)
-        if (key := id(function)) not in _of_methods or _of_methods[key][0] is not code:
-            weakref.finalize(function, _of_methods.pop, key, None)
-            _of_methods[key] = code, _inspect(function, 2)
-        return _of_methods[key][1]
+        known = _of_methods.get(id(target.__func__))
+        if known is None or known.code is not getattr(known.function(), "__code__", None):
+            known = _inspect_method(target.__func__)
+        return known.keywords
     if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):
         return _inspect_script(target)
     try:
@@ -89,7 +103,7 @@ def select(target: Any, context: dict[str, Any]) -> dict[str, Any]:
 def bypassing_forward(layer: Any, context: dict[str, Any]) -> dict[str, Any]:
     """`context` without the keywords that only the layer's own `forward` takes."""
     keywords = layer._keywords()
-    unread = () if keywords is None else layer._forward_keywords() - keywords
+    unread = () if keywords is None else layer._forward_keywords - keywords
     return {key: value for key, value in context.items() if key not in unread}
 
 

@@ -158,19 +158,17 @@ class InvertibleModule(nn.Module):
     # What the library's own layers override
 
     _is_coupling = False
-    _stock_forward = forward
+    _forward_keywords: frozenset[str] = frozenset()  # those that a subclass's own `forward` has defaults for
     _has_stale_log_det = False  # whether `function` and `function_and_log_det` were overridden after `log_det`
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls._forward_keywords = _context.optional_in(cls.forward) - {"logdet"}
         oldest = max(depth_of(cls, "function"), depth_of(cls, "function_and_log_det"))
         cls._has_stale_log_det = depth_of(cls, "log_det") > oldest
 
     def _keywords(self) -> _context.Keywords:
         return _context.keywords_of(self.function)
-
-    def _forward_keywords(self) -> frozenset[str]:
-        return _context.optional_in(type(self).forward) - {"logdet"}
 
     def _keeps_input(self, in_chain: bool) -> bool:
         return self.keep_input

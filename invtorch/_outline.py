@@ -16,7 +16,7 @@ class Outline:
         """`name` is what errors call the tree."""
         self.name, self.kind = name, type(tree)
         # What the constructor takes before the items
-        self.settings = (tree.default_factory,) if self.kind.__init__ is defaultdict.__init__ else ()
+        self.leading_args = (tree.default_factory,) if self.kind.__init__ is defaultdict.__init__ else ()
         self.parts: dict[Any, Outline] | None = None
         self.leaf: Any = None
         if isinstance(tree, (tuple, list, dict)):
@@ -58,16 +58,18 @@ class Outline:
         items = dict(zip(self.parts, parts, strict=True)) if issubclass(self.kind, dict) else parts
         if self.kind in (tuple, list, dict):
             return self.kind(items)
-        return self.kind(*parts) if type(items) is list and hasattr(self.kind, "_fields") else self._subclass_of(items)
+        return (
+            self.kind(*parts) if type(items) is list and hasattr(self.kind, "_fields") else self._make_subclass(items)
+        )
 
-    def _subclass_of(self, items: Any) -> Any:
+    def _make_subclass(self, items: Any) -> Any:
         """A subclass's constructor may take other arguments than its base's, so this checks what it has made."""
         assert self.parts is not None
         try:
-            tree = self.kind(*self.settings, items)
+            tree = self.kind(*self.leading_args, items)
             if all(_form(tree[key]) == _form(items[key]) for key in self.parts):
                 return tree
-        except (TypeError, LookupError):
+        except (TypeError, LookupError, AttributeError):
             pass
         raise TypeError(
             f"scan has to rebuild {self.name} from its items, but `{self.kind.__name__}(items)` does not give them "

@@ -360,18 +360,19 @@ class Queue:
 def test_freeing_and_refilling_follow_the_streams(monkeypatch):
     log = []
     now = [Queue("forward", log)]
-    monkeypatch.setattr(accelerator, "current_queue", lambda tensor: now[0])
+    queues = {(torch.empty(0).device, torch.float64): now}  # so that it has to ask about the right tensor
+    monkeypatch.setattr(accelerator, "current_queue", lambda tensor: queues[tensor.device, tensor.dtype][0])
     monkeypatch.setattr(
         torch.Tensor,
         "record_stream",
         lambda x, queue: log.append(f"{x.untyped_storage().nbytes()} bytes for {queue.name}"),
     )
-    x = torch.ones(3, requires_grad=True)
+    x = torch.ones(3, dtype=torch.float64, requires_grad=True)
     y = invertible_checkpoint(torch.sinh, torch.asinh, x)
-    assert is_freed(x) and log == ["12 bytes for forward"]
+    assert is_freed(x) and log == ["24 bytes for forward"]
     now[0] = Queue("reader", log)
     torch.testing.assert_close(x.detach(), y.detach().asinh())
-    assert log[1:] == ["reader waits for forward", "forward waits for reader", "12 bytes for forward"]
+    assert log[1:] == ["reader waits for forward", "forward waits for reader", "24 bytes for forward"]
 
 
 def test_a_device_that_cannot_resize_a_storage(monkeypatch):

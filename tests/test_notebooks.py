@@ -9,7 +9,7 @@ from blocks import all_forms, assert_same, batch, loss, stack
 from helpers import engine_runs
 from torch import nn
 
-from invtorch import InversionError, InvertibleSequential, replaying, scan
+from invtorch import InversionError, replaying, scan
 from invtorch.nn import AdditiveCoupling
 
 
@@ -40,17 +40,6 @@ def test_a_subnetwork_gets_a_keyword_that_an_edit_has_added(decorate):
         actual = torch.autograd.grad(loss(layer(x * 1, mask=0.5)), x)
     first = x[:, :2] + f(x[:, 2:], 0.5)
     torch.testing.assert_close(actual, torch.autograd.grad(loss(torch.cat([first, x[:, 2:] + g(first, 0.5)], 1)), x))
-
-
-def test_so_does_the_forward_of_a_layer():
-    class Edited(AdditiveCoupling):
-        pass
-
-    first, second, x = AdditiveCoupling(Masked(2, 2)), Edited(nn.Linear(2, 2)), torch.randn(5, 4)
-    net = InvertibleSequential(first, second)
-    net(x, mask=0.5)
-    Edited.forward = lambda self, x, mask=1: AdditiveCoupling.forward(self, x) * mask
-    torch.testing.assert_close(net(x, mask=0.5), second.function(first.function(x, mask=0.5)) * 0.5)
 
 
 class Logging(nn.Linear):

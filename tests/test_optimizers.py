@@ -179,24 +179,29 @@ def test_weights_that_are_emptied_after_each_call(form):
     assert_same(form, lambda net: loss(net(batch())).backward(), subnet=Gathering)
 
 
-def test_an_optimizer_tries_only_once_to_rebuild_a_batch_that_is_lost():
-    class Lossy(InvertibleModule):
-        def __init__(self):
-            super().__init__()
-            self.scale = nn.Parameter(torch.ones(()))
+class Failing(InvertibleModule):
+    """Its inverse raises `error` the first time."""
 
-        def function(self, x):
-            return x * self.scale
+    def __init__(self, error):
+        super().__init__()
+        self.scale, self.error, self.attempts = nn.Parameter(torch.ones(())), error, queue.SimpleQueue()
 
-        def inverse(self, y):
-            attempts.put(None)
-            return -y
+    def function(self, x):
+        return x * self.scale
 
-    layer, x, attempts = Lossy(), torch.randn(64), queue.SimpleQueue()
+    def inverse(self, y):
+        self.attempts.put(None)
+        if self.attempts.qsize() == 1:
+            raise self.error
+        return y / self.scale
+
+
+@pytest.mark.parametrize(("error", "attempts"), [(ValueError, 1), (torch.OutOfMemoryError, 2)])
+def test_an_optimizer_tries_again_to_rebuild_a_batch_only_if_the_inverse_was_not_at_fault(error, attempts):
+    layer, x = Failing(error), torch.ones(4)
     optimizer = torch.optim.SGD(layer.parameters())
     layer(x)
     for _ in range(3):
         optimizer.step()
-    assert attempts.qsize() == 1
-    with pytest.raises(invtorch.InversionError, match="cannot be rebuilt"):
-        x.sum()
+    assert layer.attempts.qsize() == attempts
+    assert x.tolist() == [1, 1, 1, 1]

@@ -234,7 +234,7 @@ class Conv1x1(HoldsPermutation, InvertibleModule):
         if inverse:
             lower_inverse = solve(below, _eye_like(below), upper=False, unitriangular=True)
             matrix = _refined(solve(upper, lower_inverse, upper=True), matrix)
-        places = self._stored_permutation().argsort()  # To read `permutation` would take two sorts.
+        places = self._read_inverse_permutation()  # To read `permutation` would take two sorts.
         return torch.empty_like(matrix).index_copy(1 if inverse else 0, places, matrix)
 
     def _mix(self, x: Tensor, inverse: bool) -> Tensor:

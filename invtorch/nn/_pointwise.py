@@ -47,7 +47,7 @@ class Permute(HoldsPermutation, InvertibleModule):
 
     def inverse(self, y: Tensor) -> Tensor:
         require_channels(self, y, self.channels)
-        return y.index_select(1, self._stored_permutation().argsort())
+        return y.index_select(1, self._read_inverse_permutation())
 
     def log_det(self, x: Tensor) -> Tensor:
         return zero_log_det(x)

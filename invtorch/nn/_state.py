@@ -57,7 +57,12 @@ class HoldsPermutation(KeepsBufferDtype):
         return stored
 
     def _read_permutation(self) -> Tensor:
-        return self._stored_permutation().argsort().argsort()  # ONNX has no stable sort, and the values differ.
+        return self._read_inverse_permutation().argsort()
+
+    def _read_inverse_permutation(self) -> Tensor:
+        stored: Any = nn.Module.__getattr__(self, self._permutation_name)
+        # An average of two permutations can have ties. ONNX has no operator for a sort that is asked to be stable.
+        return stored.argsort() if torch.compiler.is_exporting() else stored.argsort(stable=True)
 
     def _write_permutation(self, indices: Tensor) -> None:
         self._stored_permutation().copy_(_spread(indices))

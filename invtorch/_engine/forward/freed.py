@@ -148,15 +148,18 @@ class Vacancy:
 
 
 class _Hollow(Tensor):
-    """The class of the other tensors in an emptied storage, which only a debugger or `gc.get_objects()` can reach.
+    """The class of the other tensors in an emptied storage, which a debugger or `gc.get_objects()` can reach.
 
-    They act as tensors without elements.
+    An operation that needs their data finds no elements.
     """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_leaves(lambda _: torch.empty(0), (args, kwargs or {}), cls)
-        return func(*args, **kwargs)
+        def readable(tensor: Tensor) -> Tensor:
+            return tensor if func in _NEEDS_NO_DATA or tensor.untyped_storage().nbytes() else tensor.new_empty(0)
+
+        with private.without_subclasses():
+            return func(*map_leaves(readable, args, cls), **map_leaves(readable, kwargs or {}, cls))
 
 
 def _refill_if_wanted(link: weakref.ref[Vacancy], values: Tensor) -> None:
@@ -233,8 +236,9 @@ def _rebuild_before(optimizer: Any) -> None:
             try:
                 if vacancy.depends_on(parameters):
                     vacancy.rebuild()
-            except Exception:  # not this optimizer's fault: a read of the tensor will raise
-                _vacancies.discard(link)  # or every later step would try again
+            except Exception as error:  # not this optimizer's fault: a read of the tensor will raise
+                if isinstance(error, InversionError):  # The tensor is lost, so later steps need not try again.
+                    _vacancies.discard(link)
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
