@@ -205,3 +205,16 @@ def test_an_optimizer_tries_again_to_rebuild_a_batch_only_if_the_inverse_was_not
         optimizer.step()
     assert layer.attempts.qsize() == attempts
     assert x.tolist() == [1, 1, 1, 1]
+
+
+@freeing_forms
+def test_a_step_in_backward_rebuilds_a_batch_that_another_graph_has_freed(form):
+    net, values = stack(form), batch(requires_grad=False)
+    for parameter in net.parameters():
+        with_optimizer(parameter)
+    for _ in range(2):
+        net[0](x := values.clone())
+        y = net(own := values.clone())
+        assert is_freed(x) and is_freed(own)
+        loss(y).backward()
+        torch.testing.assert_close([x, own], [values, values])

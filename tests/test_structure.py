@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, engine_runs
+from helpers import ROOT, engine_runs, is_freed
 from torch import nn
 
 import invtorch
@@ -113,6 +113,23 @@ def test_a_log_costs_no_python_work_for_each_item():
         return count
 
     assert calls(10_000) <= calls(100) <= calls(10)
+
+
+def test_a_step_for_each_weight_in_backward_is_linear_in_depth_while_the_inputs_are_freed():
+    def calls(depth):
+        layers = nn.ModuleList(invtorch.nn.AdditiveCoupling(nn.Linear(2, 2)) for _ in range(depth))
+        optimizers = {weight: torch.optim.SGD([weight]) for weight in layers.parameters()}
+        for weight in optimizers:
+            weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+
+        def train():
+            y = nn.Sequential(*layers)(x := torch.ones(1, 4))
+            assert is_freed(x)
+            y.sum().backward()
+
+        return python_calls(train)
+
+    assert calls(40) < 4.1 * calls(10)
 
 
 def imports_of(path):

@@ -15,7 +15,7 @@ The code refers to these rules by number.
 2. Drop only when the step is over. A step that cannot be replayed, or that fits the budget, keeps its slots and is
    plain autograd (`forward.recording`, `forward.budget`).
 3. Inside a run, an input is dropped by letting go of it (`forward.recorder`). Only the caller's own tensors, at the
-   edge of a run, are resized and guarded (`forward.edge`, `forward.freed`).
+   edge of a run, are resized and guarded (`forward.edge`, `forward.freed`, `forward.optimizers`).
 4. Strong links point forwards: from a dropped input to the step that rebuilds it, and on to the next (`steps.step`).
    So reference counting frees everything, and backward follows the links with a loop (`backward.passes`).
 5. Recompute only what is missing. The inverse's `reuse` calls fill the slots that the same calls had in forward
@@ -52,6 +52,7 @@ from .basics.trees import map_leaves, spread, tensors_in
 from .checkpoint import checkpoint, invertible_checkpoint
 from .compiling.compiler import must_leave_graph, outside_graph
 from .errors import InversionError, InversionWarning, describe, public_name, refuse_backward
+from .forward import optimizers  # which installs its hook
 from .forward.budget import Budget
 from .forward.deferral import Asking, Deferral, read, refuse_capture
 from .forward.reading import Reading

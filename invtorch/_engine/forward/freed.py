@@ -8,11 +8,10 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor
 
 from .. import private
-from ..backward.passes import current_pass, later_steps, replay
+from ..backward.passes import current_pass, replay
 from ..basics import accelerator, reasons
 from ..basics.layout import Emptied
 from ..basics.trees import map_leaves, tensors_in
@@ -28,7 +27,7 @@ _METHODS = (
 _NEEDS_NO_DATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 _NEEDS_NO_DATA |= {getattr(Tensor, name) for name in _METHODS.split()}
 
-_vacancies: set[weakref.ref[Vacancy]] = set()
+vacancies: set[weakref.ref[Vacancy]] = set()  # those that an optimizer has to look out for
 
 
 def why_not_free(tensor: Tensor) -> str | None:
@@ -65,8 +64,8 @@ class Vacancy:
         self.storage, self.nbytes = data.untyped_storage(), data.nbytes
         self.aliases = (data, base) if type(base := private.base(tensor)) is Tensor else (data,)
         self.gauge = stream.rebuilder.run.gauge
-        stream.vacancy = weakref.ref(self, _vacancies.discard)
-        _vacancies.add(stream.vacancy)
+        stream.vacancy = weakref.ref(self, vacancies.discard)
+        vacancies.add(stream.vacancy)
         self.queue = accelerator.current_queue(data)  # forward's
         try:
             decoy = private.decoy(tensor)
@@ -140,12 +139,6 @@ class Vacancy:
                 replay(stream.rebuilder, fill=False, current=current)
                 stream.forget()  # the caller may now change the tensor, or drop it
 
-    def depends_on(self, parameters: set[int]) -> bool:
-        """Whether rebuilding the tensor reads one of the tensors with these identities."""
-        if (stream := self.stream) is None or (step := stream.rebuilder) is None:
-            return False
-        return any(_identity(tensor) in parameters for each in (step, *later_steps(step)) for tensor in each.reads())
-
 
 class _Hollow(Tensor):
     """The class of the other tensors in an emptied storage, which a debugger or `gc.get_objects()` can reach.
@@ -218,48 +211,3 @@ def _edge(tensor: Tensor) -> Any:
 def _trapped(operator: Any, *args: Any, **kwargs: Any) -> Any:
     bring_back((args, kwargs))
     return operator(*args, **kwargs)
-
-
-def _identity(tensor: Tensor) -> int:
-    """A number that is the same for a tensor and its aliases, where that can be told."""
-    has_storage = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return id(tensor.untyped_storage() if has_storage else tensor)
-
-
-@private.never_compiled
-def _rebuild_before(optimizer: Any) -> None:
-    """Rebuilds the freed tensors that depend on the optimizer's weights, while those are still as in forward."""
-    waiting = {link: vacancy for link in _vacancies.copy() if (vacancy := link()) and vacancy.stream is not None}
-    if waiting:
-        parameters = {_identity(each) for group in optimizer.param_groups for each in group["params"]}
-        for link, vacancy in waiting.items():
-            try:
-                if vacancy.depends_on(parameters):
-                    vacancy.rebuild()
-            except Exception as error:  # not this optimizer's fault: a read of the tensor will raise
-                if isinstance(error, InversionError):  # The tensor is lost, so later steps need not try again.
-                    _vacancies.discard(link)
-
-
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_dynamo_compiling() and not _vacancies:
-        return None
-    _rebuild_before(optimizer)
-
-    def guarded(closure: Any) -> Any:
-        """The optimizer moves the weights after each call of its closure, which may free more."""
-
-        @functools.wraps(closure)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            loss = closure(*args, **kwargs)
-            _rebuild_before(optimizer)
-            return loss
-
-        return call
-
-    if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": guarded(kwargs["closure"])}
-    return ((args[0], guarded(args[1]), *args[2:]), kwargs) if len(args) > 1 and callable(args[1]) else None
-
-
-register_optimizer_step_pre_hook(_before_step)
