@@ -475,6 +475,20 @@ def test_a_buffer_that_each_call_replaces_is_compared_once(waits):
     torch.testing.assert_close([gradients(nets), [*nets.buffers()]], [gradients(twin), [*twin.buffers()]])
 
 
+@pytest.mark.parametrize("chunks", [2, 6])
+def test_calls_of_one_function_on_many_chunks_wait_once_each(chunks, waits):
+    def update(b, call=reuse):
+        return torch.cat([call(f, each) for each in b.chunk(chunks)])
+
+    f, a, b = mlp(4), torch.randn(6, 4), torch.randn(6, 4)
+    expected = torch.autograd.grad((a + update(b, nn.Module.__call__)).sin().sum(), f.parameters())
+    with engine_runs():
+        _, y = invertible_checkpoint(lambda a, b: (b, a + update(b)), lambda b, y: (y - update(b), b), a, b)
+        actual = torch.autograd.grad(y.sin().sum(), f.parameters())
+    assert len(waits) == chunks  # The last call has no choice, and the checks take one.
+    torch.testing.assert_close(actual, expected)
+
+
 def test_batches_that_vary_in_size_draw_no_new_projections():
     fingerprint.Fingerprint(torch.ones(251 * 256))
     with Operations() as operations:

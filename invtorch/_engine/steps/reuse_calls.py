@@ -179,9 +179,7 @@ def take_match(calls: list[ReuseCall], key: Any, tensors: Sequence[Tensor], outp
     if len(calls) == 1:
         return calls.pop() if calls[0].key == key else None
 
-    def distance(call: ReuseCall) -> tuple[float, int]:
-        pairs = call.pairs(tensors, outputs)
-        fetch(each for pair in pairs for each in pair)
+    def distance(call: ReuseCall, pairs: list[tuple[Fingerprint, Fingerprint]]) -> tuple[float, int]:
         others = [type(one) is Identity and one.tensor is not x for one, x in zip(call.expected, tensors, strict=False)]
         return sum(expected.error(actual) for expected, actual in pairs), sum(others)  # which breaks a tie
 
@@ -189,7 +187,9 @@ def take_match(calls: list[ReuseCall], key: Any, tensors: Sequence[Tensor], outp
         return None
     if len(candidates) > 1:
         accelerator.refuse_capture("A layer with two `reuse` calls of one function", "Split it in two")
-        least = min(distances := list(map(distance, candidates)))
+        all_pairs = [call.pairs(tensors, outputs) for call in candidates]
+        fetch(each for pairs in all_pairs for pair in pairs for each in pair)
+        least = min(distances := list(map(distance, candidates, all_pairs)))
         candidates = [call for call, each in zip(candidates, distances, strict=True) if each == least]
         for call in candidates:
             call.is_ambiguous |= len(candidates) > 1
