@@ -188,3 +188,12 @@ def test_a_run_whose_checks_all_fail_looks_for_one_layers_path(monkeypatch):
     with pytest.raises(InversionError, match=r"Scale \(layer 29\)"):
         net(torch.randn(16, 8)).sum().backward()
     assert searched == [net[-1]]
+
+
+def test_an_overflow_that_comes_in_every_step_looks_for_the_path_once(monkeypatch):
+    net, searched, locate = nn.ModuleList([Masked()]), [], errors._locate
+    monkeypatch.setattr(errors, "_locate", lambda layer: searched.append(layer) or locate(layer))
+    for _ in range(3):
+        with pytest.warns(InversionWarning, match=r"Masked \(layer 0\): forward left an inf"):
+            masked_gradient(net[0], torch.randn(16, 4, requires_grad=True))
+    assert searched == [net[0]]

@@ -6,10 +6,12 @@ from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import private
 
 LAST_RESORT = "`checkpoint=False` on the layer, or `remove()` on a conversion, always works."
+_descriptions = WeakIdKeyDictionary()  # by layer
 
 
 class InversionError(RuntimeError):
@@ -36,6 +38,13 @@ def _is_private(kind: type) -> bool:
 def describe(layer: Any) -> str:
     """The layer's name, and its path in the model. It takes a moment, so it is for reports only."""
     return _with_path(layer, _locate(layer)[1])
+
+
+def describe_once(layer: Any) -> str:
+    """What `describe` gave the first time, for a warning that every step may repeat."""
+    if isinstance(layer, nn.Module) and layer not in _descriptions:
+        _descriptions[layer] = describe(layer)
+    return _descriptions[layer] if isinstance(layer, nn.Module) else describe(layer)
 
 
 def describe_with_cause(layer: Any) -> tuple[str, str | None]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import LAST_RESORT, InversionError, InversionWarning, describe, describe_with_cause
+from ..errors import LAST_RESORT, InversionError, InversionWarning, describe_once, describe_with_cause
 from ..scope import Options
 from .fingerprint import Fingerprint, Summary, fetch
 from .sample import SMALLEST, Sample
@@ -255,7 +255,7 @@ class Judge:
             # In float16, `GradScaler` skips a step that overflows. If that comes again, it may skip every step.
             is_float16 = torch.float16 in check.gauge.dtypes
             if check.options.observer is None and (not is_float16 or next(_overflows_in_float16)):
-                warn(f"{describe(check.layer)}: {_OVERFLOWED}")
+                warn(f"{describe_once(check.layer)}: {_OVERFLOWED}")
         if self.overflowed:
             return
         if type(check.expected) is Fingerprint and check.expected.overflowed:
@@ -297,7 +297,7 @@ class Judge:
         findings, self._findings = self._findings, {}
         unchecked, self._unchecked = self._unchecked, None
         if unchecked is not None:
-            warn(f"{describe(unchecked.layer)}: {unchecked.what} {_UNCHECKED}")
+            warn(f"{describe_once(unchecked.layer)}: {unchecked.what} {_UNCHECKED}")
         for gauge, found in findings.items():
             check, error, is_by_own_size = _worst([each for each in found if not each.is_by_own_size] or found)
             if is_news(gauge, error, "own size" if is_by_own_size else "run"):
