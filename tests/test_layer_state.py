@@ -371,9 +371,11 @@ def test_a_permutation_survives_a_cast_of_all_buffers(kind, name, dtype):
 
 
 @pytest.mark.parametrize("kind", [Permute, Conv1x1])
-def test_an_average_of_two_permutations_is_the_same_after_loading(kind):
+def test_an_average_of_two_permutations_is_the_same_after_loading_or_export(kind):
     layer, loaded, x = kind(48), kind(48), torch.randn(2, 48)
     (stored,) = (each for each in layer.buffers() if not each.is_floating_point())
     stored.copy_((stored + stored.flip(0)) // 2)  # Each value comes twice.
     loaded.load_state_dict(layer.state_dict())
     assert_close([loaded.function(x), loaded.inverse(x)], [layer.function(x), layer.inverse(x)])
+    with torch.no_grad():
+        assert_close(torch.export.export(layer, (x,)).module()(x), layer.function(x))

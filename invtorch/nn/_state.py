@@ -60,9 +60,12 @@ class HoldsPermutation(KeepsBufferDtype):
         return self._read_inverse_permutation().argsort()
 
     def _read_inverse_permutation(self) -> Tensor:
-        stored: Any = nn.Module.__getattr__(self, self._permutation_name)
-        # An average of two permutations can have ties. ONNX has no operator for a sort that is asked to be stable.
-        return stored.argsort() if torch.compiler.is_exporting() else stored.argsort(stable=True)
+        """An average of two permutations can have ties, which stay in their order."""
+        stored = self._stored_permutation()
+        # ONNX has no stable sort, so an export breaks the ties beforehand, unless that would overflow.
+        if torch.compiler.is_exporting() and (count := len(stored)) < 2**19:
+            return (stored * count + torch.arange(count, device=stored.device)).argsort()
+        return stored.argsort(stable=True)
 
     def _write_permutation(self, indices: Tensor) -> None:
         self._stored_permutation().copy_(_spread(indices))
