@@ -15,10 +15,10 @@ Keywords = frozenset[str] | None  # None: any
 
 
 class _Known(NamedTuple):
-    """The keywords of a method. They hold while its `function` has this `code`, which `autoreload` may replace."""
+    """The keywords of a method. They hold while its function has this `code`, which `autoreload` may replace."""
 
     keywords: Keywords
-    function: weakref.ref[Any]  # inside the method's decorators
+    link: weakref.ref[Any]  # to the function inside the method's decorators
     code: CodeType | None
 
 
@@ -74,7 +74,7 @@ def keywords_of(target: Any) -> Keywords:
         return frozenset()
     if not torch.compiler.is_compiling() and isinstance(target, MethodType):
         known = _of_methods.get(id(target.__func__))
-        if known is None or known.code is not getattr(known.function(), "__code__", None):
+        if known is None or known.code is not getattr(known.link(), "__code__", None):
             known = _inspect_method(target.__func__)
         return known.keywords
     if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):

@@ -5,7 +5,7 @@ import queue
 import pytest
 import torch
 from blocks import all_forms, assert_same, batch, freeing_forms, loss, stack
-from helpers import Counted, engine_runs, is_freed, mlp, needs_torchscript
+from helpers import Counted, engine_runs, is_freed, mlp, needs_torchscript, peak
 from torch import nn
 
 import invtorch
@@ -180,31 +180,61 @@ def test_weights_that_are_emptied_after_each_call(form):
 
 
 class Failing(InvertibleModule):
-    """Its inverse raises `error` the first time."""
+    """Its inverse raises the first few times."""
 
-    def __init__(self, error):
+    def __init__(self, failures):
         super().__init__()
-        self.scale, self.error, self.attempts = nn.Parameter(torch.ones(())), error, queue.SimpleQueue()
+        self.scale, self.failures, self.attempts = nn.Parameter(torch.ones(())), failures, queue.SimpleQueue()
 
     def function(self, x):
         return x * self.scale
 
     def inverse(self, y):
         self.attempts.put(None)
-        if self.attempts.qsize() == 1:
-            raise self.error
+        if self.attempts.qsize() <= self.failures:
+            raise ValueError
         return y / self.scale
 
 
-@pytest.mark.parametrize(("error", "attempts"), [(ValueError, 1), (torch.OutOfMemoryError, 2)])
-def test_an_optimizer_tries_again_to_rebuild_a_batch_only_if_the_inverse_was_not_at_fault(error, attempts):
-    layer, x = Failing(error), torch.ones(4)
+@pytest.mark.parametrize(("failures", "attempts"), [(1, 2), (100, 3)])
+def test_an_optimizer_tries_again_to_rebuild_a_batch_but_not_for_ever(failures, attempts):
+    layer, x = Failing(failures), torch.ones(4)
     optimizer = torch.optim.SGD(layer.parameters())
     layer(x)
-    for _ in range(3):
+    for _ in range(10):
         optimizer.step()
     assert layer.attempts.qsize() == attempts
-    assert x.tolist() == [1, 1, 1, 1]
+    assert is_freed(x) == (failures > attempts)
+
+
+def test_a_step_lets_go_of_each_output_as_it_rebuilds_the_input():
+    layer, batches = Failing(0), [torch.ones(2**14) for _ in range(20)]
+    optimizer = torch.optim.SGD(layer.parameters())
+
+    def evaluate_and_step():
+        inputs = [each.clone() for each in batches]
+        for x in inputs:
+            layer(x)
+        assert all(map(is_freed, inputs))
+        optimizer.step()
+        assert not any(map(is_freed, inputs))
+
+    assert peak(evaluate_and_step) < 30 * batches[0].nbytes
+
+
+def test_a_step_in_backward_sees_the_layers_that_a_hook_has_just_called():
+    first, second, x = Failing(0), Failing(0), torch.ones(4)
+    outputs, trigger = [first(x)], torch.ones((), requires_grad=True)
+    second.scale.grad = torch.ones(())
+
+    def hook(_):
+        torch.optim.SGD([trigger]).step()
+        second(outputs.pop())
+        torch.optim.SGD(second.parameters(), 0.5).step()
+
+    trigger.register_post_accumulate_grad_hook(torch.enable_grad()(hook))
+    trigger.backward()
+    assert second.scale == 0.5 and x.tolist() == [1, 1, 1, 1]
 
 
 @freeing_forms

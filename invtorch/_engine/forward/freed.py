@@ -56,6 +56,7 @@ class Vacancy:
     """
 
     judge: Judge | None = None  # the judge whose verdict the refill is waiting for
+    failures = 0  # of optimizers to rebuild it
 
     def __init__(self, tensor: Tensor, data: Tensor, stream: Stream) -> None:
         """`data` is a detached alias of `tensor`."""

@@ -13,11 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import private
 from ..backward.passes import later_steps
-from ..errors import InversionError
-from ..steps.step import Step
+from ..steps.step import NUMBERS, Step
 from .freed import Vacancy, vacancies
 
-Waiting = dict[weakref.ref[Vacancy], Step]  # the step that rebuilds each freed tensor
+_ATTEMPTS = 3  # A failure may pass, as when memory has run out. But a tensor that is lost would slow every step.
 
 
 def _identities(tensors: Iterable[Tensor]) -> set[int]:
@@ -39,10 +38,10 @@ class _Readers:
     the time grow with the square of the depth.
     """
 
-    def __init__(self, waiting: Waiting) -> None:
-        self.backward, self.links = private.backward_id(), set(waiting)
+    def __init__(self, waiting: list[weakref.ref[Vacancy]]) -> None:
+        self.backward_id, self.number = private.backward_id(), next(NUMBERS)
         self.steps: dict[int, list[weakref.ref[Step]]] = {}
-        unvisited: list[Any] = list(waiting.values())
+        unvisited: list[Any] = list(map(_rebuilder, waiting))
         seen = {None}
         while unvisited:
             if (step := unvisited.pop()) not in seen:
@@ -51,8 +50,10 @@ class _Readers:
                 for identity in _identities(step.reads()):
                     self.steps.setdefault(identity, []).append(weakref.ref(step))
 
-    def covers(self, waiting: Waiting) -> bool:
-        return self.backward == private.backward_id() and self.links.issuperset(waiting)
+    def is_current(self) -> bool:
+        """Whether it is the same backward pass, and no new step has taken a number since."""
+        before, self.number = self.number, next(NUMBERS)
+        return self.backward_id == private.backward_id() and self.number == before + 1
 
     def may_read(self, weights: set[int]) -> bool:
         steps = [link() for identity in weights for link in self.steps.get(identity, ())]
@@ -66,20 +67,16 @@ _readers: _Readers | None = None  # of the latest backward pass that has stepped
 def _rebuild_before(optimizer: Any) -> None:
     """Rebuilds the freed tensors that depend on the optimizer's weights, while those are still as in forward."""
     global _readers
-    waiting = {link: step for link in vacancies.copy() if (step := _rebuilder(link)) is not None}
+    waiting = [link for link in vacancies.copy() if _rebuilder(link) is not None]
     if not waiting:
         return
     weights = _identities(each for group in optimizer.param_groups for each in group["params"])
     if private.backward_id() >= 0:
-        _readers = readers = _readers if _readers and _readers.covers(waiting) else _Readers(waiting)
+        _readers = readers = _readers if _readers and _readers.is_current() else _Readers(waiting)
         if not readers.may_read(weights):
             return
     for link in waiting:
-        try:
-            _rebuild_if_it_reads(link, weights)
-        except Exception as error:  # not this optimizer's fault: a read of the tensor will raise
-            if isinstance(error, InversionError):  # The tensor is lost, so later steps need not try again.
-                vacancies.discard(link)
+        _rebuild_if_it_reads(link, weights)
 
 
 def _rebuilder(link: weakref.ref[Vacancy]) -> Step | None:
@@ -90,9 +87,15 @@ def _rebuilder(link: weakref.ref[Vacancy]) -> Step | None:
 
 def _rebuild_if_it_reads(link: weakref.ref[Vacancy], weights: set[int]) -> None:
     vacancy, first = link(), _rebuilder(link)  # The rebuilding of an earlier tensor may have refilled this one.
-    steps = () if first is None else (first, *later_steps(first))
-    if vacancy is not None and any(weights & _identities(step.reads()) for step in steps):
-        vacancy.rebuild()
+    if vacancy is None or first is None:
+        return
+    try:
+        if any(weights & _identities(step.reads()) for step in (first, *later_steps(first))):
+            vacancy.rebuild()
+    except Exception:  # not this optimizer's fault: a read of the tensor will raise
+        vacancy.failures += 1
+        if vacancy.failures >= _ATTEMPTS:
+            vacancies.discard(link)
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

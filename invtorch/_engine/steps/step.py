@@ -17,6 +17,8 @@ from .calls import Call
 from .reuse_calls import ReuseCall
 from .stream import Stream
 
+NUMBERS = itertools.count()
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Step(Call):
@@ -27,7 +29,7 @@ class Step(Call):
 
     bijection: Any = None
     run: Any = None  # its `Run`
-    number: int = field(default_factory=itertools.count().__next__)  # later steps have larger ones
+    number: int = field(default_factory=NUMBERS.__next__)  # later steps have larger ones
     reuses: list[ReuseCall] = field(default_factory=list)
     after_call: Snapshot | None = None  # what the function stored for the inverse to read
     constants: Any = None  # the positional arguments that are no tensors, and the context; or None for neither
