@@ -468,3 +468,14 @@ def test_a_verdict_goes_with_its_module():
     del layer
     gc.collect()
     assert key not in WRITTEN
+
+
+def test_the_first_call_after_a_capture_finds_out_what_is_written():
+    layer, x = AdditiveCoupling(Statistics()), torch.randn(6, 8)
+    with capturing():
+        layer(x.clone()).sum().backward()
+    before = int(layer.f.count)
+    with engine_runs():
+        for _ in range(3):
+            layer(x.clone()).sum().backward()
+    assert layer.f.count == before + 3

@@ -31,7 +31,7 @@ def snapshot_of(module: nn.Module) -> Snapshot:
     _forget_snapshot(id(module))
     snapshot = Snapshot((module,))
     may_fall_back = snapshot.recurrents or snapshot.has_lazy_module or snapshot.has_cuda_graph
-    is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or may_fall_back
+    is_special = snapshot.has_hooks or snapshot.is_sharded or snapshot.probes or snapshot.lacks_verdict or may_fall_back
     has_other_places = len(snapshot.places) > len(snapshot.in_training)  # than the buffers of those modules
     if not (is_special or snapshot.stand_ins or has_other_places):
         shared = _without_copies(snapshot, module) if snapshot.in_training else snapshot

@@ -66,6 +66,7 @@ class Snapshot(Search):
     has_lazy_module = False
     has_written = False  # whether some frozen parameter counts as a buffer
     has_lost_values = False  # whether the call has written a frozen parameter that had no copy
+    lacks_verdict = False  # whether a probe has to wait for a call that is not captured
     probes: Sequence[Probe] = ()  # until it is closed
     resting: Sequence[Resting] = ()
     statistics: Sequence[dict[str, Any]] = ()  # the buffers of normalisation layers in training, which only write them
@@ -131,7 +132,9 @@ class Snapshot(Search):
             if (written := WRITTEN.get((id(module), module.training))) is not None:
                 for name in written & frozen.keys():
                     self._keep_values(Frozen.of(frozen[name]), name, module)
-            elif not accelerator.is_capturing():
+            elif accelerator.is_capturing():
+                self.lacks_verdict = True
+            else:
                 is_suspect = self.may_write_data(module)
                 likely = [name for name, each in frozen.items() if is_suspect or each.numel() <= _SHORT]
                 self.probes = [*self.probes, Probe(module, frozen, likely)]
