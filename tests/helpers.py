@@ -134,6 +134,8 @@ def unrounded_memory():
     def reader(statistic):
         return lambda device=None: torch.cuda.memory_stats(device)[f"requested_bytes.all.{statistic}"]
 
+    if hasattr(torch, "simulated"):
+        return mock.patch.object(torch.simulated, "rounds", False)
     return mock.patch.multiple(torch.cuda, memory_allocated=reader("current"), max_memory_allocated=reader("peak"))
 
 

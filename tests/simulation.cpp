@@ -1,7 +1,8 @@
 // A second device, in the host's memory. `simulation.py` compiles and registers it.
 //
 // As on a GPU, autograd gives it a thread, it has a generator and an autocast of its own, and its tensors do not mix
-// with the CPU's. It has one stream, and the CPU's kernels do its arithmetic.
+// with the CPU's. It counts memory as CUDA does. It has streams and events, but the CPU's kernels do its arithmetic, at
+// once.
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -13,7 +14,9 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <mutex>
+#include <utility>
 
 using namespace at;
 using std::optional;
@@ -28,12 +31,17 @@ const Stream kStream(Stream::DEFAULT, kDevice);
 // Memory
 
 std::mutex counting;
-int64_t allocated = 0, peak = 0;
+
+struct Count {
+  int64_t now = 0, peak = 0;
+
+  void add(int64_t bytes) { peak = std::max(peak, now += bytes); }
+} requested, allocated;
 
 void count(int64_t bytes) {
   std::lock_guard guard(counting);
-  allocated += bytes;
-  peak = std::max(peak, allocated);
+  requested.add(bytes);
+  allocated.add((bytes + (bytes < 0 ? -511 : 511)) / 512 * 512);
 }
 
 struct Block {
@@ -66,20 +74,27 @@ void resize_storage(const Storage& storage, size_t bytes) {
 
 // What PyTorch asks of any backend
 
+thread_local Stream current_stream = kStream;
+std::atomic<StreamId> last_stream;
+
 struct Guard : c10::impl::NoOpDeviceGuardImpl<kKind> {
   Device getDevice() const override { return kDevice; }
   Device exchangeDevice(Device) const override { return kDevice; }
-  Stream getStream(Device) const noexcept override { return kStream; }
+  Stream getStream(Device) const noexcept override { return current_stream; }
+  Stream getNewStream(Device, int) const override { return Stream(Stream::UNSAFE, kDevice, ++last_stream); }
   Stream getDefaultStream(Device) const override { return kStream; }
-  Stream exchangeStream(Stream) const noexcept override { return kStream; }
+  Stream exchangeStream(Stream next) const noexcept override { return std::exchange(current_stream, next); }
   void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
   void synchronizeDevice(const DeviceIndex) const override {}
 };
 
 struct Hooks : PrivateUse1HooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  Allocator* getPinnedMemoryAllocator() const override { return getCPUAllocator(); }
+  bool isPinnedPtr(const void*) const override { return false; }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   void resizePrivateUse1Bytes(const Storage& storage, size_t bytes) const override { resize_storage(storage, bytes); }
@@ -204,9 +219,11 @@ TORCH_LIBRARY(simulation, library) {
   RegisterPrivateUse1HooksInterface(new Hooks);
   library.def("get_rng_state", [] { return generator.get_state(); });
   library.def("set_rng_state", [](const Tensor& state) { generator.set_state(state); });
-  library.def("allocated", [] { return allocated; });
-  library.def("peak", [] { return peak; });
-  library.def("reset_peak", [] { peak = allocated; });
+  library.def("allocated", [](bool rounded) { return (rounded ? allocated : requested).now; });
+  library.def("peak", [](bool rounded) { return (rounded ? allocated : requested).peak; });
+  library.def("reset_peak", [] {
+    for (auto* each : {&requested, &allocated}) each->peak = each->now;
+  });
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
@@ -217,6 +234,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("resize_", resize_tensor);
   library.impl("set_.source_Storage", [](Tensor& x, Storage storage) -> Tensor& { return native::set_(x, storage); });
   library.impl("set_.source_Storage_storage_offset", set_storage);
+  library.impl("record_stream", [](Tensor&, Stream stream) { TORCH_CHECK(stream.device() == kDevice); });
   library.impl("is_set_to", native::is_set_to);
   library.impl("as_strided", native::as_strided_tensorimpl);
   library.impl("view", native::view);

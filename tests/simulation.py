@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from invtorch._engine.basics import accelerator
+
 NAME = "simulated"
 SOURCE = Path(__file__).with_suffix(".cpp")
 
@@ -40,7 +42,9 @@ def register():
     module.get_rng_state = lambda device=None: native.get_rng_state()
     module.set_rng_state = lambda state, device=None: native.set_rng_state(state)
     module.manual_seed_all = lambda seed: native.set_rng_state(torch.Generator().manual_seed(seed + 1).get_state())
-    module.memory_allocated = lambda device=None: native.allocated()
-    module.max_memory_allocated = lambda device=None: native.peak()
+    module.rounds = True  # each tensor up to 512 bytes
+    module.memory_allocated = lambda device=None: native.allocated(module.rounds)
+    module.max_memory_allocated = lambda device=None: native.peak(module.rounds)
     module.reset_peak_memory_stats = lambda device=None: native.reset_peak()
     torch._register_device_module(NAME, module)
+    accelerator.WITH_QUEUES.add(NAME)

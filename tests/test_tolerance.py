@@ -224,7 +224,7 @@ def test_an_input_that_later_streams_dwarf_is_reported_in_16_bits_too(checks):
     """Small embeddings, which the first update rounds away."""
     first = AdditiveCoupling(lambda b: torch.full_like(b, 16), lambda a: torch.full_like(a, 16))
     x = (0.1 * torch.randn(64, 8)).bfloat16().requires_grad_()
-    layers = AdditiveCoupling(nn.Linear(4, 4).bfloat16()), first
+    layers = AdditiveCoupling(torch.zeros_like), first
     with pytest.warns(InversionWarning, match="against its own size.*In 16 bits"):
         InvertibleSequential(*layers, keep_input=False)(x.clone()).sum().backward()
 

@@ -11,6 +11,7 @@ from ..errors import InversionError, describe
 from .settings import Switch
 
 _NO_DEVICES: frozenset[torch.device] = frozenset()
+WITH_QUEUES = {"cuda", "xpu"}  # the kinds of device that have several
 
 
 @functools.cache
@@ -63,7 +64,7 @@ def require_same_graph(layer: Any, generators: Sequence[Switch], offset: int) ->
 
 def current_queue(tensor: Tensor) -> Any:
     """The queue that operations on `tensor` go to now, or None if its device has only one."""
-    return torch.accelerator.current_stream(tensor.device) if tensor.device.type in ("cuda", "xpu") else None
+    return torch.accelerator.current_stream(tensor.device) if tensor.device.type in WITH_QUEUES else None
 
 
 def has_hidden_random_state(module: nn.RNNBase) -> bool:
