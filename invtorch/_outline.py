@@ -58,9 +58,8 @@ class Outline:
         items = dict(zip(self.parts, parts, strict=True)) if issubclass(self.kind, dict) else parts
         if self.kind in (tuple, list, dict):
             return self.kind(items)
-        return (
-            self.kind(*parts) if type(items) is list and hasattr(self.kind, "_fields") else self._make_subclass(items)
-        )
+        is_named_tuple = type(items) is list and hasattr(self.kind, "_fields")
+        return self.kind(*parts) if is_named_tuple else self._make_subclass(items)
 
     def _make_subclass(self, items: Any) -> Any:
         """A subclass's constructor may take other arguments than its base's, so this checks what it has made."""

@@ -19,6 +19,7 @@ from benchmarks.overhead import SUBNETWORKS, Half, overhead, python_calls
 from benchmarks.wave import Wave
 from invtorch._engine.checks import fingerprint
 from invtorch._engine.snapshots.search import Search
+from invtorch._engine.steps.step import Step
 
 pytestmark = pytest.mark.usefixtures("no_accelerator")
 
@@ -115,21 +116,17 @@ def test_a_log_costs_no_python_work_for_each_item():
     assert calls(10_000) <= calls(100) <= calls(10)
 
 
-def test_a_step_for_each_weight_in_backward_is_linear_in_depth_while_the_inputs_are_freed():
-    def calls(depth):
-        layers = nn.ModuleList(invtorch.nn.AdditiveCoupling(nn.Linear(2, 2)) for _ in range(depth))
-        optimizers = {weight: torch.optim.SGD([weight]) for weight in layers.parameters()}
-        for weight in optimizers:
-            weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
-
-        def train():
-            y = nn.Sequential(*layers)(x := torch.ones(1, 4))
-            assert is_freed(x)
-            y.sum().backward()
-
-        return python_calls(train)
-
-    assert calls(40) < 4.1 * calls(10)
+def test_the_optimizer_steps_of_one_backward_look_at_each_step_once():
+    layers = nn.Sequential(*(invtorch.nn.AdditiveCoupling(nn.Linear(2, 2)) for _ in range(20)))
+    optimizers = {weight: torch.optim.SGD([weight]) for weight in layers.parameters()}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+    y = layers(x := torch.ones(1, 4))
+    assert is_freed(x)
+    with mock.patch.object(Step, "reads", autospec=True, side_effect=Step.reads) as reads:
+        y.sum().backward()
+    steps = [each.args[0] for each in reads.call_args_list]
+    assert len(layers) < len(steps) == len(set(steps))
 
 
 def imports_of(path):

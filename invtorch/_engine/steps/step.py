@@ -17,7 +17,7 @@ from .calls import Call
 from .reuse_calls import ReuseCall
 from .stream import Stream
 
-NUMBERS = itertools.count()
+NUMBERS = itertools.count()  # `forward.optimizers` takes some too, to find out whether a step has been made
 
 
 @dataclass(eq=False, repr=False, slots=True)
