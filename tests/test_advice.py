@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from helpers import gradients, large, mlp, on_accelerator, unrounded_memory
+from helpers import gradients, mlp, on_accelerator, unrounded_memory
 from torch import nn
 
 from benchmarks.wave import Wave
@@ -190,10 +190,11 @@ def test_drift_in_16_bits_calls_for_exact_couplings():
 
 
 def test_a_head_that_refuses_what_lone_exact_couplings_return():
-    layers, head, x = chain(16).bfloat16(), nn.Linear(16, 4).bfloat16(), torch.randn(large(256), 16).bfloat16()
+    layers, head, x = chain(16).bfloat16(), nn.Linear(16, 4).bfloat16(), torch.randn(256, 16).bfloat16()
     assert re.search("raised with it: .*dtype.* put them in one", diagnose(nn.Sequential(*layers, head), x).advice[-2])
     assert not any(layer.exact for layer in layers)
-    assert "`exact=True` on the additive couplings serves" in diagnose(nn.Sequential(layers, head), x).advice[-1]
+    with unrounded_memory():
+        assert "`exact=True` on the additive couplings serves" in diagnose(nn.Sequential(layers, head), x).advice[-1]
 
 
 class Contracting(InvertibleModule):

@@ -42,9 +42,11 @@ def describe(layer: Any) -> str:
 
 def describe_once(layer: Any) -> str:
     """What `describe` gave the first time, for a warning that every step may repeat."""
-    if isinstance(layer, nn.Module) and layer not in _descriptions:
+    if not isinstance(layer, nn.Module):  # Only a module has a path to search for.
+        return describe(layer)
+    if layer not in _descriptions:
         _descriptions[layer] = describe(layer)
-    return _descriptions[layer] if isinstance(layer, nn.Module) else describe(layer)
+    return _descriptions[layer]
 
 
 def describe_with_cause(layer: Any) -> tuple[str, str | None]:

@@ -43,7 +43,7 @@ class _Readers:
         self.steps: dict[int, list[weakref.ref[Step]]] = {}
         unvisited: list[Any] = list(map(_rebuilder, waiting))
         seen = {None}
-        while unvisited:
+        while unvisited:  # `later_steps` would give only those that are needed at this moment.
             if (step := unvisited.pop()) not in seen:
                 seen.add(step)
                 unvisited += step.later, *[stream.rebuilder for stream in step.sources]
