@@ -175,6 +175,17 @@ def test_compiled():
     assert relative_error(actual, train_step(pair.plain, call)[1]) < 2e-5
 
 
+@torch.no_grad()
+def test_without_gradients_the_graph_does_not_break():
+    model, x = Ff.SequenceINN(4), torch.randn(3, 4)
+    for _ in range(3):
+        model.append(Fm.GLOWCouplingBlock, subnet_constructor=nn.Linear)
+    expected = model(x)
+    assert repr(convert.flow(model)).startswith("3 invertible")
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected, rtol=0, atol=0)
+
+
 def test_float64_is_held_to_its_own_precision():
     pair = benchmark.Pair("nflows affine coupling", 4, benchmark.Size(4, 8, 16))
     x, layer = pair.x.double(), layers_of(pair.converted)[2]

@@ -119,3 +119,18 @@ def test_a_converted_model_is_freed_without_the_collector():
     with pytest.raises(ReferenceError, match="deepcopy"):
         shallow(torch.ones(2))
     handle.remove()
+
+
+@pytest.mark.parametrize("hides_another_patch", [False, True])
+@torch.no_grad()
+def test_without_gradients_each_copy_compiles_to_one_graph_on_its_own_weights(model, hides_another_patch):
+    twin, x = copy.deepcopy(model), torch.randn(3, 2)
+    nn.init.eye_(twin[0].weight)
+    torch.compiler.reset()
+    call = torch.compile(lambda model, x: model(x), fullgraph=True, backend="eager")
+    for each in (model, twin):
+        if hides_another_patch:
+            each[0].forward = functools.partial(plus_one, each[0].forward)
+        y = each(x)
+        double(each)
+        assert torch.equal(call(each, x), y)

@@ -207,7 +207,7 @@ class Subnetwork(Patch):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _thread.is_reusing:
-            return self.__wrapped__(*args, **kwargs)
+            return self.call_original(args, kwargs)
         result = _engine.reuse(self._unpatched, self.module, *args, **kwargs)
         # Several layers scale the result in place, and backward would have to compute it once more.
         return result.clone() if type(result) is Tensor else result

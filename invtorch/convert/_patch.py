@@ -50,9 +50,16 @@ class Patch:
         module = self.module
         return MethodType(getattr(type(module), self.name), module) if self.hidden is None else self.hidden
 
+    def call_original(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls `__wrapped__` without making that method, where `torch.compile` would break its graph."""
+        if self.hidden is not None:
+            return self.hidden(*args, **kwargs)
+        module = self.module
+        return getattr(type(module), self.name)(module, *args, **kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.call is None or not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
+            return self.call_original(args, kwargs)
         if _engine.must_leave_graph():
             return _engine.outside_graph(self.call, self.module, self.__wrapped__, args, kwargs)
         return self.call(self.module, self.__wrapped__, args, kwargs)
