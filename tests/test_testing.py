@@ -10,6 +10,7 @@ from helpers import mlp, random_state, run_python
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import invtorch
 from invtorch.nn import ActNorm, AdditiveCoupling, Glow
@@ -225,3 +226,27 @@ def test_the_log_determinant_of_a_complex_layer_is_checked():
     check_module(invtorch.InvertibleLinear(3, 3, dtype=torch.complex64), inputs, settings=FEW)
     with pytest.raises(AssertionError, match=r"log-determinant.* is 2\.079\d*, not 4\.158"):
         check_module(CountsOnce(), inputs, settings=FEW)
+
+
+class WithoutFloat64(TorchDispatchMode):
+    """Refuses float64 except on the CPU, as Apple's MPS does."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.dtype is torch.float64 and not result.is_cpu:
+            raise TypeError("This device has no float64.")
+        return result
+
+
+def test_a_device_without_float64(device):
+    if device.type == "cpu":
+        pytest.skip("the CPU has float64")
+
+    class Wrong(AdditiveCoupling):
+        def inverse(self, y):
+            return y.clone()
+
+    with WithoutFloat64():
+        check_module(AdditiveCoupling(mlp(2)), (None, 4), settings=FEW)
+        with pytest.raises(AssertionError, match="does not give input 0 back"):
+            check_module(Wrong(mlp(2)), (None, 4), settings=FEW)

@@ -182,7 +182,7 @@ def _attempt(law: Callable[[Trial], None], trial: Trial) -> Exception | None:
     if type(error := _error_of(law, trial)) not in _MAY_BE_ROUNDING:
         return error
     trial = dataclasses.replace(trial, excuses_kinks=True)
-    error = _error_in_float64(law, trial)
+    error = _error_of(functools.partial(_in_float64, law), trial)
     runs_in_float64 = error is None or type(error) in _MAY_BE_ROUNDING
     return error if runs_in_float64 else _error_of(law, trial)
 
@@ -247,11 +247,11 @@ def _widen(tensor: Tensor) -> Tensor:
     return wide.requires_grad_(tensor.requires_grad)
 
 
-def _error_in_float64(law: Callable[[Trial], None], trial: Trial) -> Exception | None:
+def _in_float64(law: Callable[[Trial], None], trial: Trial) -> None:
     default = torch.get_default_dtype()
     with _engine.sandbox(trial.layer, trial.context, replace=_widen):
         try:
             torch.set_default_dtype(torch.float64)
-            return _error_of(lambda trial: law(trial.map(_widen)), trial)
+            law(trial.map(_widen))
         finally:
             torch.set_default_dtype(default)

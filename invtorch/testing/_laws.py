@@ -103,8 +103,8 @@ def log_determinant(trial: Trial) -> None:
     _require_inverse(dataclasses.replace(trial, name=f"{trial.name}, with `logdet=True`,"), inverse)
     actual = {}
     for suffix, log_det in (("", forward), (" of `reversed()`", backward[0])):
-        actual[f"the log-determinant{suffix}"] = log_det.double()
-        actual[f"the batch's total log-determinant{suffix}"] = log_det.double().sum()
+        actual[f"the log-determinant{suffix}"] = log_det.cpu().double()  # Apple's MPS has no float64.
+        actual[f"the batch's total log-determinant{suffix}"] = log_det.cpu().double().sum()
     _require_match(trial, actual, _log_det_of_jacobian, "differs from its Jacobian in")
 
 
@@ -205,7 +205,7 @@ def _log_det_of_jacobian(trial: Trial) -> Results:
         flat = _flatten(outputs, rows)
         basis = torch.eye(flat.size(1), dtype=flat.dtype, device=flat.device)[:, None].expand(-1, rows, -1)
         jacobian = torch.cat([_pull_back(flat, inputs, part) for part in basis.split(128)])
-    log_det = torch.linalg.slogdet(jacobian.transpose(0, 1).double()).logabsdet
+    log_det = torch.linalg.slogdet(jacobian.transpose(0, 1).cpu().double()).logabsdet
     name, log_det = ("the log-determinant", log_det) if apart else ("the batch's total log-determinant", log_det[0])
     return {name: log_det, f"{name} of `reversed()`": -log_det}
 
