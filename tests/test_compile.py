@@ -1,5 +1,8 @@
 """`torch.compile` and `torch.export`."""
 
+import os
+import shutil
+
 import pytest
 import torch
 from blocks import Closure, Plain, Subclass
@@ -97,6 +100,7 @@ def test_memory_is_flat(compile, chain, device):
 
 @ways
 @pytest.mark.not_simulated("Inductor")
+@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="Inductor needs a C++ compiler")
 def test_inductor(compile, device):
     torch.compiler.reset()
     actual = train(compile(Model(InvertibleSequential, AdditiveCoupling, 4)))
