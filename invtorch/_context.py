@@ -49,7 +49,7 @@ def optional_in(method: Any) -> frozenset[str]:
 
     It runs as the class is made, when `inspect.signature` could fail on an annotation that names a later class.
     """
-    if not inspect.isfunction(method := inspect.unwrap(method)):
+    if not hasattr(method := inspect.unwrap(method), "__code__"):
         return frozenset()
     count = method.__code__.co_argcount
     positional = method.__code__.co_varnames[count - len(method.__defaults__ or ()) : count]
@@ -70,18 +70,24 @@ def keywords_of(target: Any) -> Keywords:
         return keywords | target._forward_keywords if target._forward_keywords and keywords is not None else keywords
     if isinstance(target, nn.Module):
         target = target.forward
-    if isinstance(target, BuiltinFunctionType):
+    is_compiling = torch.compiler.is_compiling()
+    if isinstance(target, BuiltinFunctionType) and (is_compiling or not getattr(target, "__text_signature__", None)):
         return frozenset()
-    if not torch.compiler.is_compiling() and isinstance(target, MethodType):
-        known = _of_methods.get(id(target.__func__))
-        if known is None or known.code is not getattr(known.link(), "__code__", None):
-            known = _inspect_method(target.__func__)
-        return known.keywords
-    if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):
-        return _inspect_script(target)
     try:
+        if not is_compiling and isinstance(target, MethodType) and type(target.__func__).__weakrefoffset__:
+            known = _of_methods.get(id(target.__func__))
+            if known is None or known.code is not getattr(known.link(), "__code__", None):
+                known = _inspect_method(target.__func__)
+            return known.keywords
+        if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):
+            return _inspect_script(target)
         return _inspect(target, 1)
     except ValueError:  # Functions that are written in C, such as `Tensor.tanh`, have no signature.
+        if isinstance(target, MethodType):
+            raise TypeError(
+                f"A method of {type(target.__self__).__name__} has no signature, as under mypyc, so its keywords are "
+                "unknown. Override it in a subclass that is not compiled, and name them there."
+            ) from None
         return frozenset()
 
 

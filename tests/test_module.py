@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from blocks import Plain, Subclass, batch, doubled, loss, stack
+from callables import Compiled, Opaque
 from helpers import Counted, engine_runs, gradients, is_freed, mlp, random_state
 from torch import nn
 
@@ -295,6 +296,35 @@ def test_context_goes_where_it_is_named():
     with pytest.raises(TypeError, match="'mask', which nothing in it takes"):
         net(x, scale=3, mask=None)
     torch.testing.assert_close(net.append(Any())(x, scale=3, mask=None), 2 * net[:3](x, scale=3))
+
+
+def test_context_reaches_a_built_in_function_that_has_a_signature():
+    x = batch()
+    torch.testing.assert_close(AdditiveCoupling(pow, torch.tanh)(x * 1, exp=2), Plain(torch.square, torch.tanh)(x))
+
+
+def test_context_reaches_a_default_of_a_compiled_forward():
+    class Gain(InvertibleLinear):
+        forward = Compiled(lambda self, x, gain=1: gain * InvertibleLinear.forward(self, x), "Gain.forward")
+
+    layer, x = Gain(8, 8).double(), batch()
+    torch.testing.assert_close(InvertibleSequential(layer)(x * 1, gain=3), 3 * layer(x))
+
+
+@pytest.mark.parametrize("kind", [Opaque, type("WeaklyHeld", (Opaque,), {})])
+def test_context_for_a_method_without_a_signature_is_refused(kind):
+    class Scaled(nn.Module):
+        forward = kind(lambda self, x, scale=1: x * scale)
+
+    class Named(Scaled):
+        def forward(self, x, scale=1):
+            return super().forward(x, scale)
+
+    x = batch()
+    with pytest.raises(TypeError, match=r"Scaled has no signature.*subclass"):
+        AdditiveCoupling(Scaled(), Named())(x, scale=3)
+    tripled = Plain(lambda x: 3 * x, lambda x: 3 * x)
+    torch.testing.assert_close(AdditiveCoupling(Named(), Named())(x * 1, scale=3), tripled(x))
 
 
 def test_a_wrapper_without_an_inverse_is_a_checkpoint():

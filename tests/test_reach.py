@@ -10,10 +10,11 @@ import types
 
 import pytest
 import torch
+from callables import Compiled, Disguised, Opaque
 from helpers import engine_runs
 from torch import nn
 
-from invtorch import InvertibleModule, invertible_checkpoint, reuse
+from invtorch import InversionWarning, InvertibleModule, invertible_checkpoint, reuse
 
 GAIN = 2.0
 settings = types.ModuleType("settings")
@@ -54,6 +55,8 @@ class Box:
     def read(self):
         return self.gain
 
+    read_opaquely = Opaque(read)
+
     def __call__(self, x):
         return x * self.gain
 
@@ -87,6 +90,37 @@ def a_property():
 def a_method():
     box = Box()
     return lambda x: x * box.read() + box.zero, set_gain(box)
+
+
+def a_compiled_method():
+    box = Box()
+    return lambda x: x * box.read_opaquely() + box.zero, set_gain(box)
+
+
+def a_call_of_an_object():
+    box = Box()
+    return lambda x: box(x) + box.zero, set_gain(box)
+
+
+def a_call_of_an_attribute():
+    holder = types.SimpleNamespace(box=Box())
+    return lambda x: holder.box(x) + holder.box.zero, set_gain(holder.box)
+
+
+def a_partial_in_code_that_names_args():
+    box, options = Box(), types.SimpleNamespace(args=0)
+    scale = functools.partial(box)
+    return lambda x: scale(x) + options.args, set_gain(box)
+
+
+def a_disguised_function():
+    box = Box()
+    return Disguised(lambda x: x * box.gain), set_gain(box)
+
+
+def a_disguised_method():
+    box = Box()
+    return Disguised(box.__call__), set_gain(box)
 
 
 def a_default_argument():
@@ -145,6 +179,12 @@ WAYS = [
     an_item_counted_from_the_end,
     a_property,
     a_method,
+    a_compiled_method,
+    a_call_of_an_object,
+    a_call_of_an_attribute,
+    a_partial_in_code_that_names_args,
+    a_disguised_function,
+    a_disguised_method,
     a_default_argument,
     a_default_of_a_keyword,
     an_argument_of_a_partial,
@@ -178,6 +218,34 @@ def test_a_function_reaches_a_setting(way, is_marked):
     else:
         pair = lambda a, b: (b, a + scale(b).sin()), lambda b, y: (y - scale(b).sin(), b)
     assert_forwards_gradient(functools.partial(invertible_checkpoint, *pair, check=False), change)
+
+
+def test_the_call_of_an_object_is_followed_only_where_the_code_may_make_it():
+    class Driver(Box):
+        def __init__(self):
+            super().__init__()
+            self.record = torch.zeros(2, 6)
+
+        def __call__(self, a, b):
+            b, y = invertible_checkpoint(self.step, self.back, a, b, check=False)
+            self.record[0] = y.detach()  # Had the step been taken to read this, backward would refuse the change.
+            return b, y
+
+        def step(self, a, b):
+            return b, a + (self.gain * b).sin()
+
+        def back(self, b, y):
+            return y - (self.gain * b).sin(), b
+
+    assert_forwards_gradient(driver := Driver(), set_gain(driver))
+
+
+def test_a_compiled_closure_is_warned_of_once_and_no_other_compiled_function(monkeypatch):
+    monkeypatch.setattr(sys.modules["invtorch._engine.scope"], "_warnings_given", set())
+    with pytest.warns(InversionWarning, match="survey.<locals>.step is a compiled closure.*by keyword") as caught:
+        for name in "step", "survey.<locals>.Solver.step", "survey.<locals>.step", "survey.<locals>.step":
+            invertible_checkpoint(Compiled(lambda x: x.sinh(), name), torch.asinh, torch.ones(3, requires_grad=True))
+    assert len(caught) == 1
 
 
 class ReadsGlobal(InvertibleModule):
@@ -225,9 +293,30 @@ def a_layer_with_decorated_methods():
     return Layer, set_global
 
 
-@pytest.mark.parametrize(
-    "way", [a_layer_with_a_global, a_layer_with_a_closure, a_layer_with_a_default, a_layer_with_decorated_methods]
-)
+def a_layer_that_reuses_a_compiled_method():
+    box = Box()
+
+    class Layer(InvertibleModule):
+        update = Opaque(lambda self, b: (self.box.gain * b).sin())
+
+        def function(self, a, b):
+            return b, a + reuse(self.update, b)
+
+        def inverse(self, b, y):
+            return y - reuse(self.update, b), b
+
+    def build(**options):
+        layer = Layer(**options)
+        layer.box = box
+        return layer
+
+    return build, set_gain(box)
+
+
+LAYERS = a_layer_with_a_global, a_layer_with_a_closure, a_layer_with_a_default, a_layer_with_decorated_methods
+
+
+@pytest.mark.parametrize("way", [*LAYERS, a_layer_that_reuses_a_compiled_method])
 def test_a_layers_own_methods_reach_a_setting(way):
     kind, change = way()
     assert_forwards_gradient(kind(check=False), change)

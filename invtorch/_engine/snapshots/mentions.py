@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import weakref
+from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,22 +13,29 @@ import torch
 from torch import Tensor, nn
 
 from .. import private
+from ..scope import warn_once
 from .places import ABSENT, Entry, Place
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
+_DOTS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"})
+_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_FAST_BORROW"})
+_WITHOUT_PARTS = Tensor, type, FunctionType, MethodType, functools.partial, torch.jit.ScriptModule
+# These members read nothing of their object in a replay: one does not get it, and the other has the result at hand.
+_BLIND_MEMBERS = staticmethod, type(functools.cache(len))
 
 
 class Mentions(NamedTuple):
     names: frozenset[str]  # the globals and attributes in a function's code
     stored: frozenset[str]  # the attributes that it assigns to
+    bare: frozenset[str]  # the variables and attributes that it does more with than take an attribute
     indices: set[Any]  # the integers and strings among its variables and arguments
 
 
-def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, Any, Any]]:
+def mentioned_parts(value: Any, mentions: Mentions, may_be_called: bool) -> list[tuple[Place | None, Any, Any]]:
     """The place, name and value of each part of `value` that the code mentions. It runs none of the user's code."""
     if type(value) in weakref.ProxyTypes:
         value = referent(value)
-    if type(value) in SCALARS or isinstance(value, (Tensor, type, FunctionType, MethodType, torch.jit.ScriptModule)):
+    if type(value) in SCALARS or isinstance(value, _WITHOUT_PARTS):
         return []
     if has_inverse(value):  # the two directions of a layer may use any of it
         return []
@@ -45,11 +53,17 @@ def mentioned_parts(value: Any, mentions: Mentions) -> list[tuple[Place | None, 
         for name in namespace.keys() & (mentions.names | mentions.indices):
             if not (type(value) is ModuleType and _is_imported(namespace[name], None)):
                 parts.append((Entry(namespace, name), name, namespace[name]))
-    for name, member in class_members(class_, mentions.names):
+    members = class_members(class_, mentions.names)
+    if may_be_called and (parts or members) and not issubclass(class_, nn.Module):  # A module is added when called.
+        members = class_members(class_, mentions.names | {"__call__"})
+    for name, member in members:
         method = member.fget if isinstance(member, property) else member
         if type(method) is FunctionType:
             parts.append((None, name, MethodType(method, value)))
-        elif name not in attributes:  # a default, which may be overridden before backward
+            continue
+        if callable(method) and hasattr(type(method), "__get__") and not isinstance(method, _BLIND_MEMBERS):
+            parts.append((None, name, functools.partial(method, value)))  # Unreadable code leads to all of `value`.
+        if name not in attributes:  # a default, which may be overridden before backward
             parts.append((Entry(attributes, name), name, ABSENT))
     return parts
 
@@ -83,6 +97,27 @@ def names_in_member(member: Any) -> frozenset[str]:
 def operands_in(code: CodeType, instruction: str) -> frozenset[str]:
     own = [each.argval for each in dis.get_instructions(code) if each.opname == instruction]
     return frozenset(own).union(*[operands_in(each, instruction) for each in code.co_consts if type(each) is CodeType])
+
+
+@functools.lru_cache(maxsize=1024)
+def bare_names_in(code: CodeType) -> frozenset[str]:
+    """The names that stand somewhere without a dot after them, as `solver` does in `self.solver(x)`."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    own = [one.argval for one, after in pairwise(steps) if one.opname in _LOADS and after.opname not in _DOTS]
+    return frozenset(own).union(*[bare_names_in(each) for each in code.co_consts if type(each) is CodeType])
+
+
+def warn_if_closure(compiled: Any) -> None:
+    """Warns of a compiled function that was defined inside another, since its variables are out of reach."""
+    name = getattr(compiled, "__qualname__", "")
+    if name.split(".")[-2:-1] == ["<locals>"] and not (
+        hasattr(compiled, "__wrapped__") or is_library(compiled.__module__)
+    ):
+        warn_once(
+            f"{name} is a compiled closure, as Cython and Nuitka make, so a replay cannot restore its variables. If it "
+            "changes them, or they change before backward, gradients and buffers can be wrong with no report. Make it "
+            "a method of the object that holds them, or pass them by keyword to a function that is no closure."
+        )
 
 
 def state_globals(function: FunctionType) -> list[str]:

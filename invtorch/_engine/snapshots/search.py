@@ -22,6 +22,7 @@ from ..basics.trees import LONG
 from .mentions import (
     SCALARS,
     Mentions,
+    bare_names_in,
     class_members,
     is_library,
     mentioned_parts,
@@ -31,6 +32,7 @@ from .mentions import (
     operands_in,
     referent,
     state_globals,
+    warn_if_closure,
 )
 from .places import ABSENT, Attribute, Cell, Contents, Entry, GeneratorState, Log, Place, ScriptCode
 from .verdicts import WRITTEN
@@ -132,7 +134,12 @@ class Search:
             self.places.append((GeneratorState(value), value.get_state()))
         elif depth and not isinstance(value, (type, ModuleType)) and not _is_bookkeeping(kind):
             self.seen[id(value)] = value
-            self.has_user_code = self.has_user_code or callable(value)
+            if callable(value):
+                self.has_user_code = True
+                if isinstance(value, (FunctionType, MethodType)):  # It says so, as those of wrapt and Nuitka do.
+                    self.function(value)
+                if hasattr(kind, "__code__"):
+                    warn_if_closure(value)
             if kind in _SEQUENCES or issubclass(kind, (list, dict)):
                 self._contents(value, name, depth)
             elif type(getattr(value, "__dict__", None)) is dict:
@@ -248,15 +255,15 @@ class Search:
             return
         variables: list[tuple[Place | None, str, Any]] = []
         while type(function) is not FunctionType or hasattr(function, "__wrapped__"):
-            if type(function) is MethodType:
+            if isinstance(function, MethodType):
                 variables.append((None, "self", function.__self__))
                 function = function.__func__
             elif type(function) is functools.partial:
                 variables += [(None, "an argument", each) for each in (*function.args, *function.keywords.values())]
                 function = function.func
-            elif type(function) is FunctionType:  # a decorator
+            elif isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):  # a decorator
                 self.has_compiled_code = self.has_compiled_code or private.is_compiled_function(function)
-                function = function.__wrapped__  # type: ignore[attr-defined]
+                function = function.__wrapped__
             else:
                 break
         if type(function) is not FunctionType or is_library(function.__module__):
@@ -284,7 +291,8 @@ class Search:
         if variables:
             values = *self.arguments, *[value for _, _, value in variables]
             indices = {each for each in values if type(each) in (int, str)}
-            self._follow(variables, Mentions(names, operands_in(function.__code__, "STORE_ATTR"), indices), DEPTH)
+            stored, bare = operands_in(function.__code__, "STORE_ATTR"), bare_names_in(function.__code__)
+            self._follow(variables, Mentions(names, stored, bare, indices), DEPTH)
 
     def _follow(
         self, parts: list[tuple[Place | None, Any, Any]], mentions: Mentions, depth: int, owner: Any = None
@@ -293,7 +301,7 @@ class Search:
         for place, name, value in parts:
             if id(value) not in self.seen and (id(value), mentions.names) not in self.seen and value is not ABSENT:
                 is_split = depth and (self.follows_names or type(value) is ModuleType)
-                inner = mentioned_parts(value, mentions) if is_split else []
+                inner = mentioned_parts(value, mentions, name in mentions.bare) if is_split else []
                 if type(value) is list:
                     self.function_lists = [*self.function_lists, (value, isinstance(owner, nn.Module))]
                 if inner or type(value) in _SEQUENCES:

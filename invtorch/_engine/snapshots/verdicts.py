@@ -18,6 +18,8 @@ NEVER_REBINDS: dict[int, bool | None] = {}
 def note(table: dict[Any, Any], key: Any, verdict: Any, subject: Any) -> None:
     """Enters a verdict, for as long as its `subject` lives."""
     subject = referent(subject) if type(subject) in weakref.ProxyTypes else subject
+    if not type(subject).__weakrefoffset__:  # as for mypyc's methods. Each call of one then counts as its first.
+        return
     if key not in table:
         weakref.finalize(subject, table.pop, key, None)
     table[key] = verdict

@@ -1,0 +1,42 @@
+"""Stand-ins for the functions that compilers and decorators make, which are not of Python's own class."""
+
+import types
+
+
+class Opaque:
+    """Works as `function` does, and shows nothing of its code, like one that mypyc has compiled."""
+
+    __slots__ = ("call",)
+
+    def __init__(self, function):
+        self.call = function
+
+    def __call__(self, *args, **kwargs):
+        return self.call(*args, **kwargs)
+
+    def __get__(self, owner, kind=None):
+        return self if owner is None else types.MethodType(self, owner)
+
+
+class Disguised(Opaque):
+    """Passes for what it wraps, as the decorators of `wrapt` do."""
+
+    __slots__ = ()
+    __class__ = property(lambda self: type(self.call))
+    __wrapped__ = property(lambda self: self.call)
+
+    def __getattr__(self, name):
+        return getattr(self.call, name)
+
+    def __get__(self, owner, kind=None):
+        return Disguised(self.call.__get__(owner, kind))
+
+
+class Compiled(Opaque):
+    """Shows a name and the arguments of `function`, as one that Cython has compiled does."""
+
+    __code__ = property(lambda self: self.call.__code__)
+
+    def __init__(self, function, name):
+        self.call, self.__name__, self.__qualname__ = function, function.__name__, name
+        self.__defaults__, self.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
