@@ -26,8 +26,8 @@ class Outline:
             self.leaf = _form(tree)
         else:
             raise TypeError(
-                f"scan takes tensors in tuples, lists and dicts, but {name} is a {type(tree).__name__}. Pass "
-                "anything else by keyword."
+                f"scan takes tensors in tuples, lists and dicts, but {name} is a {type(tree).__name__}. Convert "
+                "it to one of those, or if it stays the same in all steps, pass it by keyword."
             )
 
     def leaves(self, tree: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import os
+import re
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from test_convert_residual import momentum, stack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import invtorch
@@ -344,3 +347,76 @@ def test_a_parameter_that_fsdp_ignores_is_still_watched(mesh):
         bias += 1e-6
     with pytest.raises(InversionError, match="modified"):
         y.sum().backward()
+
+
+def split_over_ranks(mesh, is_local=True):
+    """A subnetwork under tensor parallelism. Each rank has its own rows of the input and of the output."""
+    first, last = (
+        ColwiseParallel(input_layouts=Shard(0), use_local_output=is_local),
+        RowwiseParallel(output_layouts=Shard(0), use_local_output=is_local),
+    )
+    return parallelize_module(
+        nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)).double(), mesh, {"0": first, "2": last}
+    )
+
+
+class Half(invtorch.InvertibleModule):
+    def __init__(self, f):
+        super().__init__()
+        self.f = f
+
+    def function(self, a, b):
+        return b, a + invtorch.reuse(self.f, b)
+
+    def inverse(self, b, y):
+        return y - invtorch.reuse(self.f, b), b
+
+
+class PlainHalves(nn.ModuleList):
+    def forward(self, a, b):
+        for f in self:
+            a, b = b, a + f(b)
+        return a, b
+
+
+def halves(*subnetworks):
+    return InvertibleSequential(*map(Half, subnetworks), keep_input=False)
+
+
+def parallel_gradients(build, mesh, is_local=True, weight_scale=None, stream_scale=1):
+    torch.manual_seed(0)
+    net = build(*(split_over_ranks(mesh, is_local) for _ in range(4)))
+    a, b = batches(2)[:, RANK, :, :8]
+    streams = stream_scale * a, b.clone()
+    streams = streams if is_local else tuple(DTensor.from_local(each, mesh, [Shard(0)]) for each in streams)
+    weights = {name: weight_scale * each for name, each in net.named_parameters()} if weight_scale else {}
+    sum(torch.func.functional_call(net, weights, streams)).square().sum().backward()
+    return [each.full_tensor() for each in gradients(net)]
+
+
+@pytest.mark.parametrize("weight_scale", [None, 1.5], ids=["own weights", "functional_call"])
+@pytest.mark.parametrize("is_local", [True, False], ids=["plain streams", "DTensor streams"])
+def test_tensor_parallelism(is_local, weight_scale, mesh):
+    with engine_runs():
+        actual = parallel_gradients(halves, mesh, is_local, weight_scale)
+    torch.testing.assert_close(
+        actual, parallel_gradients(lambda *each: PlainHalves(each), mesh, is_local, weight_scale)
+    )
+
+
+def test_a_stream_that_rounding_swallows_on_one_rank_does_not_part_the_ranks(mesh):
+    scale = 1e-17 if RANK else 1
+    with engine_runs():
+        actual = parallel_gradients(halves, mesh, stream_scale=scale)
+    torch.testing.assert_close(actual, parallel_gradients(lambda *each: PlainHalves(each), mesh, stream_scale=scale))
+
+
+def test_a_dtensor_stream_is_named_as_what_takes_the_memory(mesh):
+    x = DTensor.from_local(torch.randn(512, 8, dtype=torch.float64), mesh, [Shard(0)])
+    blocks = nn.Sequential(*(split_over_ranks(mesh, is_local=False) for _ in range(2)))
+    invtorch.convert.residual(blocks)
+    with pytest.warns(invtorch.InversionWarning, match="gets a DTensor.*use_local_output=True"):
+        blocks(x)
+    net = halves(*(split_over_ranks(mesh, is_local=False) for _ in range(8)))
+    advice = " ".join(invtorch.diagnose(net, x, x.clone(), loss=lambda y: y[1].to_local().sum()).advice)
+    assert re.search(r"kept \d+ KiB|kept [\d.]+ MiB", advice) and "`x.to_local()`" in advice

@@ -266,6 +266,22 @@ def test_edits_between_converted_blocks_are_named():
     assert "could free up to 0.188 MiB" in result.advice[-1]
 
 
+def test_outputs_inside_an_object_are_named():
+    f = mlp(8)
+
+    def function(state):
+        return types.SimpleNamespace(a=state.b, b=state.a + f(state.b))
+
+    def inverse(state):
+        return types.SimpleNamespace(a=state.b - f(state.a), b=state.a)
+
+    def model(x):
+        return invertible_checkpoint(function, inverse, types.SimpleNamespace(a=x, b=x)).b
+
+    advice = " ".join(diagnose(model, torch.randn(256, 8)).advice)
+    assert "only inside an object" in advice and "return them in a tuple" in advice
+
+
 def test_a_linear_layer_that_projects():
     layer = InvertibleLinear(4, 8)
     assert "the layer projects it" in diagnose(layer.reversed(), torch.randn(16, 8)).advice[1]

@@ -171,7 +171,15 @@ class Stack:
 
 
 def _warn_if_unfit(hidden: Tensor) -> None:
-    if not hidden.isfinite().all():
+    if type(hidden) is not Tensor:
+        warnings.warn(
+            f"The first converted block gets a {type(hidden).__name__}, and only a plain tensor can be rebuilt. So the "
+            "blocks keep more than they would under checkpointing. Pass them one, as `use_local_output=True` "
+            "does under tensor parallelism, or call `remove()` on the handle and use checkpointing.",
+            _engine.InversionWarning,
+            stacklevel=2,
+        )
+    elif not hidden.isfinite().all():
         warnings.warn(
             "The first converted block gets a hidden state with an inf or a NaN. It stays in the sum of the updates, "
             "even if a block masks it. Replace such padding before the blocks, as with `masked_fill`.",

@@ -32,7 +32,8 @@ GAINS_NOTHING = _reason(
 
 NOT_PLAIN = _reason(
     "it is a parameter, or not a plain dense tensor",
-    "Pass it by keyword, or pass a dense copy, or for a subclass `x.as_subclass(torch.Tensor)`.",
+    "Pass it by keyword, or pass a dense copy: `x.to_local()` for a DTensor, and `x.as_subclass(torch.Tensor)` for "
+    "another subclass.",
 )
 NOT_FLOATING = _reason("it is not a floating-point tensor", "Pass it by keyword, as context.")
 EXPANDED = _reason("it is expanded, or empty", "Pass it by keyword, as context.")
@@ -69,6 +70,10 @@ CANNOT_FREE = _reason("this version of PyTorch cannot tell who holds its storage
 
 _ONCE = "If only the first call does so, later steps are not affected."
 NO_GRADIENT = _reason("no output needs a gradient")
+HIDDEN_OUTPUTS = _reason(
+    "it returned no tensor, or only inside an object, such as a dataclass or a TensorDict",
+    "Take the tensors as arguments of their own, and return them in a tuple.",
+)
 CHANGED_ARGUMENT = _reason("an argument was changed in place", "Use out-of-place operations, such as `inplace=False`.")
 CHANGED_SAVED = _reason("a tensor was changed in place after it was saved", FIXES[CHANGED_ARGUMENT])
 CHANGED_WEIGHT = _reason(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..basics.layout import is_plain
+from ..basics.trees import tensors_in
 
 
 class Census:
@@ -21,6 +22,8 @@ class Census:
 
     def count(self, tensor: Tensor) -> int:
         """The bytes that `tensor` adds."""
+        if hasattr(tensor, "__tensor_flatten__"):  # It wraps other tensors, as a DTensor does.
+            return sum(map(self.count, tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])))
         if not is_plain(tensor := tensor.detach()) or id(storage := tensor.untyped_storage()) in self._storages:
             return 0
         self._storages[id(storage)] = storage

@@ -146,9 +146,12 @@ class Snapshot(Search):
         self.places.append((Data(old.parameter), first))
 
     def odd_parameters(self, parameters: dict[str, Any]) -> None:
-        if any(hasattr(each, "device_mesh") for each in parameters.values()):
+        distributed = [each for each in parameters.values() if hasattr(each, "device_mesh")]
+        # FSDP swaps in only parameters, so any other tensor is the caller's, as under `functional_call`.
+        if distributed and all(isinstance(each, nn.Parameter) for each in distributed):
             self.sharded_parameters(parameters)
         else:
+            self.is_collective |= bool(distributed)
             contents = {name: self.visit(each, name, can_rebind=False) for name, each in parameters.items()}
             self.places.append((Contents(parameters), contents))
 
