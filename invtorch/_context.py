@@ -70,11 +70,11 @@ def keywords_of(target: Any) -> Keywords:
         return keywords | target._forward_keywords if target._forward_keywords and keywords is not None else keywords
     if isinstance(target, nn.Module):
         target = target.forward
-    is_compiling = torch.compiler.is_compiling()
-    if isinstance(target, BuiltinFunctionType) and (is_compiling or not getattr(target, "__text_signature__", None)):
+    if isinstance(target, BuiltinFunctionType):
         return frozenset()
     try:
-        if not is_compiling and isinstance(target, MethodType) and type(target.__func__).__weakrefoffset__:
+        is_method = isinstance(target, MethodType) and not torch.compiler.is_compiling()
+        if is_method and type(target.__func__).__weakrefoffset__:  # Those of mypyc take no weak reference.
             known = _of_methods.get(id(target.__func__))
             if known is None or known.code is not getattr(known.link(), "__code__", None):
                 known = _inspect_method(target.__func__)

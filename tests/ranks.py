@@ -383,11 +383,10 @@ def halves(*subnetworks):
     return InvertibleSequential(*map(Half, subnetworks), keep_input=False)
 
 
-def parallel_gradients(build, mesh, is_local=True, weight_scale=None, stream_scale=1):
+def parallel_gradients(build, mesh, is_local, weight_scale):
     torch.manual_seed(0)
     net = build(*(split_over_ranks(mesh, is_local) for _ in range(4)))
-    a, b = batches(2)[:, RANK, :, :8]
-    streams = stream_scale * a, b.clone()
+    streams = tuple(each.clone() for each in batches(2)[:, RANK, :, :8])
     streams = streams if is_local else tuple(DTensor.from_local(each, mesh, [Shard(0)]) for each in streams)
     weights = {name: weight_scale * each for name, each in net.named_parameters()} if weight_scale else {}
     sum(torch.func.functional_call(net, weights, streams)).square().sum().backward()
@@ -402,13 +401,6 @@ def test_tensor_parallelism(is_local, weight_scale, mesh):
     torch.testing.assert_close(
         actual, parallel_gradients(lambda *each: PlainHalves(each), mesh, is_local, weight_scale)
     )
-
-
-def test_a_stream_that_rounding_swallows_on_one_rank_does_not_part_the_ranks(mesh):
-    scale = 1e-17 if RANK else 1
-    with engine_runs():
-        actual = parallel_gradients(halves, mesh, stream_scale=scale)
-    torch.testing.assert_close(actual, parallel_gradients(lambda *each: PlainHalves(each), mesh, stream_scale=scale))
 
 
 def test_a_dtensor_stream_is_named_as_what_takes_the_memory(mesh):

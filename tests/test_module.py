@@ -298,11 +298,6 @@ def test_context_goes_where_it_is_named():
     torch.testing.assert_close(net.append(Any())(x, scale=3, mask=None), 2 * net[:3](x, scale=3))
 
 
-def test_context_reaches_a_built_in_function_that_has_a_signature():
-    x = batch()
-    torch.testing.assert_close(AdditiveCoupling(pow, torch.tanh)(x * 1, exp=2), Plain(torch.square, torch.tanh)(x))
-
-
 def test_context_reaches_a_default_of_a_compiled_forward():
     class Gain(InvertibleLinear):
         forward = Compiled(lambda self, x, gain=1: gain * InvertibleLinear.forward(self, x), "Gain.forward")

@@ -55,7 +55,7 @@ class Box:
     def read(self):
         return self.gain
 
-    read_opaquely = Opaque(read)
+    read_in_disguise = Disguised(read)
 
     def __call__(self, x):
         return x * self.gain
@@ -92,9 +92,9 @@ def a_method():
     return lambda x: x * box.read() + box.zero, set_gain(box)
 
 
-def a_compiled_method():
+def a_disguised_member():
     box = Box()
-    return lambda x: x * box.read_opaquely() + box.zero, set_gain(box)
+    return lambda x: x * box.read_in_disguise() + box.zero, set_gain(box)
 
 
 def a_call_of_an_object():
@@ -111,6 +111,12 @@ def a_partial_in_code_that_names_args():
     box, options = Box(), types.SimpleNamespace(args=0)
     scale = functools.partial(box)
     return lambda x: scale(x) + options.args, set_gain(box)
+
+
+def an_attribute_of_a_partial():
+    scale = functools.partial(torch.mul)
+    scale.gain = 2.0
+    return lambda x: scale(x, scale.gain), set_gain(scale)
 
 
 def a_disguised_function():
@@ -179,10 +185,11 @@ WAYS = [
     an_item_counted_from_the_end,
     a_property,
     a_method,
-    a_compiled_method,
+    a_disguised_member,
     a_call_of_an_object,
     a_call_of_an_attribute,
     a_partial_in_code_that_names_args,
+    an_attribute_of_a_partial,
     a_disguised_function,
     a_disguised_method,
     a_default_argument,
@@ -220,29 +227,48 @@ def test_a_function_reaches_a_setting(way, is_marked):
     assert_forwards_gradient(functools.partial(invertible_checkpoint, *pair, check=False), change)
 
 
-def test_the_call_of_an_object_is_followed_only_where_the_code_may_make_it():
-    class Driver(Box):
-        def __init__(self):
-            super().__init__()
-            self.record = torch.zeros(2, 6)
+class Driver(Box):
+    """Its `__call__` runs a step. If the step were taken to read `record`, backward would refuse the change to it."""
 
-        def __call__(self, a, b):
-            b, y = invertible_checkpoint(self.step, self.back, a, b, check=False)
-            self.record[0] = y.detach()  # Had the step been taken to read this, backward would refuse the change.
-            return b, y
+    def __init__(self, form):
+        super().__init__()
+        self.record, self.form = torch.zeros(2, 6), form
 
-        def step(self, a, b):
-            return b, a + (self.gain * b).sin()
+    def __call__(self, a, b):
+        b, y = invertible_checkpoint(self.form(self), self.back, a, b, check=False)
+        self.record[0] = y.detach()
+        return b, y
 
-        def back(self, b, y):
-            return y - (self.gain * b).sin(), b
+    def step(self, a, b):
+        return b, a + (self.gain * b).sin()
 
-    assert_forwards_gradient(driver := Driver(), set_gain(driver))
+    def back(self, b, y):
+        return y - (self.gain * b).sin(), b
+
+    def as_method(self):
+        return self.step
+
+    def passing_itself_on(self):
+        return lambda a, b: (b, a + (Box.read(self) * b + self.zero * self.gain).sin())
+
+    def as_another_object(self):
+        driver = self
+
+        def step(a, b):
+            driver.zero += 0
+            return driver.step(a, b)
+
+        return step
+
+
+@pytest.mark.parametrize("form", [Driver.as_method, Driver.passing_itself_on, Driver.as_another_object])
+def test_the_call_of_an_object_is_followed_only_where_the_code_may_make_it(form):
+    assert_forwards_gradient(driver := Driver(form), set_gain(driver))
 
 
 def test_a_compiled_closure_is_warned_of_once_and_no_other_compiled_function(monkeypatch):
     monkeypatch.setattr(sys.modules["invtorch._engine.scope"], "_warnings_given", set())
-    with pytest.warns(InversionWarning, match="survey.<locals>.step is a compiled closure.*by keyword") as caught:
+    with pytest.warns(InversionWarning, match="survey.<locals>.step is compiled.*by keyword") as caught:
         for name in "step", "survey.<locals>.Solver.step", "survey.<locals>.step", "survey.<locals>.step":
             invertible_checkpoint(Compiled(lambda x: x.sinh(), name), torch.asinh, torch.ones(3, requires_grad=True))
     assert len(caught) == 1

@@ -160,8 +160,7 @@ def _check_inputs(step: Step, inputs: Sequence[Any], results: Sequence[Any], out
                 "a tensor on the CPU for it. Move the result back in the inverse."
             )
         judge.compare(step, f"input {index}, rebuilt by the inverse,", expected, actual, advice)
-        may_rerun = not (step.bijection.is_trusted or step.run.gauge.is_collective)  # or one rank might do so alone
-        if judge.checks and may_rerun and judge.is_excused_by_scale(judge.checks[-1], actual):
+        if judge.checks and not step.bijection.is_trusted and judge.is_excused_by_scale(judge.checks[-1], actual):
             judge.checks[-1] = judge.checks[-1]._replace(uses_run_scale=_leads_to_outputs(step, inputs, outputs))
     # If all the checked inputs were only handed on, they do not test this step. So check the kept inputs instead.
     if step.held and step.bijection.is_trusted and step.expected.keys() <= step.handed_on.keys():

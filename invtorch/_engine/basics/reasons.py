@@ -32,8 +32,8 @@ GAINS_NOTHING = _reason(
 
 NOT_PLAIN = _reason(
     "it is a parameter, or not a plain dense tensor",
-    "Pass it by keyword, or pass a dense copy: `x.to_local()` for a DTensor, and `x.as_subclass(torch.Tensor)` for "
-    "another subclass.",
+    "Pass it by keyword, or pass a dense copy: `x.to_local()` for a DTensor, `x.values()` for a jagged tensor, and "
+    "`x.as_subclass(torch.Tensor)` for another subclass.",
 )
 NOT_FLOATING = _reason("it is not a floating-point tensor", "Pass it by keyword, as context.")
 EXPANDED = _reason("it is expanded, or empty", "Pass it by keyword, as context.")

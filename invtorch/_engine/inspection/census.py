@@ -1,5 +1,6 @@
 """Counts the memory that a forward pass leaves for backward."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ class Census:
     def count(self, tensor: Tensor) -> int:
         """The bytes that `tensor` adds."""
         if hasattr(tensor, "__tensor_flatten__"):  # It wraps other tensors, as a DTensor does.
-            return sum(map(self.count, tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])))
+            with contextlib.suppress(NotImplementedError):  # from a base class that only declares the method
+                inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+                return sum(map(self.count, tensors_in(inner)))
         if not is_plain(tensor := tensor.detach()) or id(storage := tensor.untyped_storage()) in self._storages:
             return 0
         self._storages[id(storage)] = storage

@@ -17,17 +17,14 @@ from ..scope import warn_once
 from .places import ABSENT, Entry, Place
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
-_DOTS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"})
-_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_FAST_BORROW"})
-_WITHOUT_PARTS = Tensor, type, FunctionType, MethodType, functools.partial, torch.jit.ScriptModule
-# These members read nothing of their object in a replay: one does not get it, and the other has the result at hand.
-_BLIND_MEMBERS = staticmethod, type(functools.cache(len))
+_LOADS = frozenset({"LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"})
+_DOTS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "COPY", "DUP_TOP"})  # The last two begin `a.b += c`.
 
 
 class Mentions(NamedTuple):
     names: frozenset[str]  # the globals and attributes in a function's code
     stored: frozenset[str]  # the attributes that it assigns to
-    bare: frozenset[str]  # the variables and attributes that it does more with than take an attribute
+    bare: frozenset[str]  # those of its variables and attributes that it may call
     indices: set[Any]  # the integers and strings among its variables and arguments
 
 
@@ -35,7 +32,9 @@ def mentioned_parts(value: Any, mentions: Mentions, may_be_called: bool) -> list
     """The place, name and value of each part of `value` that the code mentions. It runs none of the user's code."""
     if type(value) in weakref.ProxyTypes:
         value = referent(value)
-    if type(value) in SCALARS or isinstance(value, _WITHOUT_PARTS):
+    if type(value) in SCALARS or isinstance(value, (Tensor, type, FunctionType, MethodType, torch.jit.ScriptModule)):
+        return []
+    if type(value) is functools.partial and not vars(value):  # Code that names `args` or `func` means another's.
         return []
     if has_inverse(value):  # the two directions of a layer may use any of it
         return []
@@ -57,13 +56,10 @@ def mentioned_parts(value: Any, mentions: Mentions, may_be_called: bool) -> list
     if may_be_called and (parts or members) and not issubclass(class_, nn.Module):  # A module is added when called.
         members = class_members(class_, mentions.names | {"__call__"})
     for name, member in members:
-        method = member.fget if isinstance(member, property) else member
-        if type(method) is FunctionType:
+        method: Any = member.fget if isinstance(member, property) else member
+        if type(method) is FunctionType or is_decorator(method):
             parts.append((None, name, MethodType(method, value)))
-            continue
-        if callable(method) and hasattr(type(method), "__get__") and not isinstance(method, _BLIND_MEMBERS):
-            parts.append((None, name, functools.partial(method, value)))  # Unreadable code leads to all of `value`.
-        if name not in attributes:  # a default, which may be overridden before backward
+        elif name not in attributes:  # a default, which may be overridden before backward
             parts.append((Entry(attributes, name), name, ABSENT))
     return parts
 
@@ -101,22 +97,25 @@ def operands_in(code: CodeType, instruction: str) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def bare_names_in(code: CodeType) -> frozenset[str]:
-    """The names that stand somewhere without a dot after them, as `solver` does in `self.solver(x)`."""
+    """The names that stand somewhere without a dot after them, as `solver` does in `self.solver(x)`.
+
+    They leave out `self`, whose `__call__` is mostly what runs the steps, and no part of one.
+    """
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     own = [one.argval for one, after in pairwise(steps) if one.opname in _LOADS and after.opname not in _DOTS]
-    return frozenset(own).union(*[bare_names_in(each) for each in code.co_consts if type(each) is CodeType])
+    return frozenset(own).union(*[bare_names_in(each) for each in code.co_consts if type(each) is CodeType]) - {"self"}
 
 
 def warn_if_closure(compiled: Any) -> None:
     """Warns of a compiled function that was defined inside another, since its variables are out of reach."""
     name = getattr(compiled, "__qualname__", "")
-    if name.split(".")[-2:-1] == ["<locals>"] and not (
-        hasattr(compiled, "__wrapped__") or is_library(compiled.__module__)
-    ):
+    is_local = name.rpartition(".")[0].endswith("<locals>")
+    if is_local and not (hasattr(compiled, "__wrapped__") or is_library(compiled.__module__)):
         warn_once(
-            f"{name} is a compiled closure, as Cython and Nuitka make, so a replay cannot restore its variables. If it "
-            "changes them, or they change before backward, gradients and buffers can be wrong with no report. Make it "
-            "a method of the object that holds them, or pass them by keyword to a function that is no closure."
+            f"{name} is compiled, as by Cython or Nuitka, so a replay cannot restore the variables that it takes from "
+            "the function around it. If it changes any, or they change before backward, gradients and buffers can be "
+            "wrong with no report. Make it a method of the object that holds them, or a top-level function that gets "
+            "them by keyword."
         )
 
 
@@ -154,6 +153,11 @@ def referent(proxy: Any) -> Any:
         return getattr(proxy.__sizeof__, "__self__", None)  # Any method is bound to the object itself.
     except ReferenceError:
         return None
+
+
+def is_decorator(value: Any) -> bool:
+    """Whether `value` is a function around another, or passes for one, as a proxy of `wrapt` does."""
+    return isinstance(value, FunctionType) and hasattr(value, "__wrapped__")
 
 
 def has_inverse(value: Any) -> bool:

@@ -24,6 +24,7 @@ from .mentions import (
     Mentions,
     bare_names_in,
     class_members,
+    is_decorator,
     is_library,
     mentioned_parts,
     names_in,
@@ -261,7 +262,7 @@ class Search:
             elif type(function) is functools.partial:
                 variables += [(None, "an argument", each) for each in (*function.args, *function.keywords.values())]
                 function = function.func
-            elif isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):  # a decorator
+            elif is_decorator(function):
                 self.has_compiled_code = self.has_compiled_code or private.is_compiled_function(function)
                 function = function.__wrapped__
             else:
