@@ -14,7 +14,7 @@ from callables import Compiled, Disguised, Opaque
 from helpers import engine_runs
 from torch import nn
 
-from invtorch import InversionWarning, InvertibleModule, invertible_checkpoint, reuse
+from invtorch import InversionWarning, InvertibleModule, invertible_checkpoint, reuse, scan
 
 GAIN = 2.0
 settings = types.ModuleType("settings")
@@ -61,6 +61,18 @@ class Box:
         return x * self.gain
 
 
+class Overriding(Box):
+    @property
+    def strength(self):
+        return super().strength + self.zero
+
+    def read(self):
+        return super().read() + self.zero
+
+    def __call__(self, x):
+        return Box.__call__(self, x) + self.zero
+
+
 # Each returns a function that multiplies by the gain, and one that changes the gain.
 
 
@@ -90,6 +102,21 @@ def a_property():
 def a_method():
     box = Box()
     return lambda x: x * box.read() + box.zero, set_gain(box)
+
+
+def a_property_of_the_base_class():
+    box = Overriding()
+    return lambda x: x * box.strength, set_gain(box)
+
+
+def a_method_through_super():
+    box = Overriding()
+    return lambda x: x * box.read(), set_gain(box)
+
+
+def a_method_through_the_name_of_the_base_class():
+    box = Overriding()
+    return box.__call__, set_gain(box)
 
 
 def a_disguised_member():
@@ -185,6 +212,9 @@ WAYS = [
     an_item_counted_from_the_end,
     a_property,
     a_method,
+    a_property_of_the_base_class,
+    a_method_through_super,
+    a_method_through_the_name_of_the_base_class,
     a_disguised_member,
     a_call_of_an_object,
     a_call_of_an_attribute,
@@ -225,6 +255,36 @@ def test_a_function_reaches_a_setting(way, is_marked):
     else:
         pair = lambda a, b: (b, a + scale(b).sin()), lambda b, y: (y - scale(b).sin(), b)
     assert_forwards_gradient(functools.partial(invertible_checkpoint, *pair, check=False), change)
+
+
+class Metered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("energy", torch.zeros(()))
+        self.time = 0.0
+
+    def step(self, h, _):
+        self.energy += h.detach().square().sum()
+        self.time += 0.125
+        return h + self.time * h.sin(), None
+
+
+class Damped(Metered):
+    damping = 0.5
+
+    def step(self, h, x):
+        return super().step(self.damping * h, x)
+
+
+def test_the_step_of_a_base_class_updates_its_state_once():
+    model, oracle, start = Damped(), Damped(), torch.randn(6, dtype=torch.float64, requires_grad=True)
+    with engine_runs():
+        gradient = torch.autograd.grad(scan(model.step, None, start, steps=9)[0].sum(), start)
+    h = start
+    for _ in range(9):
+        h, _ = oracle.step(h, None)
+    expected = torch.autograd.grad(h.sum(), start), oracle.energy, oracle.time
+    torch.testing.assert_close((gradient, model.energy, model.time), expected)
 
 
 class Driver(Box):

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import private
 
-LAST_RESORT = "`checkpoint=False` on the layer, or `remove()` on a conversion, always works."
+LAST_RESORT = "`checkpoint=False` on a layer, `remove()` on a conversion, or `disabled()` around forward always works."
 _descriptions = WeakIdKeyDictionary()  # by layer
 
 

@@ -41,10 +41,11 @@ MEANING_OF_REUSE = (
 REUSE = f"{MEANING_OF_REUSE} {INVERSE}"
 _STATE = (
     "If the layer makes a discrete choice that rounding can flip, or draws random numbers that are not PyTorch's, "
-    "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, a hook's variables, or a "
-    "global, a context or a cache that a subnetwork reads: pass the value by keyword, or change it after backward. If "
-    "another thread draws random numbers meanwhile, give it a `torch.Generator` of its own. If code reads BatchNorm's "
-    "statistics in training, name `running_mean` in a method of the module around it."
+    "wrap that in `remember`. A replay cannot restore a write through `.data` or NumPy, a hook's variables, an "
+    "attribute that only a helper function reads, or a global, a context or a cache that a subnetwork reads: pass the "
+    "value by keyword, or change it after backward. If another thread draws random numbers meanwhile, give it a "
+    "`torch.Generator` of its own. If code reads BatchNorm's statistics in training, name `running_mean` in a method "
+    "of the module around it."
 )
 INVERSE_OR_STATE = f"{INVERSE} {_STATE}"
 IN_LOOP = f"{REUSE} {_STATE}"

@@ -66,11 +66,13 @@ def mentioned_parts(value: Any, mentions: Mentions, may_be_called: bool) -> list
 
 @functools.lru_cache(maxsize=1024)
 def class_members(kind: Any, names: frozenset[str]) -> list[tuple[str, Any]]:
-    """The members of a class that have one of `names`.
+    """The members of a class that have one of `names`. Overridden ones count if `super` or a base class is named.
 
     It leaves out those of `nn.Module`, since code that mentions `to` or `float` mostly means a tensor's.
     """
     bases = [base for base in reversed(kind.__mro__) if base not in (object, nn.Module, ModuleType)]
+    if "super" in names or any(base.__name__ in names for base in bases if base is not kind):
+        return [(name, vars(base)[name]) for base in bases for name in names & vars(base).keys()]
     members = {name: member for base in bases for name, member in vars(base).items()}
     return [(name, members[name]) for name in names & members.keys()]
 
