@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -96,6 +97,7 @@ class _Loop:
         self.state = Outline(state, "the state")
         self.y: Outline | None = None
         self.pace = _engine.Pace()
+        self.plain_stretches = 0  # for a reason that the user can remove
 
     def run(self, recorder: _engine.Recorder, state: Any, xs: Any, length: int, context: Any) -> tuple[Any, Any]:
         args = self.state.leaves(state)
@@ -134,6 +136,15 @@ class _Stretch(_engine.Bijection):
         else:
             self.pace = loop.pace
         self.log = _engine.ReuseLog(loop.pace) if turns > 1 else None
+
+    def note_left_plain(self, reason: str) -> None:
+        """Warns the second time in a loop. The first may be to initialise."""
+        if fix := _engine.reasons.FIXES[reason]:
+            self.loop.plain_stretches += 1
+            if self.loop.plain_stretches == 2:
+                name = _engine.public_name(self.layer)
+                message = f"The scan of {name} keeps its activations, as plain autograd does, since {reason}. {fix}"
+                warnings.warn(message, _engine.InversionWarning, stacklevel=2)
 
     def function(self, /, *leaves: Any, xs: Any, **context: Any) -> Any:
         loop, ys = self.loop, []

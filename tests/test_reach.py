@@ -64,7 +64,7 @@ class Box:
 class Overriding(Box):
     @property
     def strength(self):
-        return super().strength + self.zero
+        return super(Overriding, self).strength + self.zero  # noqa: UP008
 
     def read(self):
         return super().read() + self.zero
@@ -285,6 +285,35 @@ def test_the_step_of_a_base_class_updates_its_state_once():
         h, _ = oracle.step(h, None)
     expected = torch.autograd.grad(h.sum(), start), oracle.energy, oracle.time
     torch.testing.assert_close((gradient, model.energy, model.time), expected)
+
+
+def test_an_overridden_method_counts_only_if_the_code_reaches_it():
+    class Source:
+        def step(self):
+            return self.table
+
+    class Constant(Source):
+        level = 0.0
+
+        def step(self):
+            return self.level
+
+    class Idle:
+        def step(self, h, x):
+            return h.sin(), None
+
+    class Driven(Idle):
+        def step(self, h, x):
+            return super().step(h + self.source.step(), x)
+
+    model, start = Driven(), torch.randn(6, dtype=torch.float64, requires_grad=True)
+    model.source = Constant()
+    model.source.table = torch.zeros(2, 2)
+    with engine_runs():
+        y = scan(model.step, None, start, steps=2)[0]
+        model.source.table += 1  # Backward would refuse this, had the step been taken to read it.
+        gradient = torch.autograd.grad(y.sum(), start)
+    torch.testing.assert_close(gradient, torch.autograd.grad(start.sin().sin().sum(), start))
 
 
 class Driver(Box):

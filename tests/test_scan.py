@@ -649,3 +649,20 @@ def test_a_subclass_whose_constructor_takes_something_else_is_refused(make, name
     state, y = (make(h), None) if name == "the state" else (h, make(h))
     with pytest.raises(TypeError, match=f"rebuild {name} from its items.*Use a named tuple"):
         scan(lambda state, x: (state, y), None, state, steps=2)
+
+
+@pytest.mark.parametrize("inverse", [None, lambda h, _: h.asinh()], ids=["recomputed", "inverted"])
+def test_a_step_that_fills_a_record_in_place_is_warned_of_once(inverse):
+    frames, start = torch.zeros(9, 4), torch.full((4,), 0.1, requires_grad=True)
+
+    def step(h, t):
+        frames[t] = h.detach()
+        return h.sinh(), None
+
+    with pytest.warns(InversionWarning, match="keeps its activations.*return its values") as caught:
+        actual = torch.autograd.grad(scan(step, inverse, start, torch.arange(9))[0].sum(), start)
+    assert len(caught) == 1
+    h = start
+    for _ in range(9):
+        h = h.sinh()
+    torch.testing.assert_close(actual, torch.autograd.grad(h.sum(), start))

@@ -78,8 +78,8 @@ CHANGED_ARGUMENT = _reason("an argument was changed in place", "Use out-of-place
 CHANGED_SAVED = _reason("a tensor was changed in place after it was saved", FIXES[CHANGED_ARGUMENT])
 CHANGED_WEIGHT = _reason(
     "the call changed a parameter, or a tensor that is no buffer, in place",
-    "Make it a buffer and change it in its module's `forward`, since a buffer that only a method or a function names "
-    "does not count. If it is trained, change it before the call. If the call registers a parametrization, as "
+    "If it is a record, return its values instead. If it is trained, change it before the call. Otherwise make it a "
+    "buffer that only its module's `forward` names, and call that module. If the call registers a parametrization, as "
     "PEFT's LoRA does on experts, first call `torch.__future__.set_swap_module_params_on_conversion(True)`. " + _ONCE,
 )
 CHANGED_SPARSE = _reason(

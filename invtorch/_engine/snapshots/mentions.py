@@ -13,22 +13,24 @@ import torch
 from torch import Tensor, nn
 
 from .. import private
+from ..basics.trees import spread
 from ..scope import warn_once
 from .places import ABSENT, Entry, Place
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type})
 _LOADS = frozenset({"LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"})
+_LOOKUPS = frozenset({"LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"})
 _DOTS = frozenset({"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "COPY", "DUP_TOP"})  # The last two begin `a.b += c`.
 
 
 class Mentions(NamedTuple):
-    names: frozenset[str]  # the globals and attributes in a function's code
+    code: CodeType
+    names: frozenset[str]  # the globals and attributes in it
     stored: frozenset[str]  # the attributes that it assigns to
-    bare: frozenset[str]  # those of its variables and attributes that it may call
     indices: set[Any]  # the integers and strings among its variables and arguments
 
 
-def mentioned_parts(value: Any, mentions: Mentions, may_be_called: bool) -> list[tuple[Place | None, Any, Any]]:
+def mentioned_parts(value: Any, known_as: Any, mentions: Mentions) -> list[tuple[Place | None, Any, Any]]:
     """The place, name and value of each part of `value` that the code mentions. It runs none of the user's code."""
     if type(value) in weakref.ProxyTypes:
         value = referent(value)
@@ -53,8 +55,10 @@ def mentioned_parts(value: Any, mentions: Mentions, may_be_called: bool) -> list
             if not (type(value) is ModuleType and _is_imported(namespace[name], None)):
                 parts.append((Entry(namespace, name), name, namespace[name]))
     members = class_members(class_, mentions.names)
-    if may_be_called and (parts or members) and not issubclass(class_, nn.Module):  # A module is added when called.
-        members = class_members(class_, mentions.names | {"__call__"})
+    if known_as == "self":  # Its `__call__` is mostly what runs the steps, and no part of one.
+        members = members + overridden_members(class_, mentions.code)
+    elif (parts or members) and known_as in bare_names_in(mentions.code) and not issubclass(class_, nn.Module):
+        members = class_members(class_, mentions.names | {"__call__"})  # A module is added when it is called.
     for name, member in members:
         method: Any = member.fget if isinstance(member, property) else member
         if type(method) is FunctionType or is_decorator(method):
@@ -66,15 +70,40 @@ def mentioned_parts(value: Any, mentions: Mentions, may_be_called: bool) -> list
 
 @functools.lru_cache(maxsize=1024)
 def class_members(kind: Any, names: frozenset[str]) -> list[tuple[str, Any]]:
-    """The members of a class that have one of `names`. Overridden ones count if `super` or a base class is named.
+    """The members of a class that have one of `names`.
 
     It leaves out those of `nn.Module`, since code that mentions `to` or `float` mostly means a tensor's.
     """
     bases = [base for base in reversed(kind.__mro__) if base not in (object, nn.Module, ModuleType)]
-    if "super" in names or any(base.__name__ in names for base in bases if base is not kind):
-        return [(name, vars(base)[name]) for base in bases for name in names & vars(base).keys()]
     members = {name: member for base in bases for name, member in vars(base).items()}
     return [(name, members[name]) for name in names & members.keys()]
+
+
+@functools.lru_cache(maxsize=1024)
+def overridden_members(kind: Any, code: CodeType) -> list[tuple[str, Any]]:
+    """The members of the user's base classes that a method's `code` reaches as `super().name` or `Base.name`."""
+    bases = [base for base in kind.__mro__[1:-1] if not is_library(base.__module__)]
+    owners = {"super", *(each.__name__ for each in (kind, *bases))}  # `super(Kind, self).name` has `Kind` before `name`
+    lookups = [each.argval for each in _instructions(code) if each.opname in _LOOKUPS]
+    names = {name for owner, name in pairwise(lookups) if owner in owners}
+    members = [(name, vars(base)[name]) for base in bases for name in names & vars(base).keys()]
+    return [(name, member) for name, member in members if not _ignores_self(member)]
+
+
+def _ignores_self(member: Any) -> bool:
+    """Whether it is a method that never uses its object. As it names no part of that, it would lead to the whole."""
+    if type(member) is not FunctionType or not (code := member.__code__).co_argcount or "super" in code.co_names:
+        return False
+    operands = [
+        name for each in _instructions(code) for name in spread(each.argval)
+    ]  # From Python 3.13, some have two.
+    return code.co_varnames[0] not in operands
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """Those of `code`, and then those of the functions inside it."""
+    own = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    return own + [each for inner in code.co_consts if type(inner) is CodeType for each in _instructions(inner)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,19 +122,14 @@ def names_in_member(member: Any) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=2048)
 def operands_in(code: CodeType, instruction: str) -> frozenset[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == instruction]
-    return frozenset(own).union(*[operands_in(each, instruction) for each in code.co_consts if type(each) is CodeType])
+    return frozenset(each.argval for each in _instructions(code) if each.opname == instruction)
 
 
 @functools.lru_cache(maxsize=1024)
 def bare_names_in(code: CodeType) -> frozenset[str]:
-    """The names that stand somewhere without a dot after them, as `solver` does in `self.solver(x)`.
-
-    They leave out `self`, whose `__call__` is mostly what runs the steps, and no part of one.
-    """
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    own = [one.argval for one, after in pairwise(steps) if one.opname in _LOADS and after.opname not in _DOTS]
-    return frozenset(own).union(*[bare_names_in(each) for each in code.co_consts if type(each) is CodeType]) - {"self"}
+    """The names that stand somewhere without a dot after them, as `solver` does in `self.solver(x)`."""
+    pairs = pairwise(_instructions(code))
+    return frozenset(one.argval for one, after in pairs if one.opname in _LOADS and after.opname not in _DOTS)
 
 
 def warn_if_closure(compiled: Any) -> None:

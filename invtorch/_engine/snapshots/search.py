@@ -22,7 +22,6 @@ from ..basics.trees import LONG
 from .mentions import (
     SCALARS,
     Mentions,
-    bare_names_in,
     class_members,
     is_decorator,
     is_library,
@@ -31,6 +30,7 @@ from .mentions import (
     names_in_member,
     needs_only_self,
     operands_in,
+    overridden_members,
     referent,
     state_globals,
     warn_if_closure,
@@ -292,8 +292,8 @@ class Search:
         if variables:
             values = *self.arguments, *[value for _, _, value in variables]
             indices = {each for each in values if type(each) in (int, str)}
-            stored, bare = operands_in(function.__code__, "STORE_ATTR"), bare_names_in(function.__code__)
-            self._follow(variables, Mentions(names, stored, bare, indices), DEPTH)
+            stored = operands_in(function.__code__, "STORE_ATTR")
+            self._follow(variables, Mentions(function.__code__, names, stored, indices), DEPTH)
 
     def _follow(
         self, parts: list[tuple[Place | None, Any, Any]], mentions: Mentions, depth: int, owner: Any = None
@@ -302,7 +302,7 @@ class Search:
         for place, name, value in parts:
             if id(value) not in self.seen and (id(value), mentions.names) not in self.seen and value is not ABSENT:
                 is_split = depth and (self.follows_names or type(value) is ModuleType)
-                inner = mentioned_parts(value, mentions, name in mentions.bare) if is_split else []
+                inner = mentioned_parts(value, name, mentions) if is_split else []
                 if type(value) is list:
                     self.function_lists = [*self.function_lists, (value, isinstance(owner, nn.Module))]
                 if inner or type(value) in _SEQUENCES:
@@ -341,7 +341,7 @@ def _is_bookkeeping(kind: type) -> bool:
 
 def forget_classes() -> None:
     """Empties the caches of classes. They could keep a model alive, since a parametrized module's class holds it."""
-    for cache in (class_members, needs_only_self, _kind_of):
+    for cache in (class_members, overridden_members, needs_only_self, _kind_of):
         cache.cache_clear()
 
 
