@@ -1,6 +1,15 @@
-"""Stand-ins for the functions that compilers and decorators make, which are not of Python's own class."""
+"""Stand-ins for the functions that compilers and decorators make."""
 
+import functools
 import types
+
+
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 class Opaque:

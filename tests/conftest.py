@@ -124,6 +124,12 @@ def checks(request, monkeypatch):
 
 
 @pytest.fixture
+def no_warning_so_far(monkeypatch):
+    """For a warning that a process gets only once."""
+    monkeypatch.setattr(sys.modules["invtorch._engine.scope"], "_warnings_given", set())
+
+
+@pytest.fixture
 def no_collector():
     gc.collect()
     gc.disable()

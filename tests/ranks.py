@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import invtorch
+from benchmarks.overhead import Half
 from invtorch import InversionError, InvertibleSequential, demo
 from invtorch.nn import ActNorm, AdditiveCoupling
 
@@ -360,19 +361,7 @@ def split_over_ranks(mesh, is_local=True):
     )
 
 
-class Half(invtorch.InvertibleModule):
-    def __init__(self, f):
-        super().__init__()
-        self.f = f
-
-    def function(self, a, b):
-        return b, a + invtorch.reuse(self.f, b)
-
-    def inverse(self, b, y):
-        return y - invtorch.reuse(self.f, b), b
-
-
-class PlainHalves(nn.ModuleList):
+class PlainHalves(nn.Sequential):
     def forward(self, a, b):
         for f in self:
             a, b = b, a + f(b)
@@ -398,9 +387,7 @@ def parallel_gradients(build, mesh, is_local, weight_scale):
 def test_tensor_parallelism(is_local, weight_scale, mesh):
     with engine_runs():
         actual = parallel_gradients(halves, mesh, is_local, weight_scale)
-    torch.testing.assert_close(
-        actual, parallel_gradients(lambda *each: PlainHalves(each), mesh, is_local, weight_scale)
-    )
+    torch.testing.assert_close(actual, parallel_gradients(PlainHalves, mesh, is_local, weight_scale))
 
 
 def test_a_dtensor_stream_is_named_as_what_takes_the_memory(mesh):

@@ -1,6 +1,5 @@
 """Backward and the optimizer inside `torch.compile`, and compiled autograd."""
 
-import sys
 import warnings
 
 import pytest
@@ -77,9 +76,8 @@ def test_a_compiled_optimizer_rebuilds_a_freed_tensor_first(traced):
 
 
 @pytest.fixture
-def compiled_autograd(monkeypatch):
+def compiled_autograd(no_warning_so_far):
     """Backward runs as the graph that it has captured. To compile that too would take a minute."""
-    monkeypatch.setattr(sys.modules["invtorch._engine.scope"], "_warnings_given", set())
     warnings.filterwarnings("ignore", "Compiled autograd holds on")
     torch.compiler.reset()
     with torch._dynamo.compiled_autograd._enable(lambda graph: graph):

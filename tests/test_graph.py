@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 
 import pytest
 import torch
@@ -274,8 +273,7 @@ def test_a_gradient_through_reuse_names_the_fix(keep_input):
     ],
 )
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-def test_torch_func_runs_plain_with_one_warning(form, transform, monkeypatch):
-    monkeypatch.setattr(sys.modules["invtorch._engine.scope"], "_warnings_given", set())
+def test_torch_func_runs_plain_with_one_warning(form, transform, no_warning_so_far):
     with pytest.warns(InversionWarning, match="torch.func") as caught:
         assert_same(form, lambda net: transform(net)(batch()), fallback=True)
     assert [each.category for each in caught].count(InversionWarning) == 1

@@ -1,20 +1,16 @@
 """What people do while they develop a model: edit it in a running process, log from it, and quit a debugger."""
 
 import bdb
-import functools
 
 import pytest
 import torch
 from blocks import all_forms, assert_same, batch, loss, stack
+from callables import decorated
 from helpers import engine_runs
 from torch import nn
 
 from invtorch import InversionError, replaying, scan
 from invtorch.nn import AdditiveCoupling
-
-
-def decorated(method):
-    return functools.wraps(method)(lambda *args, **kwargs: method(*args, **kwargs))
 
 
 def reload(old, new):

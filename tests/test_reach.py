@@ -10,7 +10,7 @@ import types
 
 import pytest
 import torch
-from callables import Compiled, Disguised, Opaque
+from callables import Compiled, Disguised, Opaque, decorated
 from helpers import engine_runs
 from torch import nn
 
@@ -33,14 +33,6 @@ def set_global():
 
 def set_gain(box):
     return functools.partial(setattr, box, "gain", 3.0)
-
-
-def decorated(function):
-    @functools.wraps(function)
-    def wrapper(*args):
-        return function(*args)
-
-    return wrapper
 
 
 class Box:
@@ -355,8 +347,7 @@ def test_the_call_of_an_object_is_followed_only_where_the_code_may_make_it(form)
     assert_forwards_gradient(driver := Driver(form), set_gain(driver))
 
 
-def test_a_compiled_closure_is_warned_of_once_and_no_other_compiled_function(monkeypatch):
-    monkeypatch.setattr(sys.modules["invtorch._engine.scope"], "_warnings_given", set())
+def test_a_compiled_closure_is_warned_of_once_and_no_other_compiled_function(no_warning_so_far):
     with pytest.warns(InversionWarning, match="survey.<locals>.step is compiled.*by keyword") as caught:
         for name in "step", "survey.<locals>.Solver.step", "survey.<locals>.step", "survey.<locals>.step":
             invertible_checkpoint(Compiled(lambda x: x.sinh(), name), torch.asinh, torch.ones(3, requires_grad=True))

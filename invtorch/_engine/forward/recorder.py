@@ -64,8 +64,8 @@ class Recorder:
         recording = Recording(bijection, open_run.run, args, context, layouts)
         result, step = recording.result, recording.step
         reason = step.not_replayable_because
-        if is_first and not (self.even_without_grad or any(map(_needs_grad, tensors_in(result)))):
-            reason = reasons.NO_GRADIENT if tensors_in(result) else reasons.HIDDEN_OUTPUTS
+        if is_first and not (self.even_without_grad or any(map(_needs_grad, returned := tensors_in(result)))):
+            reason = reasons.NO_GRADIENT if returned else reasons.HIDDEN_OUTPUTS
         if reason:
             recording.leave_as_plain(reason)
             self.end_run(is_stale=reason is reasons.CHANGED_ARGUMENT)

@@ -1,14 +1,13 @@
 """Counts the memory that a forward pass leaves for backward."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import private
 from ..basics.layout import is_plain
-from ..basics.trees import tensors_in
 
 
 class Census:
@@ -23,10 +22,8 @@ class Census:
 
     def count(self, tensor: Tensor) -> int:
         """The bytes that `tensor` adds."""
-        if hasattr(tensor, "__tensor_flatten__"):  # It wraps other tensors, as a DTensor does.
-            with contextlib.suppress(NotImplementedError):  # from a base class that only declares the method
-                inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-                return sum(map(self.count, tensors_in(inner)))
+        if inner := private.inner_tensors(tensor):
+            return sum(map(self.count, inner))
         if not is_plain(tensor := tensor.detach()) or id(storage := tensor.untyped_storage()) in self._storages:
             return 0
         self._storages[id(storage)] = storage

@@ -57,6 +57,7 @@ from .tensors import (
     allocations,
     base,
     condition,
+    inner_tensors,
     is_cut_off,
     is_parameter,
     is_profiling,

@@ -59,6 +59,14 @@ def is_parameter(tensor: Tensor) -> bool:
     return type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter
 
 
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """The tensors that a subclass wraps, as a DTensor does its shard. Any other tensor has none."""
+    with contextlib.suppress(AttributeError, NotImplementedError):  # A base class may only declare the method.
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [each for each in parts if isinstance(each, Tensor)]
+    return []
+
+
 def with_ragged_size(jagged: Any, shape: Sequence[Any]) -> Tensor:
     """The same jagged tensor, whose ragged size has the name that it has in `shape`, if it has one there.
 

@@ -94,9 +94,8 @@ def _ignores_self(member: Any) -> bool:
     """Whether it is a method that never uses its object. As it names no part of that, it would lead to the whole."""
     if type(member) is not FunctionType or not (code := member.__code__).co_argcount or "super" in code.co_names:
         return False
-    operands = [
-        name for each in _instructions(code) for name in spread(each.argval)
-    ]  # From Python 3.13, some have two.
+    # From Python 3.13, one instruction may load two variables.
+    operands = [name for each in _instructions(code) for name in spread(each.argval)]
     return code.co_varnames[0] not in operands
 
 
