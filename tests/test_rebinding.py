@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import types
 import weakref
 from unittest import mock
 
@@ -82,6 +83,21 @@ def three_steps(net):
 @pytest.mark.parametrize("use", USES)
 def test_autograd_keeps_the_old_data_of_a_result_and_follows_that_of_an_input(form, use):
     assert_same(form, three_steps, subnet=lambda: Rounding(use))
+
+
+@all_forms
+def test_in_a_method_that_is_set_on_one_of_pytorchs_modules(form):
+    def forward(self, x):
+        p = nn.Linear.forward(self, x).sigmoid()
+        p.data = (4 * p.data).round() / 4
+        return p.sin()
+
+    def subnet():
+        layer = nn.Linear(4, 4)
+        layer.forward = types.MethodType(forward, layer)
+        return layer
+
+    assert_same(form, three_steps, subnet=subnet)
 
 
 torch.fx.wrap("rounded")

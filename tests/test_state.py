@@ -389,6 +389,36 @@ def hooked_norm():
     return norm
 
 
+def scaled_by_variance(norm, x):
+    return nn.BatchNorm1d.forward(norm, (x * norm.running_var.sqrt()).sin())
+
+
+def aligned_with_first(net, x):
+    return (x - net[0].running_mean).sin() + net[0](x)
+
+
+@all_forms
+@pytest.mark.parametrize("bind", [types.MethodType, functools.partial])
+@pytest.mark.parametrize("is_on_the_norm", [False, True])
+def test_a_forward_that_is_set_on_an_instance_reads_the_statistics(form, bind, is_on_the_norm):
+    def subnet():
+        net = nn.Sequential(nn.BatchNorm1d(4))
+        module, forward = (net[0], scaled_by_variance) if is_on_the_norm else (net, aligned_with_first)
+        module.forward = bind(forward, module)
+        return net
+
+    assert_same(form, lambda net: (loss(net(batch())) + loss(net(batch()))).backward(), subnet=subnet)
+
+
+@all_forms
+@pytest.mark.parametrize("decorate", [lambda forward: forward, functools.wraps(nn.BatchNorm1d.forward)])
+def test_a_forward_that_replaces_that_of_batch_norm_reads_the_statistics(form, decorate, monkeypatch):
+    original = nn.BatchNorm1d.forward
+    forward = decorate(lambda norm, x: original(norm, (x * norm.running_var.sqrt()).sin()))
+    monkeypatch.setattr(nn.BatchNorm1d, "forward", forward)
+    assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: nn.BatchNorm1d(4))
+
+
 @all_forms
 @pytest.mark.parametrize("subnet", [Aligned, AlignedByProperty, hooked_norm])
 def test_other_code_reads_the_statistics_of_batch_norm(form, subnet):

@@ -55,7 +55,7 @@ class Search:
     has_compiled_code = False
     has_cuda_graph = False  # of `make_graphed_callables`
     has_hooks = False
-    names_statistics = False  # whether some module's code names the running statistics of a normalisation layer
+    names_statistics = False  # whether the code that it has read names the running statistics of a normalisation layer
     is_collective = False  # whether a call may communicate with other ranks, which then have to make it too
     sharded: Set[int] = frozenset()  # ids of the modules whose parameters FSDP gathers during the call
     may_lead_to_model = False  # True once it holds something other than scalars, tensors and submodules
@@ -88,7 +88,7 @@ class Search:
         self.places.append((Contents(buffers), contents))
 
     def may_read_statistics(self, module: nn.Module) -> bool:
-        """Whether the buffers of `module` may be read by its hooks, or by a module that was found before it."""
+        """Whether the buffers of `module` may be read by its hooks, or by code that was found before it."""
         return self.names_statistics or any(private.registries_in(vars(module))[3:])
 
     def may_write_data(self, module: nn.Module) -> bool:
@@ -253,6 +253,9 @@ class Search:
 
     def function(self, function: Any) -> None:
         if type(function) is MethodType and id(function.__self__) in self.seen and needs_only_self(function.__func__):
+            if not is_library(function.__func__.__module__):  # It may be set on an instance of PyTorch's own class.
+                self.has_user_code = True
+                self.names_statistics |= not _STATISTICS.isdisjoint(names_in(function.__code__))
             return
         variables: list[tuple[Place | None, str, Any]] = []
         while type(function) is not FunctionType or hasattr(function, "__wrapped__"):
@@ -282,6 +285,7 @@ class Search:
         self.has_user_code = True
         self.untested.append(function.__code__)
         names, namespace = names_in(function.__code__), function.__globals__
+        self.names_statistics |= not _STATISTICS.isdisjoint(names)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             variables.append((None, "a default argument", default))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

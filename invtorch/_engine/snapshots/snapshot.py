@@ -35,6 +35,7 @@ from .verdicts import NEVER_REBINDS, WRITTEN
 
 _SHORT = 4096  # elements
 _MUTABLE = list, dict, set
+_NORMALISATIONS = nn.BatchNorm1d.__module__, nn.InstanceNorm1d.__module__  # the files that have them all
 # For buffers on an accelerator, where each comparison would be a wait. By their owner, then by name and mode.
 _is_constant = WeakIdKeyDictionary()
 
@@ -384,7 +385,8 @@ def _are_aliases(one: Tensor, other: Tensor) -> bool:
 
 def _is_normalisation(module: nn.Module) -> bool:
     """Whether it is one of PyTorch's, which in training only write their buffers, and in evaluation only read them."""
-    return type(module).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, nn.InstanceNorm1d.forward)
+    forward = module.forward  # which may have been replaced, on the class or on the instance
+    return getattr(forward, "__module__", None) in _NORMALISATIONS and not hasattr(forward, "__wrapped__")
 
 
 def _is_short_vector(tensor: Tensor) -> bool:
