@@ -326,9 +326,19 @@ def test_a_permutation_is_read_and_assigned_as_plain_indices(kind, name):
         assert layer(torch.tensor([[10.0, 11.0, 12.0]])).tolist() == [[12, 10, 11]]
 
 
-def test_a_permutation_that_overflowed_is_refused():
+@pytest.mark.parametrize(
+    ("dtype", "most"), [(torch.float16, 1), (torch.bfloat16, 257), (torch.int32, 128), (torch.int16, 1)]
+)
+def test_a_permutation_loads_after_a_cast_unless_that_has_spoilt_it(dtype, most):
+    def load(channels, cast):
+        source, target = Permute(channels), Permute(channels)
+        target.load_state_dict({"order": cast(source)})
+        assert_close(target.order, source.order)
+
+    load(100, lambda source: source.order.to(dtype))  # plain indices
+    load(most, lambda source: source.state_dict()["order"].to(dtype))
     with pytest.raises(ValueError, match="`order` has overflowed"):
-        Permute(4).load_state_dict({"order": Permute(4).state_dict()["order"].half()})
+        load(most + 1, lambda source: source.state_dict()["order"].to(dtype))
 
 
 def test_a_pickle_with_plain_indices_and_a_boolean_flag_is_converted(source):

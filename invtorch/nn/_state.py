@@ -37,6 +37,13 @@ def _spread(values: Tensor) -> Tensor:
     return values.argsort(stable=True).argsort() * _SPACING
 
 
+def _has_lost_order(values: Tensor) -> bool:
+    """Whether a cast has wrapped some of a stored permutation's values around, made them infinite, or merged them."""
+    if values.dtype is torch.int32:
+        return bool((values < 0).any())
+    return not values.isfinite().all() or (values.itemsize < 4 and len(set(values.tolist())) < len(values))
+
+
 class HoldsPermutation(KeepsBufferDtype):
     """A layer with a permutation in a buffer, stored so that it survives weight averaging.
 
@@ -80,10 +87,10 @@ class HoldsPermutation(KeepsBufferDtype):
         # The values may be plain indices or averages. They are spread before the copy can truncate them.
         key = prefix + self._permutation_name
         if isinstance(values := state_dict.get(key), Tensor):
-            if values.is_floating_point() and not values.is_meta and not values.isfinite().all():
+            if not values.is_meta and _has_lost_order(values):
                 raise ValueError(
-                    f"The permutation `{key}` has overflowed in {values.dtype}. When you cast a state_dict, cast "
-                    "only its floating-point tensors."
+                    f"The permutation `{key}` has overflowed or lost digits in {values.dtype}. When you cast a "
+                    "state_dict, cast only its floating-point tensors."
                 )
             state_dict[key] = _spread(values)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
