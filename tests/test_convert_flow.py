@@ -689,6 +689,15 @@ def test_remove_restores_the_model(name):
         assert_trains_alike(model, oracle, call, limit=1e-30)
 
 
+@libraries
+def test_a_copy_is_restored_without_a_handle(name):
+    model, oracle, call, _ = converted(name)
+    convert.remove(twin := copy.deepcopy(model))
+    assert attributes(twin) == attributes(oracle) != attributes(model)
+    with engine_runs(fallback=True):
+        assert_trains_alike(twin, oracle, call, limit=1e-30)
+
+
 def saved_and_loaded(model):
     torch.save(model, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

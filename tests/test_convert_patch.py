@@ -12,6 +12,7 @@ import torch
 from helpers import needs_torchscript
 from torch import nn
 
+from invtorch import convert
 from invtorch.convert._patch import Patch, apply
 
 
@@ -68,6 +69,24 @@ def test_a_copy_is_converted_and_has_its_own_weights(model, duplicate):
     assert torch.equal(twin(x), y)
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+def test_a_copy_is_restored_without_a_handle(model, duplicate):
+    x = torch.randn(3, 2)
+    y, names, handle = model(x), set(vars(model[0])), double(model)
+    twin = duplicate(model)
+    for _ in range(2):
+        convert.remove(twin)
+        assert torch.equal(twin(x), y) and set(vars(twin[0])) == names
+    assert torch.equal(model(x), 4 * y) and repr(handle) == "doubled"
+    convert.remove(model)
+    assert "removed" in repr(handle)
+    double(model)
+    handle.remove()  # is no longer about anything
+    assert torch.equal(model(x), 4 * y)
+    with pytest.raises(TypeError, match="not a Handle"):
+        convert.remove(handle)
+
+
 def test_a_refusal_converts_nothing(model):
     double(model[1:])
     with pytest.raises(ValueError, match=r"Linear \(at `1`\) is already converted.*remove\(\)"):
@@ -100,6 +119,9 @@ def test_other_libraries_patches_stay(model):
     assert torch.equal(layer(x), y + 1 + 1)
     double(model)
     assert torch.equal(layer(x), 2 * (y + 1 + 1))
+    layer.forward = functools.update_wrapper(functools.partial(plus_one, layer.forward), layer.forward)
+    convert.remove(model)
+    assert torch.equal(layer(x), y + 1 + 1 + 1)
 
 
 def test_any_method_can_be_patched(model):

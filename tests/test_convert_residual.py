@@ -241,6 +241,20 @@ def test_the_last_block_ends_the_network_unless_it_is_shared():
     assert_converted_gives(outcome(lambda x: momentum(model, x), model, x), model, model, x)
 
 
+def test_blocks_in_reverse_order_get_no_warning():
+    model, x = stack(), data()
+    expected = outcome(lambda x: momentum(model[2::-1], momentum(model[3:], x)), model, x)
+    assert_converted_gives(expected, model[::-1], model, x)
+
+
+def test_a_model_that_has_grown_by_copies_is_converted_anew():
+    model, x = stack(2), data()
+    convert.residual(model)
+    model.extend(copy.deepcopy(model))
+    convert.remove(model)
+    assert_converted_gives(outcome(lambda x: momentum(model, x), model, x), model, model, x)
+
+
 def test_two_passes_may_take_turns(checks):
     def run(a, b):
         for block in model:

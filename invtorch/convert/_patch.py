@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -116,17 +116,38 @@ class Handle:
             self._patches.pop()
 
     def __repr__(self) -> str:
-        return self._summary if self._patches else "A conversion that has been removed"
+        return self._summary if any(each.call for each in self._patches) else "A conversion that has been removed"
+
+
+def remove(model: nn.Module) -> None:
+    """Undoes every conversion in `model`. It serves for a copy or a loaded model, which has no handle.
+
+    >>> from invtorch import convert
+    >>> blocks = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 32, norm_first=True) for _ in range(2)))
+    >>> handle = convert.residual(blocks)
+    >>> twin = copy.deepcopy(blocks)
+    >>> remove(twin)
+    >>> convert.residual(twin, bits=8)
+    2 residual blocks, reversible with 8 bits per element and block
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"`remove` takes the nn.Module that holds the converted layers, not a {type(model).__name__}. A handle has "
+            "a `remove()` of its own."
+        )
+    for patch in [each for module in model.modules() for each in _live_patches(module)]:
+        patch.remove()
 
 
 def apply(model: nn.Module, patches: Sequence[Patch], summary: str) -> Handle:
     """Applies all of `patches` to the modules of `model`, or none. It raises if any module is converted already."""
     for path, module in model.named_modules():
-        if any(map(_is_live_patch, vars(module).values())):  # under any name, since a wrapper may have moved it
+        if any(type(each) is Patch for each in _live_patches(module)):  # A subclass only serves such a patch.
             raise ValueError(
                 f"{_name(module, path)} is already converted, and a model can be converted only once. A copy of a "
-                "converted model is converted too. To convert it anew, first call `remove()` on the earlier handle. "
-                "To convert another part of the model, pass only that part."
+                "converted model is converted too. To convert it anew, first call `remove()` on the earlier handle, "
+                "or `invtorch.convert.remove(model)`, which needs none. To convert another part of the model, pass "
+                "only that part."
             )
     patched = {id(patch.module) for patch in patches}
     for path, module in model.named_modules():
@@ -151,11 +172,13 @@ def main_result(result: Any) -> Any:
     return result[0] if isinstance(result, (tuple, list)) and result else result
 
 
-def _is_live_patch(value: Any) -> bool:
-    """Whether `value` is a `Patch` in force, or wraps one as `functools.wraps` does. A subclass does not count."""
-    while callable(value) and not (type(value) is Patch and value.call is not None):
-        value = value.hidden if type(value) is Patch else getattr(value, "__dict__", {}).get("__wrapped__")
-    return type(value) is Patch
+def _live_patches(module: nn.Module) -> Iterator[Patch]:
+    """Those in force. Another library may have moved one to another name, or wrapped it as `functools.wraps` does."""
+    for value in vars(module).values():
+        while callable(value):
+            if isinstance(value, Patch) and value.call is not None:
+                yield value
+            value = value.hidden if isinstance(value, Patch) else getattr(value, "__dict__", {}).get("__wrapped__")
 
 
 def _name(module: nn.Module, path: str) -> str:

@@ -159,12 +159,13 @@ class Stack:
     def note_change(self, block: Block, hidden: Tensor, is_changed: bool) -> None:
         """A change before a block costs memory. That is harmless now and then, but not before every block."""
         counts, before = is_changed and not block.is_first, self.last_with_changed_input
-        self.last_with_changed_input = block if counts else None
+        self.last_with_changed_input = block if counts and not block.is_last else None  # It hands on no streams.
         if counts and before not in (None, block) and hidden.requires_grad and hidden.isfinite().all():
             warnings.warn(
                 "The model changes the hidden state between one converted block and the next, so each block keeps "
                 "more than it would under checkpointing. Move that change into the blocks, or call `remove()` on the "
-                "handle and use checkpointing.",
+                "handle and use checkpointing. If you have put new blocks between them, call `remove()` and convert "
+                "again.",
                 _engine.InversionWarning,
                 stacklevel=2,
             )
