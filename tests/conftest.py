@@ -155,11 +155,19 @@ def deterministic():
 
 
 @pytest.fixture
-def process_group(monkeypatch):
-    """Of one rank. It outlives the test's DDP model: as its last owner, that could deadlock with Gloo's thread."""
+def loopback(monkeypatch):
+    """Keeps the traffic between ranks on this machine."""
     if not torch.distributed.is_available():
         pytest.skip("PyTorch was built without `torch.distributed`")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if (interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform)) is None:
+        pytest.skip("the name of this system's loopback interface is not known")
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        monkeypatch.setenv(name, interface)
+
+
+@pytest.fixture
+def process_group(loopback):
+    """Of one rank. It outlives the test's DDP model: as its last owner, that could deadlock with Gloo's thread."""
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     yield
     gc.collect()
