@@ -1,6 +1,7 @@
 """Activations that get new data after autograd has saved them, as in `p.data = p.data.round()`."""
 
 import copy
+import functools
 import gc
 import types
 import weakref
@@ -85,18 +86,34 @@ def test_autograd_keeps_the_old_data_of_a_result_and_follows_that_of_an_input(fo
     assert_same(form, three_steps, subnet=lambda: Rounding(use))
 
 
+def rounding_sigmoid(self, x):
+    p = x.sigmoid()
+    p.data = (4 * p.data).round() / 4
+    return p
+
+
+def as_a_method(module, monkeypatch):
+    module.forward = types.MethodType(rounding_sigmoid, module)
+
+
+def as_a_wrapper(module, monkeypatch):
+    original = module.forward
+    module.forward = functools.wraps(original)(lambda x: rounded(original(x)))
+
+
+def on_the_class(module, monkeypatch):
+    monkeypatch.setattr(nn.Sigmoid, "forward", rounding_sigmoid)
+
+
 @all_forms
-def test_in_a_method_that_is_set_on_one_of_pytorchs_modules(form):
-    def forward(self, x):
-        p = nn.Linear.forward(self, x).sigmoid()
-        p.data = (4 * p.data).round() / 4
-        return p.sin()
-
+@pytest.mark.parametrize("patch", [as_a_method, as_a_wrapper, on_the_class])
+def test_in_a_forward_that_replaces_pytorchs_own(form, patch, monkeypatch):
     def subnet():
-        layer = nn.Linear(4, 4)
-        layer.forward = types.MethodType(forward, layer)
-        return layer
+        net = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.Linear(4, 4))
+        patch(net[1], monkeypatch)
+        return net
 
+    loss(stack(form, subnet=nn.Sigmoid)(batch())).backward()  # The engine has seen the class as it was.
     assert_same(form, three_steps, subnet=subnet)
 
 

@@ -425,6 +425,32 @@ def test_other_code_reads_the_statistics_of_batch_norm(form, subnet):
     assert_same(form, lambda net: (loss(net(batch())) + loss(net(batch()))).backward(), subnet=subnet)
 
 
+def adapt(norm, args):
+    """Moves the statistics, but not their versions."""
+    nn.functional.batch_norm(args[0].detach(), norm.running_mean, norm.running_var, training=True)
+
+
+class Adapting(Aligned):
+    def forward(self, x):
+        nn.functional.batch_norm(x.detach(), self.norm.running_mean, self.norm.running_var, training=True)
+        return self.norm(x).sin()
+
+
+def adapting_by_a_hook():
+    (norm := nn.BatchNorm1d(4)).register_forward_pre_hook(adapt)
+    return nn.Sequential(norm, nn.Tanh())
+
+
+@all_forms
+@pytest.mark.parametrize("subnet", [Adapting, adapting_by_a_hook])
+def test_other_code_updates_the_statistics_of_batch_norm_in_evaluation(form, subnet):
+    def program(net):
+        for _ in range(3):
+            loss(net.eval()(batch())).backward()
+
+    assert_same(form, program, subnet=subnet)
+
+
 class Dilated(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)

@@ -194,6 +194,11 @@ def is_library(module_name: str | None) -> bool:
     return f"{module_name}.".startswith(("torch.", "invtorch."))
 
 
+def is_users_code(value: Any) -> bool:
+    """Whether it is a function of the user's. One around PyTorch's may have copied that one's `__module__`."""
+    return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__"))
+
+
 def _is_imported(value: Any, namespace: dict[str, Any] | None) -> bool:
     """Whether a global is code from elsewhere, which holds no state of the model's."""
     if type(value) is ModuleType:

@@ -25,6 +25,7 @@ from .mentions import (
     class_members,
     is_decorator,
     is_library,
+    is_users_code,
     mentioned_parts,
     names_in,
     names_in_member,
@@ -87,8 +88,8 @@ class Search:
         contents = {name: each if each is None else self.buffer(each, name, module) for name, each in buffers.items()}
         self.places.append((Contents(buffers), contents))
 
-    def may_read_statistics(self, module: nn.Module) -> bool:
-        """Whether the buffers of `module` may be read by its hooks, or by code that was found before it."""
+    def may_use_statistics(self, module: nn.Module) -> bool:
+        """Whether its hooks, or code that was found before `module`, may read or write its buffers."""
         return self.names_statistics or any(private.registries_in(vars(module))[3:])
 
     def may_write_data(self, module: nn.Module) -> bool:
@@ -152,7 +153,7 @@ class Search:
         seen[id(root)] = root
         for module in modules:
             class_: Any = type(module)
-            if kind := _kind_of(class_):
+            if kind := _kind_of(class_, id(getattr(class_, "forward", None))):
                 self._note_class(module, kind)
                 if kind.is_scripted:
                     self._scripted(module)
@@ -253,7 +254,7 @@ class Search:
 
     def function(self, function: Any) -> None:
         if type(function) is MethodType and id(function.__self__) in self.seen and needs_only_self(function.__func__):
-            if not is_library(function.__func__.__module__):  # It may be set on an instance of PyTorch's own class.
+            if is_users_code(function.__func__):  # It may be set on an instance of PyTorch's own class.
                 self.has_user_code = True
                 self.names_statistics |= not _STATISTICS.isdisjoint(names_in(function.__code__))
             return
@@ -267,6 +268,7 @@ class Search:
                 function = function.func
             elif is_decorator(function):
                 self.has_compiled_code = self.has_compiled_code or private.is_compiled_function(function)
+                self.has_user_code = self.has_user_code or is_users_code(function)
                 function = function.__wrapped__
             else:
                 break
@@ -362,12 +364,16 @@ class _Kind(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _kind_of(kind: Any) -> _Kind | None:
-    """What is special about a class of modules, or None for PyTorch's ordinary ones."""
+def _kind_of(kind: Any, forward_id: int) -> _Kind | None:
+    """What is special about a class of modules, or None for PyTorch's ordinary ones.
+
+    `forward_id` is only a key for the cache, so that a class is looked at again once its `forward` has been patched.
+    """
+    is_patched = is_users_code(getattr(kind, "forward", None))
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
     homes = [base.__module__ for base in kind.__mro__[:-1]]
     found = _Kind(
-        is_users=not all(is_library(home) and not home.startswith(_TRACED) for home in homes),
+        is_users=is_patched or not all(is_library(home) and not home.startswith(_TRACED) for home in homes),
         is_compiled=private.is_compiled_class(kind),
         is_scripted=issubclass(kind, torch.jit.ScriptModule),
         is_recurrent=issubclass(kind, nn.RNNBase),

@@ -164,7 +164,7 @@ class Snapshot(Search):
         self.swapped = self.swapped | set(map(id, found))
 
     def buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
-        if module.training and _is_normalisation(module) and not self.may_read_statistics(module):
+        if module.training and _is_normalisation(module) and not self.may_use_statistics(module):
             self.statistics = [*self.statistics, buffers]
             return self.dicts.append(buffers)
         if (resting := Resting.of(module, buffers)) is None:
@@ -252,7 +252,7 @@ class Snapshot(Search):
         """Spares later calls the copies of the module's buffers, if this one has left them alone."""
         buffers = private.registries_in(vars(module))[1]
         copies = {name: self.copies.get(id(each)) for name, each in buffers.items() if each is not None}
-        is_known = _is_normalisation(module)  # which spares a wait for the device
+        is_known = _is_normalisation(module) and not self.may_use_statistics(module)  # which spares a device's wait
         if all(each and not each.tensor.is_inference() and _is_unchanged(each, is_known) for each in copies.values()):
             short = {name: each.values for name, each in copies.items() if each and _is_short_vector(each.tensor)}
             Resting(buffers, short).remember(module)
