@@ -84,7 +84,8 @@ class InvertibleModule(nn.Module):
     def inverse(self, *outputs: Any, **context: Any) -> Any:
         """Takes what `function` returned, and returns one value for each of its positional arguments."""
         raise NotImplementedError(
-            f"{type(self).__name__} must define `inverse(self, *outputs, **context)`, or set `invertible=False`."
+            f"{type(self).__name__} must define `inverse(self, *outputs, **context)`. If it only ever runs forwards, "
+            "you can set `invertible=False` instead."
         )
 
     def log_det(self, *inputs: Any, **context: Any) -> Tensor:

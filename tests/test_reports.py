@@ -14,7 +14,8 @@ from torch import nn
 
 import invtorch
 from invtorch import InversionError, InversionWarning, InvertibleModule, InvertibleSequential, invertible_checkpoint
-from invtorch.nn import AdditiveCoupling, Glow
+from invtorch.compat import memcnn, revtorch
+from invtorch.nn import ActNorm, AdditiveCoupling, Glow, UNet
 
 
 @contextlib.contextmanager
@@ -78,6 +79,55 @@ def test_keep_input_cures_drift(how):
     assert len(messages) == 1 and "`keep_input=True`" in messages[0]
     with engine_runs():
         assert relative_error(gradient(every=10), gradient(1, "plain")) < 1e-4
+
+
+def steep(*_):
+    net = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Tanh(), nn.Conv1d(8, 4, 1))
+    for parameter in net.parameters():
+        parameter.data *= 3
+    return net
+
+
+WITHOUT_A_TOLERANCE = {
+    "UNet": lambda: UNet(8, 1, 48, steep, dims=1),
+    "MemCNN": lambda: stack(lambda *nets: memcnn.InvertibleModuleWrapper(memcnn.AdditiveCoupling(*nets)), 96, steep),
+    "RevTorch": lambda: revtorch.ReversibleSequence(stack(revtorch.ReversibleBlock, 96, steep)),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_TOLERANCE)
+def test_a_chain_around_any_model_cures_drift(name):
+    model, x = WITHOUT_A_TOLERANCE[name]().float(), torch.randn(4, 8, 4)
+
+    def gradient(net):
+        return torch.autograd.grad(net(x.clone()).square().mean(), list(net.parameters()))
+
+    with invtorch.disabled():
+        expected = gradient(model)
+    with reports() as messages:
+        gradient(model)
+    assert messages and "`InvertibleSequential(model, tolerance=1e-5)`" in messages[0]
+    with engine_runs():  # There is no report now. A network that drifts so much magnifies an error of 1e-5 too.
+        assert relative_error(gradient(InvertibleSequential(model, tolerance=1e-5)), expected) < 1e-2
+
+
+@pytest.mark.parametrize("inverse", [lambda h, _: h.asinh().double(), lambda h, _: h.no_such_method()])
+def test_a_scan_is_told_how_to_do_without_its_inverse(inverse):
+    x = torch.rand(4, requires_grad=True)
+
+    def gradient(inverse):
+        last, _ = invtorch.scan(lambda h, _: (h.sinh(), None), inverse, x, steps=2, tolerance=None)
+        return torch.autograd.grad(last.sum(), x)
+
+    with pytest.raises(InversionError, match="for `scan`, pass None as the inverse"):
+        gradient(inverse)
+    with engine_runs():
+        torch.testing.assert_close(gradient(None), torch.autograd.grad(x.sinh().sinh().sum(), x))
+
+
+def test_a_condition_that_is_passed_by_position_is_named():
+    with pytest.raises(ValueError, match="is a condition, pass it by keyword"):
+        AdditiveCoupling(nn.Linear(4, 4))(torch.randn(2, 8), torch.randn(2, 4))
 
 
 def test_each_chain_in_16_bits_warns_once_and_exact_cures_it():
@@ -168,6 +218,14 @@ def test_actnorm_that_was_set_from_too_few_values_is_named():
             parameter.data += 1e-2 * torch.randn_like(parameter)
         flow(torch.rand(4, 3, 16, 16)).square().mean().backward()
     assert messages and all("ActNorm" in each and "fix the inverse" not in each for each in messages)
+
+
+def test_an_actnorm_that_may_be_to_blame_does_not_hide_a_wrong_inverse():
+    net = InvertibleSequential(ActNorm(1), Skewed(2.0), Skewed())
+    with reports() as messages:
+        net(torch.tensor([[0.0], [0.02]]))
+        net(torch.randn(8, 1)).sum().backward()
+    assert messages and all(each.index("ActNorm was set") < each.index("fix the inverse") for each in messages)
 
 
 GATE = contextvars.ContextVar("gate", default=None)

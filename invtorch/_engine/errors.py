@@ -10,7 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import private
 
-LAST_RESORT = "`checkpoint=False` on a layer, `remove()` on a conversion, or `disabled()` around forward always works."
+LAST_RESORT = (
+    "`invtorch.disabled()` around forward always works, and so does `checkpoint=False` on all layers or their chain, "
+    "or `remove()` on a conversion."
+)
+SKIP_INVERSE = "set `keep_input=True` (for `scan`, pass None as the inverse)"
 _descriptions = WeakIdKeyDictionary()  # by layer
 
 
@@ -114,7 +118,7 @@ def failed_replay(layer: Any, error: Exception, suspects: str) -> InversionError
         suspects += "If you set that attribute yourself, pass its value by keyword: a replay gets copies of tensors. "
     message = (
         f"{describe(layer)} raised {type(error).__name__} when backward replayed it: {error}. {suspects}If the "
-        "inverse raised it, fix the inverse or set `keep_input=True`. If the layer reads a context that has ended or a "
+        f"inverse raised it, fix the inverse or {SKIP_INVERSE}. If the layer reads a context that has ended or a "
         "cache that has grown since forward, pass the values by keyword, or call backward inside that context. On an "
         "accelerator, backward sees a context only under `torch.autograd.set_multithreading_enabled(False)`. "
         f"{LAST_RESORT}"

@@ -78,8 +78,9 @@ class MomentumStep(_engine.Bijection):
             raise ValueError(
                 f"{type(self.layer).__name__} was given a hidden state of shape {tuple(x.shape)}, and returned "
                 f"{found}. A residual block returns the shape that it gets, alone or first in a tuple. Call `remove()` "
-                "on the handle, and convert only the slices that keep their shape, as in `residual(blocks[2:6])`. "
-                "Blocks that return the hidden state in a later place cannot be converted: use checkpointing."
+                "on the handle, and convert only the slices that keep their shape, as in `residual(blocks[2:6])`, or "
+                "the list of blocks inside each stage. Blocks that return the hidden state in a later place cannot be "
+                "converted: use checkpointing."
             )
         return snap(y - x if y.dtype is x.dtype is torch.bfloat16 else y.to(wide) - x.to(wide)), result
 

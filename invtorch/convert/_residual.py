@@ -313,5 +313,6 @@ def _refuse_cache(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             f"{type(block).__name__} is converted, and was called with gradients on and a cache. That would keep every "
             "block's keys and values, which take more memory than the conversion saves. To train, pass "
             "`use_cache=False`, or set `config.use_cache = False` on the part of the model that holds the blocks, such "
-            "as `model`, `model.decoder` or `model.model.language_model`. To evaluate, use `torch.no_grad()`."
+            "as `model`, `model.decoder` or `model.model.language_model`. To evaluate, use `torch.no_grad()`. "
+            "Prefix tuning trains through the cache, so for that, call `remove()` on the handle."
         )

@@ -83,11 +83,12 @@ class Half(_engine.Bijection):
 
     def wrong_shape(self, output: Any, expected: tuple[int, ...], stream: Tensor, other: Tensor) -> ValueError:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        is_tuple = isinstance(output, (tuple, list))
+        is_tuple, is_uneven = isinstance(output, (tuple, list)), not self.is_joined and stream.shape != other.shape
         return ValueError(
             f"{type(self.layer).__name__}: given a stream of shape {tuple(other.shape)}, `{'fg'[self.target]}` must "
             f"return shape {tuple(expected)} to update the one of shape {tuple(stream.shape)}, but it returned {found}."
             + (" To pass an auxiliary loss out, append it to a list that the subnetwork takes by keyword." * is_tuple)
+            + (" If the layer's second argument is a condition, pass it by keyword." * is_uneven)
         )
 
 

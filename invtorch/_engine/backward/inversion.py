@@ -15,7 +15,7 @@ from ..basics.settings import Undo, keep_backward_on_this_thread
 from ..basics.trees import map_leaves, spread, tensors_in
 from ..checks import verify
 from ..checks.fingerprint import Fingerprint
-from ..errors import InversionError, describe
+from ..errors import SKIP_INVERSE, InversionError, describe
 from ..steps.reuse_calls import ReuseCall, call_plainly, key_of, take_match
 from ..steps.step import Step
 from .rerun import rerun
@@ -144,7 +144,7 @@ def _checked_input(step: Step, index: int, layout: Layout, rebuilt: Any) -> Tens
         return layout.copy_of(rebuilt)
     raise InversionError(
         f"{describe(step.layer)}: input {index} had shape {tuple(layout.shape)} and dtype {layout.dtype}, but the "
-        f"inverse returned {found} for it. Fix the inverse, or set `keep_input=True`."
+        f"inverse returned {found} for it. Fix the inverse, or {SKIP_INVERSE}."
     )
 
 

@@ -29,7 +29,10 @@ _TF32 = (
     " If the inverse is right, the likely cause is TF32, which rounds to about 1e-3. To switch it off, set "
     '`torch.backends.cudnn.allow_tf32 = False` and `torch.set_float32_matmul_precision("highest")`.'
 )
-_16_BITS = " If the inverse is right, the likely cause is rounding in 16 bits, which needs a `tolerance` of about 1e-2."
+_16_BITS = (
+    " If the inverse is right, the likely cause is rounding in 16 bits, which needs a `tolerance` of about 1e-2 or "
+    "more, or a state in float32."
+)
 _OVER_A_STRETCH = (
     f". That is after a stretch of up to {LONGEST} steps, over which even a right inverse may magnify rounding as much"
 )
@@ -160,7 +163,8 @@ class Mender:
                 verify.warn(
                     f"{describe(layer)}: the inverse is of no use. Straight from exact outputs, {failure}. Backward "
                     "recomputed instead, so the gradients are right, but that takes longer and more memory. Fix the "
-                    f"inverse, raise `tolerance`, or give `scan` `inverse=None`.{hint}"
+                    f"inverse, raise `tolerance` if the error is one that you can accept, or give `scan` "
+                    f"`inverse=None`.{hint}"
                 )
 
 
