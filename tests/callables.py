@@ -1,4 +1,4 @@
-"""Stand-ins for the functions that compilers and decorators make."""
+"""Stand-ins for the functions that compilers, decorators and patches make."""
 
 import functools
 import types
@@ -49,3 +49,27 @@ class Compiled(Opaque):
     def __init__(self, function, name):
         self.call, self.__name__, self.__qualname__ = function, function.__name__, name
         self.__defaults__, self.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+
+
+# Ways to give one of PyTorch's modules another `forward`. Each takes the fixture `patch_forward` last.
+
+
+def as_a_method(module, forward, patch_forward):
+    module.forward = types.MethodType(forward, module)
+
+
+def as_a_partial(module, forward, patch_forward):
+    module.forward = functools.partial(forward, module)
+
+
+def as_a_wrapper(module, forward, patch_forward):
+    """A copy of `forward` that passes for the original."""
+    wrapper = types.FunctionType(forward.__code__, forward.__globals__)
+    module.forward = types.MethodType(functools.wraps(type(module).forward)(wrapper), module)
+
+
+def on_the_class(module, forward, patch_forward):
+    patch_forward(type(module), forward)
+
+
+PATCHES = as_a_method, as_a_partial, as_a_wrapper, on_the_class

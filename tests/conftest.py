@@ -15,6 +15,7 @@ from invtorch._engine import private
 from invtorch._engine.basics import accelerator
 from invtorch._engine.checks import fingerprint, verify
 from invtorch._engine.scope import state
+from invtorch._engine.snapshots.search import forget_classes
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -152,6 +153,14 @@ def deterministic():
         warnings.filterwarnings("ignore", "Deterministic behavior was enabled.*CuBLAS")
         yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def patch_forward(monkeypatch):
+    """Replaces the `forward` of a class, as if no layer had run yet."""
+    forget_classes()
+    yield lambda kind, forward: monkeypatch.setattr(kind, "forward", forward)
+    forget_classes()
 
 
 @pytest.fixture

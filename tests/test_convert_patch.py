@@ -77,6 +77,7 @@ def test_a_copy_is_restored_without_a_handle(model, duplicate):
     for _ in range(2):
         convert.remove(twin)
         assert torch.equal(twin(x), y) and set(vars(twin[0])) == names
+    convert.remove(copy.copy(model[0]))
     assert torch.equal(model(x), 4 * y) and repr(handle) == "doubled"
     convert.remove(model)
     assert "removed" in repr(handle)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import needs_torchscript
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
@@ -339,6 +340,12 @@ def test_a_permutation_loads_after_a_cast_unless_that_has_spoilt_it(dtype, most)
     load(most, lambda source: source.state_dict()["order"].to(dtype))
     with pytest.raises(ValueError, match="`order` has overflowed"):
         load(most + 1, lambda source: source.state_dict()["order"].to(dtype))
+
+
+@pytest.mark.cpu_only
+def test_a_permutation_loads_without_being_read():
+    with FakeTensorMode():
+        assert not Permute(8).load_state_dict(Permute(8).state_dict()).missing_keys
 
 
 def test_a_pickle_with_plain_indices_and_a_boolean_flag_is_converted(source):

@@ -1,15 +1,14 @@
 """Activations that get new data after autograd has saved them, as in `p.data = p.data.round()`."""
 
 import copy
-import functools
 import gc
-import types
 import weakref
 from unittest import mock
 
 import pytest
 import torch
 from blocks import all_forms, assert_same, batch, freeing_forms, loss, stack
+from callables import PATCHES
 from helpers import assert_flat, engine_runs, gradients, large, of_type, peak
 from programs import plain_scan
 from torch import nn
@@ -92,28 +91,14 @@ def rounding_sigmoid(self, x):
     return p
 
 
-def as_a_method(module, monkeypatch):
-    module.forward = types.MethodType(rounding_sigmoid, module)
-
-
-def as_a_wrapper(module, monkeypatch):
-    original = module.forward
-    module.forward = functools.wraps(original)(lambda x: rounded(original(x)))
-
-
-def on_the_class(module, monkeypatch):
-    monkeypatch.setattr(nn.Sigmoid, "forward", rounding_sigmoid)
-
-
 @all_forms
-@pytest.mark.parametrize("patch", [as_a_method, as_a_wrapper, on_the_class])
-def test_in_a_forward_that_replaces_pytorchs_own(form, patch, monkeypatch):
+@pytest.mark.parametrize("patch", PATCHES)
+def test_in_a_forward_that_replaces_pytorchs_own(form, patch, patch_forward):
     def subnet():
         net = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.Linear(4, 4))
-        patch(net[1], monkeypatch)
+        patch(net[1], rounding_sigmoid, patch_forward)
         return net
 
-    loss(stack(form, subnet=nn.Sigmoid)(batch())).backward()  # The engine has seen the class as it was.
     assert_same(form, three_steps, subnet=subnet)
 
 

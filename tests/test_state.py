@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 from blocks import FREEING, Plain, Rerun, Subclass, all_forms, assert_same, batch, loss, stack
+from callables import PATCHES
 from helpers import (
     SELECTIVE_USES_HOOKS,
     checkpoint_selectively,
@@ -390,7 +391,7 @@ def hooked_norm():
 
 
 def scaled_by_variance(norm, x):
-    return nn.BatchNorm1d.forward(norm, (x * norm.running_var.sqrt()).sin())
+    return super(nn.BatchNorm1d, norm).forward((x * norm.running_var.sqrt()).sin())
 
 
 def aligned_with_first(net, x):
@@ -398,25 +399,20 @@ def aligned_with_first(net, x):
 
 
 @all_forms
-@pytest.mark.parametrize("bind", [types.MethodType, functools.partial])
+@pytest.mark.parametrize("patch", PATCHES)
 @pytest.mark.parametrize("is_on_the_norm", [False, True])
-def test_a_forward_that_is_set_on_an_instance_reads_the_statistics(form, bind, is_on_the_norm):
+def test_a_forward_that_replaces_pytorchs_own_reads_the_statistics(form, patch, is_on_the_norm, patch_forward):
     def subnet():
         net = nn.Sequential(nn.BatchNorm1d(4))
         module, forward = (net[0], scaled_by_variance) if is_on_the_norm else (net, aligned_with_first)
-        module.forward = bind(forward, module)
+        patch(module, forward, patch_forward)
         return net
 
-    assert_same(form, lambda net: (loss(net(batch())) + loss(net(batch()))).backward(), subnet=subnet)
+    def program(net):
+        for _ in range(2):
+            loss(functools.reduce(lambda x, layer: layer(x), net, batch())).backward()  # not by a patched class
 
-
-@all_forms
-@pytest.mark.parametrize("decorate", [lambda forward: forward, functools.wraps(nn.BatchNorm1d.forward)])
-def test_a_forward_that_replaces_that_of_batch_norm_reads_the_statistics(form, decorate, monkeypatch):
-    original = nn.BatchNorm1d.forward
-    forward = decorate(lambda norm, x: original(norm, (x * norm.running_var.sqrt()).sin()))
-    monkeypatch.setattr(nn.BatchNorm1d, "forward", forward)
-    assert_same(form, lambda net: loss(net(batch())).backward(), subnet=lambda: nn.BatchNorm1d(4))
+    assert_same(form, program, subnet=subnet)
 
 
 @all_forms

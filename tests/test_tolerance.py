@@ -58,7 +58,7 @@ def test_a_hundred_contracting_layers(middle, device):
 
 def test_the_report_of_drift_names_a_tolerance_and_that_cures_it():
     chain = InvertibleSequential(*(Contracting() for _ in range(60)))
-    with pytest.raises(InversionError, match="give a `tolerance` .* outermost `Glow` or `InvertibleSequential`"):
+    with pytest.raises(InversionError, match=r"give a `tolerance` .* outermost `Glow` or `InvertibleSequential`"):
         error_of(chain)
     chain.zero_grad()
     chain.tolerance = 1e-4

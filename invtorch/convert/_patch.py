@@ -122,6 +122,8 @@ class Handle:
 def remove(model: nn.Module) -> None:
     """Undoes every conversion in `model`. It serves for a copy or a loaded model, which has no handle.
 
+    Pass the whole of what was converted. A method that you have wrapped since is found only through `functools.wraps`.
+
     >>> from invtorch import convert
     >>> blocks = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 32, norm_first=True) for _ in range(2)))
     >>> handle = convert.residual(blocks)
@@ -135,7 +137,8 @@ def remove(model: nn.Module) -> None:
             f"`remove` takes the nn.Module that holds the converted layers, not a {type(model).__name__}. A handle has "
             "a `remove()` of its own."
         )
-    for patch in [each for module in model.modules() for each in _live_patches(module)]:
+    # A shallow copy has the patches of the module that it was made from, and that one stays converted.
+    for patch in [each for module in model.modules() for each in _live_patches(module) if each.link() is module]:
         patch.remove()
 
 

@@ -39,6 +39,8 @@ def _spread(values: Tensor) -> Tensor:
 
 def _has_lost_order(values: Tensor) -> bool:
     """Whether a cast has wrapped some of a stored permutation's values around, made them infinite, or merged them."""
+    if values.is_meta or values.dtype is torch.int64:
+        return False
     if values.dtype is torch.int32:
         return bool((values < 0).any())
     return not values.isfinite().all() or (values.itemsize < 4 and len(set(values.tolist())) < len(values))
@@ -87,7 +89,7 @@ class HoldsPermutation(KeepsBufferDtype):
         # The values may be plain indices or averages. They are spread before the copy can truncate them.
         key = prefix + self._permutation_name
         if isinstance(values := state_dict.get(key), Tensor):
-            if not values.is_meta and _has_lost_order(values):
+            if _has_lost_order(values):
                 raise ValueError(
                     f"The permutation `{key}` has overflowed or lost digits in {values.dtype}. When you cast a "
                     "state_dict, cast only its floating-point tensors."

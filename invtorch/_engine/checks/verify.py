@@ -28,8 +28,8 @@ FAR_OFF = 0.05  # An input that is this far off, against its own size, is looked
 _ROUNDING = (
     "If rounding has piled up, as it does where the streams grow or shrink from layer to layer, give a "
     "`tolerance` such as 1e-5 (1e-2 in 16 bits) to the `scan`, or to the outermost `Glow` or `InvertibleSequential`. "
-    "Any other model gets one as `InvertibleSequential(model, tolerance=1e-5)`. Or set `keep_input=True` on some "
-    "layers, or, if the streams are above 0.01, use additive couplings with `exact=True`."
+    "Call any other model through `InvertibleSequential(model, tolerance=1e-5)`, with its input by position. Or set "
+    "`keep_input=True` on some layers, or, if the streams are above 0.01, use additive couplings with `exact=True`."
 )
 INVERSE = (
     f"If the inverse is wrong, fix the inverse (`check_inverse` tests it). {_ROUNDING} If a subnetwork draws random "
@@ -349,7 +349,7 @@ def _message(check: Check, error: float) -> str:
     if _differs_in_bits(check):
         advice = [_NOT_DETERMINISTIC, _STATE, LAST_RESORT]
     elif cause:
-        advice = [cause, "If that does not help, the cause is another.", *advice]
+        advice = [cause, "If that does not help, look for another cause.", *advice]
     verb = "may be" if isinstance(check.expected, Sample) and check.expected.early else "are"
     return (
         f"{name}: {check.what} differs from forward's, with a relative error of up to {error:.3g} "

@@ -153,7 +153,7 @@ class Search:
         seen[id(root)] = root
         for module in modules:
             class_: Any = type(module)
-            if kind := _kind_of(class_, id(getattr(class_, "forward", None))):
+            if kind := _kind_of(class_):
                 self._note_class(module, kind)
                 if kind.is_scripted:
                     self._scripted(module)
@@ -255,8 +255,7 @@ class Search:
     def function(self, function: Any) -> None:
         if type(function) is MethodType and id(function.__self__) in self.seen and needs_only_self(function.__func__):
             if is_users_code(function.__func__):  # It may be set on an instance of PyTorch's own class.
-                self.has_user_code = True
-                self.names_statistics |= not _STATISTICS.isdisjoint(names_in(function.__code__))
+                self._note_code(function.__func__)
             return
         variables: list[tuple[Place | None, str, Any]] = []
         while type(function) is not FunctionType or hasattr(function, "__wrapped__"):
@@ -268,7 +267,8 @@ class Search:
                 function = function.func
             elif is_decorator(function):
                 self.has_compiled_code = self.has_compiled_code or private.is_compiled_function(function)
-                self.has_user_code = self.has_user_code or is_users_code(function)
+                if is_users_code(function):
+                    self._note_code(function)
                 function = function.__wrapped__
             else:
                 break
@@ -282,6 +282,11 @@ class Search:
         elif (key := (function, *[id(value) for _, _, value in variables])) not in self.seen:
             self.seen[key] = variables
             self._variables(function, variables)
+
+    def _note_code(self, function: Any) -> None:
+        """Notes a function of the user's whose variables are not searched."""
+        self.has_user_code = True
+        self.names_statistics |= not _STATISTICS.isdisjoint(names_in(function.__code__))
 
     def _variables(self, function: FunctionType, variables: list[tuple[Place | None, str, Any]]) -> None:
         self.has_user_code = True
@@ -364,21 +369,20 @@ class _Kind(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _kind_of(kind: Any, forward_id: int) -> _Kind | None:
-    """What is special about a class of modules, or None for PyTorch's ordinary ones.
-
-    `forward_id` is only a key for the cache, so that a class is looked at again once its `forward` has been patched.
-    """
-    is_patched = is_users_code(getattr(kind, "forward", None))
+def _kind_of(kind: Any) -> _Kind | None:
+    """What is special about a class of modules, or None for PyTorch's ordinary ones."""
+    has_users_forward = is_users_code(getattr(kind, "forward", None))  # which may be a patch of PyTorch's own class
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules.")]
     homes = [base.__module__ for base in kind.__mro__[:-1]]
+    names = [names_in_member(each) for base in bases for each in vars(base).values()]
+    names += [names_in(kind.forward.__code__)] if has_users_forward else []
     found = _Kind(
-        is_users=is_patched or not all(is_library(home) and not home.startswith(_TRACED) for home in homes),
+        is_users=has_users_forward or not all(is_library(home) and not home.startswith(_TRACED) for home in homes),
         is_compiled=private.is_compiled_class(kind),
         is_scripted=issubclass(kind, torch.jit.ScriptModule),
         is_recurrent=issubclass(kind, nn.RNNBase),
         has_inverse=hasattr(kind, "inverse"),
-        names_statistics=any(_STATISTICS & names_in_member(each) for base in bases for each in vars(base).values()),
+        names_statistics=any(_STATISTICS & each for each in names),
         names_data=any("data" in names_in_member(vars(base).get(name)) for base in bases for name in _ENTRIES),
         is_sharded=private.is_fsdp_class(kind),
         is_synchronised=issubclass(kind, nn.SyncBatchNorm),
