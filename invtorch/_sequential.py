@@ -134,7 +134,8 @@ class InvertibleSequential(Composite):
             if budget is not None:
                 budget.progress = done / len(layers)
             is_invertible = isinstance(layer, InvertibleModule)
-            if is_invertible and layer._is_coupling and layer.exact:
+            inner = layer if is_invertible else _engine.uncompiled(layer)
+            if isinstance(inner, InvertibleModule) and inner._is_coupling and inner.exact:
                 dtypes = dtypes or [tensor.dtype for tensor in _engine.tensors_in(route.value)]
             elif dtypes:
                 route.narrow(dtypes)
