@@ -12,6 +12,15 @@ _ABOUT_EQUAL = 1.15  # for peaks
 _LARGE_SHARE = 0.2  # of a peak
 
 NOT_FINITE = "The gradients are not finite under plain autograd either. Fix that first, and diagnose the model again."
+NO_LAYER = (
+    "No invertible layer ran, so all three modes are the same step. To see what one would save, call `convert.flow` on "
+    "a normalizing flow or `convert.residual` on a stack of residual blocks, or build the model from `invtorch.nn`, "
+    "and diagnose it again."
+)
+_TEST_THE_INVERSE = (
+    "With `tolerance=1e-5`, the inverse of {} is of no use even on exact outputs. If you wrote it, test it with "
+    "`check_inverse` or `testing.check_module`, in float32. "
+)
 _LINK_UP = (
     "An output is freed only if the next invertible layer gets that very tensor. So move any operation or cast between "
     "two of them into a layer, or make it invertible."
@@ -33,6 +42,7 @@ class Trial(NamedTuple):
     error: float
     complaint: str  # what backward would report
     noise: float  # the error of one step of plain autograd against another
+    useless_inverse: str = ""  # the layer whose inverse a `tolerance` could not use
 
     def is_sound(self) -> bool:
         return self.error <= max(_ACCURATE, 3 * self.noise) and not self.complaint
@@ -133,6 +143,7 @@ def about_the_method(peaks: Mapping[str, int], avoidable: int, as_it_is: Trial, 
     how_far, joint = (f"off by {as_it_is.error:.0e}", "and") if as_it_is.error else ("right", "but")
     complaint = as_it_is.complaint and f", {joint} backward would report {as_it_is.complaint}"
     fault = "" if as_it_is.is_sound() else f"The gradients are {how_far}{complaint}. "
+    fault += "".join(_TEST_THE_INVERSE.format(each.useless_inverse) for each in trials if each.useless_inverse)
     return fault + _best_method(peaks, avoidable, as_it_is, trials)
 
 

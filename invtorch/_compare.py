@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._engine import tensors_in
+from ._engine import RoundTrip, tensors_in
+
+_RANDOM = " The layer draws random numbers outside `reuse`. Mark the subnetworks that do with it, in both directions."
 
 
 def fresh_leaf(tensor: Tensor) -> Tensor:
@@ -37,14 +39,22 @@ def difference(expected: Any, actual: Any, atol: float, rtol: float) -> str | No
     )
 
 
-def assert_rebuilt(name: str, inputs: Sequence[Any], rebuilt: Sequence[Any], atol: float, rtol: float) -> None:
-    for index, (original, result) in enumerate(zip(inputs, rebuilt, strict=True)):
+def assert_rebuilt(name: str, inputs: Sequence[Any], trip: RoundTrip, atol: float, rtol: float) -> None:
+    for index, (original, result) in enumerate(zip(inputs, trip.rebuilt, strict=True)):
         if isinstance(original, Tensor):
             problems = [difference(original, result, atol, rtol)]
         else:
             pairs = zip(tensors_in(original), tensors_in(result), strict=False)
             problems = [difference(expected, actual, atol, rtol) for expected, actual in pairs]
         for problem in filter(None, problems):
-            is_narrow = any(each.dtype in (torch.float16, torch.bfloat16) for each in tensors_in(original))
-            hint = " 16 bits round too much for this test, so try the layer in float32." * is_narrow
+            hint = _RANDOM if trip.draws_outside_reuse else _hint(tensors_in(original), tensors_in(result))
             raise AssertionError(f"The inverse of {name} does not give input {index} back: {problem}.{hint}")
+
+
+def _hint(originals: list[Tensor], results: list[Tensor]) -> str:
+    """A cause of a failed round trip other than a wrong inverse, if there is a sign of one."""
+    if any(each.dtype in (torch.float16, torch.bfloat16) for each in originals):
+        return " 16 bits round too much for this test, so try the layer in float32."
+    if any(each.isnan().any() for each in results):
+        return " If the input is outside the function's domain, narrow its range, as `check_module`'s `min_value` does."
+    return ""

@@ -138,6 +138,8 @@ def _advise(step: Step, result: Diagnosis, as_it_is: _advice.Trial) -> list[str]
     if math.isnan(as_it_is.noise):
         return [*advice, _advice.NOT_FINITE]
     advice += _advice.about_noise(as_it_is.noise)
+    if not (result.layers or counts.reports or counts.direct):
+        return [*advice, _advice.NO_LAYER]
     if as_it_is.is_sound() and {each.kept for each in counts.reports.values()} == {_engine.reasons.NO_CHEAP_INVERSE}:
         return [*advice, _advice.about_a_flow_without_inverses(result.peak_bytes)]
     trials, untried = ([], []) if as_it_is.is_sound() else _try_remedies(step, as_it_is.noise)
@@ -157,7 +159,8 @@ def _try_remedies(step: Step, noise: float) -> tuple[list[_advice.Trial], list[s
                     layer.exact = True  # for this block only
                 found.append(step.gradients())
                 peak = step.measure(_meter.peak_bytes) if mode is options else 0
-        return _advice.Trial(remedy, peak, _distance(*found), observer.complaint, noise)
+        useless_inverse = "" if exact else observer.useless_inverse
+        return _advice.Trial(remedy, peak, _distance(*found), observer.complaint, noise, useless_inverse)
 
     has_layers = any(isinstance(each, InvertibleModule) for each in modules)
     needs_chain = has_layers and not any(isinstance(each, InvertibleSequential) for each in modules)

@@ -138,10 +138,10 @@ class InvertibleModule(nn.Module):
         It leaves the inputs, the layer and the random stream as they were.
         """
         try:
-            rebuilt = _engine.round_trip(_engine.Bijection(self.function, self.inverse, self), inputs, context)
+            trip = _engine.round_trip(_engine.Bijection(self.function, self.inverse, self), inputs, context)
         except _engine.InversionError as error:
             raise AssertionError(str(error)) from None
-        assert_rebuilt(type(self).__name__, inputs, rebuilt, atol, rtol)
+        assert_rebuilt(type(self).__name__, inputs, trip, atol, rtol)
         return True
 
     @staticmethod

@@ -24,7 +24,8 @@ def _trained(output: Any) -> list[Tensor]:
     if not tensors:
         raise ValueError(
             "No output of the model needs a gradient, so there is no training step to measure. Only tuples, lists and "
-            "dicts are searched for outputs: for any other result, pass `loss=`."
+            "dicts are searched for outputs: for any other result, pass `loss=`. If the model is frozen, unfreeze what "
+            "you mean to train."
         )
     return tensors
 
@@ -155,6 +156,11 @@ class Step:
 
     def _train(self, inputs: Any, context: Any, default_loss: Callable[[Any], Tensor] = _mean_square) -> None:
         value = (self.loss or default_loss)(self.model(*inputs, **context))
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"`loss` must return a tensor, but it returned a {type(value).__name__}. If the model computes the "
+                "loss itself, pass it the labels, as in `diagnose(model, x, labels=y, loss=lambda out: out.loss)`."
+            )
         with torch.autocast(value.device.type, enabled=False):
             value.backward()
 

@@ -171,7 +171,8 @@ def test_kept_inputs_and_the_change_that_frees_them(option, value, fix, cure):
 @pytest.mark.parametrize(
     ("make", "verdict"),
     [
-        (lambda: nn.Sequential(nn.Linear(16, 16), nn.Tanh()), "Plain autograd serves"),
+        (lambda: nn.Sequential(nn.Linear(16, 16), nn.Tanh()), "No invertible layer ran"),
+        (lambda: nn.Sequential(chain(1), *(nn.Tanh() for _ in range(64))), "Plain autograd serves"),
         (
             lambda: chain(2, lambda: nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 8))),
             "Checkpointing serves",
@@ -381,6 +382,25 @@ def test_wrong_gradients_are_named_even_where_plain_autograd_is_the_better_metho
     scale = nn.Parameter(torch.tensor(2.0))
     result = diagnose(lambda x: invertible_checkpoint(lambda x: x * scale, lambda y: y, x), torch.randn(4))
     assert re.match("The gradients are off by 1e.00.* Plain autograd serves", result.advice[-1])
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_wrong_inverse_is_told_from_drift(is_wrong):
+    scale = nn.Parameter(torch.tensor(0.5))
+
+    def model(x):
+        for _ in range(32):
+            x = invertible_checkpoint(lambda x: x * scale + 1, lambda y: (y + 1 if is_wrong else y - 1) / scale, x)
+        return x
+
+    verdict = diagnose(model, torch.randn(256, 16)).advice[-1]
+    assert verdict.startswith("The gradients are") and ("test it with `check_inverse`" in verdict) is is_wrong
+
+
+def test_the_flag_of_the_chain_is_named_too():
+    net = chain(10)
+    net.invertible = False
+    assert "and on any chain around it" in diagnose(net, torch.randn(256, 16)).advice[1]
 
 
 class Around(InvertibleModule):

@@ -349,3 +349,8 @@ def test_a_complex_model_that_drifts_is_told_that_it_cannot_be_exact():
 
 def test_large_sizes_are_readable():
     assert [size(each * 2**20) for each in (999, 1000, 1536)] == ["999 MiB", "0.977 GiB", "1.5 GiB"]
+
+
+def test_a_loss_that_is_no_tensor_is_refused():
+    with pytest.raises(TypeError, match=r"returned a NoneType.*labels"):
+        diagnose(nn.Linear(2, 2), torch.randn(3, 2), loss=lambda output: None)

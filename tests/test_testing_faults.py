@@ -256,3 +256,19 @@ def test_moved_parameters_are_mentioned_only_when_needed():
 
 def test_the_layers_own_exception_is_the_cause():
     assert isinstance(failure(FAULTS["round-trip"]["raises"]()).__cause__, RuntimeError)
+
+
+class Log(InvertibleModule):
+    def function(self, x):
+        return x.log()
+
+    def inverse(self, y):
+        return y.exp()
+
+
+def test_a_failed_round_trip_names_causes_other_than_the_inverse():
+    with pytest.raises(AssertionError, match="draws random numbers outside `reuse`"):
+        RedrawsDropout().check_inverse(torch.randn(8, 4))
+    with pytest.raises(AssertionError, match=r"outside the function's domain.*`min_value`"):
+        Log().check_inverse(-torch.ones(2, 4))
+    check_module(Log(), (2, 4), min_value=0.5)

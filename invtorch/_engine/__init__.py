@@ -59,7 +59,7 @@ from .forward.reading import Reading
 from .forward.recorder import Recorder
 from .inspection.census import Census
 from .inspection.leftovers import left_over, mark_outputs
-from .inspection.round_trip import round_trip
+from .inspection.round_trip import RoundTrip, round_trip
 from .inspection.sandbox import (
     copy_tensors,
     held_modules,

@@ -50,7 +50,9 @@ def flow(model: nn.Module) -> Handle:
         raise TypeError(
             f"`flow` found no layer of FrEIA, zuko, normflows or nflows in this {type(model).__name__}, and knows no "
             "other library's. Wrap each layer that has an inverse in `invtorch.InvertibleWrapper`, or call it through "
-            "`invtorch.invertible_checkpoint`. The layers of `invtorch.nn` need no conversion."
+            "`invtorch.invertible_checkpoint`. If it returns `(y, logdet)`, hold it in an `InvertibleModule` instead, "
+            "whose `function` and `inverse` return only the values, and whose `function_and_log_det` returns the pair. "
+            "The layers of `invtorch.nn` need no conversion."
         )
     if _is_too_shallow(found):
         found = [each._replace(fate=_UNCHANGED) for each in found]

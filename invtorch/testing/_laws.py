@@ -113,14 +113,14 @@ LAWS = {"round-trip": round_trip, "log-determinant": log_determinant, "gradient"
 
 def _require_inverse(trial: Trial, inverse: Callable[..., Any]) -> None:
     layer, inputs = trial.layer, trial.inputs
-    rebuilt = _engine.round_trip(_engine.Bijection(layer.function, inverse, layer), inputs, trial.context)
-    blank_inputs, blank_rebuilt = _engine.map_leaves(torch.zeros_like, (inputs, rebuilt))
+    trip = _engine.round_trip(_engine.Bijection(layer.function, inverse, layer), inputs, trial.context)
+    blank_inputs, blank_rebuilt = _engine.map_leaves(torch.zeros_like, (inputs, trip.rebuilt))
     try:
-        assert_rebuilt(trial.name, blank_inputs, blank_rebuilt, 0, 0)
+        assert_rebuilt(trial.name, blank_inputs, _engine.RoundTrip(blank_rebuilt), 0, 0)
     except AssertionError as error:
         raise Misshapen(error) from None
     try:
-        assert_rebuilt(trial.name, inputs, rebuilt, trial.atol, trial.rtol)
+        assert_rebuilt(trial.name, inputs, trip, trial.atol, trial.rtol)
     except AssertionError as error:
         raise Broken(error) from None
 

@@ -13,7 +13,9 @@ def _reason(why: str, fix: str = "") -> str:
 KEEP_INPUT = _reason(
     "`keep_input=True`", "Set `keep_input=False`, on the layer or on the chain or `UNet` that it begins."
 )
-NOT_INVERTIBLE = _reason("`invertible=False`", "Give it an inverse, and set `invertible=True`.")
+NOT_INVERTIBLE = _reason(
+    "`invertible=False`", "If it has an inverse, set `invertible=True`, on the layer and on any chain around it."
+)
 NO_CHECKPOINT = _reason("`checkpoint=False`", "Set `invertible=True`.")
 FITS_BUDGET = _reason("it fits the budget", "Lower `budget`.")
 START_OF_MENDING = _reason(

@@ -207,7 +207,7 @@ class Judge:
         run = step.run
         if run.options.observer is None and expected.agrees_with(actual, self.passes_below):
             return
-        is_unmarked = step.random_before and step.inverts and not any(call.random_before for call in step.reuses)
+        is_unmarked = step.random_before and step.inverts and step.draws_outside_reuse()
         suspect = "The layer drew random numbers outside `reuse`." if is_unmarked else ""
         sources = [*filter(None, run.ends)] if step.inverts else ()
         is_in_loop = step.bijection.pace is not None

@@ -1,7 +1,7 @@
 """Runs a function and then its inverse, as a training step would."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,12 @@ from ..steps.run import Bijection, Run
 from .sandbox import copy_tensors, sandbox
 
 
-def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> Sequence[Any]:
+class RoundTrip(NamedTuple):
+    rebuilt: Sequence[Any]
+    draws_outside_reuse: bool = False  # random numbers, which the inverse may then draw in another order
+
+
+def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, Any]) -> RoundTrip:
     """What backward would rebuild for `args`. It changes no input, buffer or random stream."""
     roots = bijection.layer, bijection.function, bijection.inverse, args, context
     with sandbox(*roots), torch.inference_mode(False), torch.no_grad():
@@ -25,4 +30,5 @@ def round_trip(bijection: Bijection, args: tuple[Any, ...], context: dict[str, A
             if recording.step.not_replayable_because is None:
                 break
         recording.note_reuse_arguments()
-        return invert(recording.step, recording.outputs, fill=False, pairs=None)
+        rebuilt = invert(recording.step, recording.outputs, fill=False, pairs=None)
+        return RoundTrip(rebuilt, recording.step.draws_outside_reuse())

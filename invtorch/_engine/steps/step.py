@@ -75,6 +75,10 @@ class Step(Call):
         log = None if self.bijection is None else self.bijection.log
         return bool(self.reuses if log is None else log.calls)
 
+    def draws_outside_reuse(self) -> bool:
+        """Whether it drew random numbers, and none of them in a `reuse` call."""
+        return bool(self.random_before) and not any(call.random_before for call in self.reuses)
+
     def reads_rounded_values(self) -> bool:
         return (self.later is not None and self.later.is_rounded) or any(each.is_rounded for each in self.sources)
 
