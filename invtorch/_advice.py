@@ -13,13 +13,14 @@ _LARGE_SHARE = 0.2  # of a peak
 
 NOT_FINITE = "The gradients are not finite under plain autograd either. Fix that first, and diagnose the model again."
 NO_LAYER = (
-    "No invertible layer ran, so all three modes are the same step. To see what one would save, call `convert.flow` on "
-    "a normalizing flow or `convert.residual` on a stack of residual blocks, or build the model from `invtorch.nn`, "
-    "and diagnose it again."
+    "No layer was checkpointed, so all three modes are the same step. If the model has invertible layers, they ran as "
+    "plain autograd, as they do under `disabled()` or `torch.func`, or in a flow that is too shallow to gain. If it "
+    "has none, call `convert.flow` on a normalizing flow or `convert.residual` on a stack of residual blocks, or build "
+    "it from `invtorch.nn`, and diagnose it again."
 )
 _TEST_THE_INVERSE = (
     "With `tolerance=1e-5`, the inverse of {} is of no use even on exact outputs. If you wrote it, test it with "
-    "`check_inverse` or `testing.check_module`, in float32. "
+    "`testing.check_module` or `testing.check_function`. "
 )
 _LINK_UP = (
     "An output is freed only if the next invertible layer gets that very tensor. So move any operation or cast between "
@@ -42,7 +43,7 @@ class Trial(NamedTuple):
     error: float
     complaint: str  # what backward would report
     noise: float  # the error of one step of plain autograd against another
-    useless_inverse: str = ""  # the layer whose inverse a `tolerance` could not use
+    useless_inverse: str = ""  # the layer whose inverse a `tolerance` could not use, in full precision
 
     def is_sound(self) -> bool:
         return self.error <= max(_ACCURATE, 3 * self.noise) and not self.complaint

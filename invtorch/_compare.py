@@ -8,7 +8,10 @@ from torch import Tensor
 
 from ._engine import RoundTrip, tensors_in
 
-_RANDOM = " The layer draws random numbers outside `reuse`. Mark the subnetworks that do with it, in both directions."
+_RANDOM = (
+    " The layer draws random numbers outside `reuse`. If the inverse draws them in another order, wrap each such "
+    "subnetwork in `reuse`, in both directions."
+)
 
 
 def fresh_leaf(tensor: Tensor) -> Tensor:
@@ -47,7 +50,7 @@ def assert_rebuilt(name: str, inputs: Sequence[Any], trip: RoundTrip, atol: floa
             pairs = zip(tensors_in(original), tensors_in(result), strict=False)
             problems = [difference(expected, actual, atol, rtol) for expected, actual in pairs]
         for problem in filter(None, problems):
-            hint = _RANDOM if trip.draws_outside_reuse else _hint(tensors_in(original), tensors_in(result))
+            hint = _hint(tensors_in(original), tensors_in(result)) + _RANDOM * trip.draws_outside_reuse
             raise AssertionError(f"The inverse of {name} does not give input {index} back: {problem}.{hint}")
 
 

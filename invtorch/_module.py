@@ -300,7 +300,8 @@ class Reversed(Composite):
 
 def pass_through(layer: Any, route: Route, context: dict[str, Any], in_chain: bool) -> None:
     """Takes `route` through any module. An invertible layer joins the run, unless someone would see its call."""
-    if type(layer).forward is InvertibleModule.forward and _engine.is_bare_call(layer):
+    # A TorchScript module's class has no `forward` to read.
+    if getattr(type(layer), "forward", None) is InvertibleModule.forward and _engine.is_bare_call(layer):
         return layer._enter(route, context, in_chain)
     inner = _engine.uncompiled(layer)
     if route.reverse and type(inner).forward is not InvertibleModule.forward:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _engine
-from ._module import Composite, InvertibleModule
+from ._module import InvertibleModule
 
 _PLAIN_METHODS = "function", "inverse", "log_det", "function_and_log_det", "inverse_and_log_det"
 _FEW = 2  # Up to this many left-over outputs get no advice, since a model of a few stages has them by design.
@@ -31,7 +31,7 @@ class Observer:
         self.paths, self.census = {id(module): path for path, module in modules}, census
         self.reports: dict[str, LayerReport] = {}
         self.complaint = ""  # what backward would report
-        self.useless_inverse = ""  # the layer whose inverse it has given up on, unless that is a coupling of ours
+        self.useless_inverse = ""  # the layer whose inverse it has given up on, unless 16 bits or TF32 explain that
         self.recomputed: Counter[str] = Counter()
         self.has_exact_couplings = False
         self.stretches: dict[str, bool] = {}  # whether each loop of several turns to a step has an inverse
@@ -131,6 +131,6 @@ class Observer:
         report = self._report(layer)
         report.error = max(report.error or 0.0, error)
 
-    def gave_up(self, layer: Any) -> None:
-        self.useless_inverse = "" if isinstance(layer, Composite) else self.name(layer)
+    def gave_up(self, layer: Any, is_reduced: bool) -> None:
+        self.useless_inverse = "" if is_reduced else self.name(layer)
         self.complaint = f"that the inverse of {self.name(layer)} is of no use within the `tolerance`"

@@ -156,7 +156,7 @@ class Step:
 
     def _train(self, inputs: Any, context: Any, default_loss: Callable[[Any], Tensor] = _mean_square) -> None:
         value = (self.loss or default_loss)(self.model(*inputs, **context))
-        if not isinstance(value, Tensor):
+        if not hasattr(value, "backward"):
             raise TypeError(
                 f"`loss` must return a tensor, but it returned a {type(value).__name__}. If the model computes the "
                 "loss itself, pass it the labels, as in `diagnose(model, x, labels=y, loss=lambda out: out.loss)`."

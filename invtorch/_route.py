@@ -48,7 +48,7 @@ class Route:
         """Joins the streams, and gives them back the `dtypes` that they had before exact couplings widened them."""
         # Parts are cast before they are joined, or their wide gradients would be views that hold each other.
         remaining = iter(dtypes if self.split_by is None else [dtypes[0]] * len(self.args))
-        self.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining)), self.value))
+        self.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining, tensor.dtype)), self.value))
         self.join()
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:

@@ -134,8 +134,7 @@ class InvertibleSequential(Composite):
             if budget is not None:
                 budget.progress = done / len(layers)
             is_invertible = isinstance(layer, InvertibleModule)
-            inner = layer if is_invertible else _engine.uncompiled(layer)
-            if isinstance(inner, InvertibleModule) and inner._is_coupling and inner.exact:
+            if is_invertible and layer._is_coupling and layer.exact:
                 dtypes = dtypes or [tensor.dtype for tensor in _engine.tensors_in(route.value)]
             elif dtypes:
                 route.narrow(dtypes)

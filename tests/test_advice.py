@@ -171,7 +171,7 @@ def test_kept_inputs_and_the_change_that_frees_them(option, value, fix, cure):
 @pytest.mark.parametrize(
     ("make", "verdict"),
     [
-        (lambda: nn.Sequential(nn.Linear(16, 16), nn.Tanh()), "No invertible layer ran"),
+        (lambda: nn.Sequential(nn.Linear(16, 16), nn.Tanh()), "No layer was checkpointed"),
         (lambda: nn.Sequential(chain(1), *(nn.Tanh() for _ in range(64))), "Plain autograd serves"),
         (
             lambda: chain(2, lambda: nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 8))),
@@ -394,7 +394,7 @@ def test_a_wrong_inverse_is_told_from_drift(is_wrong):
         return x
 
     verdict = diagnose(model, torch.randn(256, 16)).advice[-1]
-    assert verdict.startswith("The gradients are") and ("test it with `check_inverse`" in verdict) is is_wrong
+    assert verdict.startswith("The gradients are") and ("test it with `testing.check_module`" in verdict) is is_wrong
 
 
 def test_the_flag_of_the_chain_is_named_too():

@@ -98,3 +98,15 @@ def test_a_stream_that_is_a_view_of_a_kept_tensor_comes_back_whole():
         actual = gradients()
     with disabled():
         torch.testing.assert_close(actual, gradients(), rtol=0, atol=0)
+
+
+def test_the_last_exact_coupling_of_a_chain_may_return_more_than_its_streams():
+    class WithPenalty(AdditiveCoupling):
+        def forward(self, x):
+            return (y := super().forward(x)), y.square().mean()
+
+    net = InvertibleSequential(*(kind(mlp(4), mlp(4), exact=True) for kind in (AdditiveCoupling, WithPenalty)))
+    x, weights = torch.randn(6, 8), list(net.parameters())
+    expected = torch.autograd.grad(net[1].function(net[0].function(x)).square().mean(), weights)
+    with engine_runs():
+        torch.testing.assert_close(torch.autograd.grad(net(x)[1], weights), expected, rtol=0, atol=0)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from blocks import Plain, Subclass, batch, doubled, loss, stack
 from callables import Compiled, Opaque
-from helpers import Counted, engine_runs, gradients, is_freed, mlp, random_state
+from helpers import Counted, engine_runs, gradients, is_freed, mlp, needs_torchscript, random_state
 from torch import nn
 
 from invtorch import (
@@ -358,3 +358,14 @@ def test_a_patched_forward_that_took_context_goes_with_its_module():
         weight = train()
     gc.collect()
     assert weight() is None
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_chain_holds_a_torchscript_module():
+    layers = AdditiveCoupling(mlp(4), mlp(4)), nn.Linear(8, 8), AdditiveCoupling(mlp(4), mlp(4))
+    x, weights = torch.randn(6, 8), list(nn.ModuleList(layers).parameters())
+    expected = torch.autograd.grad(layers[2].function(layers[1](layers[0].function(x))).sin().sum(), weights)
+    with engine_runs():
+        y = InvertibleSequential(layers[0], torch.jit.script(layers[1]), layers[2])(x)
+        torch.testing.assert_close(torch.autograd.grad(y.sin().sum(), weights), expected)

@@ -156,7 +156,7 @@ class Mender:
                 continue
             layer, failure, has_reuses, observer = failures[0]
             if observer is not None:
-                observer.gave_up(layer)
+                observer.gave_up(layer, gauge.is_reduced())
             elif verify.is_news(gauge, math.inf, "no use"):
                 hint = _16_BITS if gauge.has_16_bits() else _TF32 if gauge.rounds_products else ""
                 hint += f" {verify.MEANING_OF_REUSE}" * has_reuses

@@ -120,7 +120,7 @@ class Observer(Protocol):
 
     def rebuilt(self, layer: Any, error: float, is_off: bool) -> None: ...  # `is_off`: it would be reported
 
-    def gave_up(self, layer: Any) -> None: ...  # on its inverse, under a tolerance
+    def gave_up(self, layer: Any, is_reduced: bool) -> None: ...  # on its inverse, under a tolerance
 
 
 class Gauge:
