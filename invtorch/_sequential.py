@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from numbers import Real
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -37,8 +38,6 @@ class InvertibleSequential(Composite):
     True
     """
 
-    _tolerance: float | None = None  # a chain that was stored without one has none
-
     def __init__(
         self, *layers: Any, keep_input: bool = True, budget: float = 0, tolerance: float | None = None
     ) -> None:
@@ -62,13 +61,22 @@ class InvertibleSequential(Composite):
 
     @property
     def tolerance(self) -> float | None:
-        return self.__dict__.get("tolerance", self._tolerance)  # a subclass may have stored its own under that name
+        if "_tolerance" in self.__dict__:
+            return self._tolerance
+        # A chain that was stored before this option existed may hold something of its own under the name.
+        try:
+            return cast(Any, nn.Module.__getattr__(self, "tolerance"))  # a buffer, a parameter or a layer
+        except AttributeError:
+            return self.__dict__.get("tolerance")
 
     @tolerance.setter
     def tolerance(self, value: float | None) -> None:
         _engine.require_tolerance(value)
         self.__dict__.pop("tolerance", None)
         self._tolerance = value
+
+    def _tolerance_in_force(self) -> float | None:
+        return self.tolerance if isinstance(self.tolerance, Real) else None
 
     def _add(self, name: str, layer: Any) -> None:
         if not isinstance(layer, nn.Module):
@@ -95,7 +103,8 @@ class InvertibleSequential(Composite):
         if not isinstance(index, slice):
             return self._parts()[index]
         layers = OrderedDict(list(_engine.children(self).items())[index])
-        part = InvertibleSequential(layers, keep_input=self.keep_input, budget=self.budget, tolerance=self.tolerance)
+        part = InvertibleSequential(layers, keep_input=self.keep_input, budget=self.budget)
+        part.tolerance = self._tolerance_in_force()
         part.invertible, part.checkpoint, part.check = self.invertible, self.checkpoint, self.check
         part.training = self.training
         return part
@@ -119,7 +128,7 @@ class InvertibleSequential(Composite):
         if not (route.recorder.is_recording and (self.budget or self.tolerance is not None)):
             return self._add_layers(route, context, None)
         budget = _engine.Budget(self.budget) if self.budget else None
-        options = {"budget": budget, "tolerance": self.tolerance}
+        options = {"budget": budget, "tolerance": self._tolerance_in_force()}
         try:
             with _engine.scope(**{name: value for name, value in options.items() if value is not None}):
                 return self._add_layers(route, context, budget)
