@@ -46,9 +46,11 @@ class Route:
 
     def narrow(self, dtypes: list[torch.dtype]) -> None:
         """Joins the streams, and gives them back the `dtypes` that they had before exact couplings widened them."""
+        if self.split_by is None and len(_engine.tensors_in(self.value)) > len(dtypes):
+            return  # A coupling's own `forward` has returned more, and nothing tells which tensors are the streams.
         # Parts are cast before they are joined, or their wide gradients would be views that hold each other.
         remaining = iter(dtypes if self.split_by is None else [dtypes[0]] * len(self.args))
-        self.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining, tensor.dtype)), self.value))
+        self.advance(_engine.map_leaves(lambda tensor: tensor.to(next(remaining)), self.value))
         self.join()
 
     def finish(self, inputs: tuple[Any, ...]) -> Any:

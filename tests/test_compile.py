@@ -337,3 +337,14 @@ def test_exact_couplings_with_16_bit_weights_in_a_compiled_model():
     assert backend.runs and all(map(torch.equal, actual, expected))
     with torch.no_grad():
         assert torch.equal(torch.compile(model, backend=Backend(), fullgraph=True)(x), y)
+
+
+def test_a_chain_does_not_cast_back_after_exact_couplings_that_are_compiled_one_by_one():
+    layers = [AdditiveCoupling(mlp(8), mlp(8), exact=True).bfloat16() for _ in range(3)]
+    x, weights = torch.randn(4, 16).bfloat16(), list(nn.ModuleList(layers).parameters())
+    with invtorch.disabled():
+        expected = (y := nn.Sequential(*layers)(x)), torch.autograd.grad(y.sum(), weights)
+    with engine_runs():
+        y = InvertibleSequential(*(torch.compile(layer, backend=Backend()) for layer in layers))(x)
+        torch.testing.assert_close((y, torch.autograd.grad(y.sum(), weights)), expected, rtol=0, atol=0)
+    assert y.dtype is torch.float32

@@ -110,3 +110,14 @@ def test_the_last_exact_coupling_of_a_chain_may_return_more_than_its_streams():
     expected = torch.autograd.grad(net[1].function(net[0].function(x)).square().mean(), weights)
     with engine_runs():
         torch.testing.assert_close(torch.autograd.grad(net(x)[1], weights), expected, rtol=0, atol=0)
+
+
+def test_what_it_returns_beside_its_streams_is_not_cast():
+    class WithIndices(AdditiveCoupling):
+        def forward(self, x):
+            return torch.tensor([257, 1001]), super().forward(x)
+
+    net = InvertibleSequential(*(kind(mlp(4), mlp(4), exact=True) for kind in (AdditiveCoupling, WithIndices)))
+    x = torch.randn(6, 8).bfloat16()
+    expected = torch.tensor([257, 1001]), net.bfloat16()[1].function(net[0].function(x))
+    torch.testing.assert_close(net(x), expected, rtol=0, atol=0)
