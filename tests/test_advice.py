@@ -397,6 +397,12 @@ def test_a_wrong_inverse_is_told_from_drift(is_wrong):
     assert verdict.startswith("The gradients are") and ("test it with `testing.check_module`" in verdict) is is_wrong
 
 
+def test_an_inverse_that_only_rounds_in_16_bits_is_not_suspected():
+    net = chain(48, lambda: nn.Linear(8, 8)).bfloat16()
+    verdict = diagnose(net, torch.randn(256, 16).bfloat16()).advice[-1]
+    assert verdict.startswith("The gradients are") and "test it with" not in verdict
+
+
 def test_the_flag_of_the_chain_is_named_too():
     net = chain(10)
     net.invertible = False
