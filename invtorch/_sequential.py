@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from numbers import Real
 from typing import Any, cast
 
 import torch
@@ -61,13 +60,15 @@ class InvertibleSequential(Composite):
 
     @property
     def tolerance(self) -> float | None:
+        # A chain that was stored before this option existed has no `_tolerance`, and may use the name for anything.
+        if "tolerance" in self.__dict__:
+            return cast(Any, self.__dict__["tolerance"])
         if "_tolerance" in self.__dict__:
             return self._tolerance
-        # A chain that was stored before this option existed may hold something of its own under the name.
         try:
             return cast(Any, nn.Module.__getattr__(self, "tolerance"))  # a buffer, a parameter or a layer
         except AttributeError:
-            return self.__dict__.get("tolerance")
+            return None
 
     @tolerance.setter
     def tolerance(self, value: float | None) -> None:
@@ -76,7 +77,12 @@ class InvertibleSequential(Composite):
         self._tolerance = value
 
     def _tolerance_in_force(self) -> float | None:
-        return self.tolerance if isinstance(self.tolerance, Real) else None
+        """None, if a stored chain has something under that name that the option would refuse."""
+        try:
+            _engine.require_tolerance(self.tolerance)
+        except (TypeError, ValueError):
+            return None
+        return self.tolerance
 
     def _add(self, name: str, layer: Any) -> None:
         if not isinstance(layer, nn.Module):

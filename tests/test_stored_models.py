@@ -47,6 +47,8 @@ def test_a_chain_keeps_a_tolerance_that_was_stored_as_a_plain_attribute():
     ("table", "make"),
     [
         ("__dict__", lambda: "strict"),
+        ("__dict__", lambda: True),
+        ("__dict__", lambda: -1),
         ("__dict__", lambda: (1e-3, 1e-5)),
         ("__dict__", lambda: torch.ones(2)),
         ("_buffers", lambda: torch.ones(2)),
